@@ -1,0 +1,85 @@
+"""The Prefect flows. Each stage that has work to do is a task, and its inputs are the task's edges."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from prefect import flow, get_run_logger, task
+from prefect.cache_policies import NO_CACHE
+from prefect.runtime import flow_run
+
+from grpo_flow.flows.progress import progress_bars
+from grpo_flow.grpo_stages.config_loading import load_config
+from grpo_flow.grpo_stages.execute import Executor, Job, Perform
+from grpo_flow.grpo_stages.opening import OpenRun, open_to_advance, open_to_train
+from grpo_flow.storage import Status, read_status
+from grpo_flow.storage.artifact import Artifact
+
+log = logging.getLogger("grpo_flow")
+
+# Id of a flow run -> how many tasks it has started. The embedded server stays until it has them all.
+tasks_started: dict[str, int] = {}
+
+
+class _ToRunLog(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._run_log = get_run_logger()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._run_log.log(record.levelno, "%s", record.getMessage())
+
+
+@contextmanager
+def _notices_in_run_log() -> Iterator[None]:
+    handler, level = _ToRunLog(), log.level
+    log.addHandler(handler)
+    log.setLevel(level or logging.INFO)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+
+
+def _as_tasks(perform: Perform) -> Perform:
+    run_id = str(flow_run.id)
+
+    def perform_as_task(job: Job) -> Artifact:
+        # Only the run folder says what is done, so Prefect neither caches nor stores a result.
+        @task(
+            name=job.stage.name, task_run_name=str(job.address), cache_policy=NO_CACHE, persist_result=False
+        )
+        def stage(inputs: dict[str, Any]) -> Artifact:
+            tasks_started[run_id] = tasks_started.get(run_id, 0) + 1
+            return perform(job)
+
+        return stage(job.inputs)
+
+    return perform_as_task
+
+
+def _run(opened: OpenRun) -> Status:
+    with _notices_in_run_log(), progress_bars(opened) as show:
+        Executor(opened.folder, opened.config).run(opened.rounds, _as_tasks, show)
+    return read_status(opened.folder.path)
+
+
+def _name_after_folder() -> str:
+    return Path(flow_run.parameters["run"]).name
+
+
+@flow(name="train", flow_run_name=_name_after_folder, persist_result=False)
+def train_flow(config: str, run: str, overrides: list[str] | None = None) -> Status:
+    """Start or resume the run in folder `run`. `config` is a YAML file or a bundled name."""
+    with open_to_train(run, load_config(config, overrides or ())) as opened:
+        return _run(opened)
+
+
+@flow(name="advance", flow_run_name=_name_after_folder, persist_result=False)
+def advance_flow(run: str, rounds: int | None = None) -> Status:
+    """Train `rounds` more rounds, or finish those that are planned."""
+    with open_to_advance(run, rounds) as opened:
+        return _run(opened)

@@ -1,0 +1,16 @@
+"""The learning rate as a function of the step."""
+
+import math
+
+from grpo_flow.grpo_stages.config import Optimizer
+
+
+def learning_rate(optimizer: Optimizer, steps_before: int) -> float:
+    """A linear warm-up, then a decay to `final_fraction` of the peak, where it stays."""
+    if steps_before < optimizer.warmup_steps:
+        return optimizer.learning_rate * (steps_before + 1) / optimizer.warmup_steps
+    if optimizer.decay_steps is None:
+        return optimizer.learning_rate
+    progress = min((steps_before - optimizer.warmup_steps) / optimizer.decay_steps, 1.0)
+    left = 1 - progress if optimizer.schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
+    return optimizer.learning_rate * (optimizer.final_fraction + (1 - optimizer.final_fraction) * left)

@@ -1,0 +1,216 @@
+"""Every setting, with its default. docs/configuration.md explains them."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+Count = Annotated[int, Field(ge=1)]
+CountOrZero = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+Name = Annotated[str, Field(min_length=1)]
+
+_HUB_DATASET = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_DATA_SUFFIXES = {".jsonl", ".json", ".csv", ".tsv", ".parquet", ".txt", ".gz"}
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Model(Section):
+    name: Name
+    revision: str | None = None
+
+
+class Source(Section):
+    """Where prompts come from: a file, a hub data set or a generated task."""
+
+    path: Name | None = None
+    dataset: Name | None = None
+    subset: str | None = None
+    split: str | None = None
+    revision: str | None = None
+    task: Literal["sums", "word_problems"] | None = None
+    size: Count | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        on_hub = _HUB_DATASET.fullmatch(value) and Path(value).suffix.lower() not in _DATA_SUFFIXES
+        return {"dataset" if on_hub else "path": value}
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if [self.path, self.dataset, self.task].count(None) != 2:
+            raise ValueError("give exactly one of `path`, `dataset` and `task`")
+        if self.dataset is None and (self.subset or self.split or self.revision):
+            raise ValueError("`subset`, `split` and `revision` go only with `dataset`")
+        if self.task is None and self.size is not None:
+            raise ValueError("`size` goes only with `task`")
+        return self
+
+
+class Data(Section):
+    train: Source
+    test: Source | None = None
+    prompt_column: str | None = None
+    answer_column: str | None = None
+    system_prompt: str | None = None
+    max_prompt_tokens: Count = 1024
+
+
+class Vllm(Section):
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.3
+    enforce_eager: bool = False
+
+
+class Sampling(Section):
+    engine: Literal["auto", "vllm", "torch"] = "auto"
+    group_size: int = 8
+    max_new_tokens: Count = 256
+    temperature: Annotated[float, Field(ge=0.01)] = 1.0  # vLLM would silently raise a lower one.
+    max_logprob_gap: Positive = 0.05
+    vllm: Vllm = Vllm()
+
+
+class MathAnswerReward(Section):
+    kind: Literal["math_answer"] = "math_answer"
+    weight: float = 1.0
+
+
+class LearnedReward(Section):
+    kind: Literal["reward_model"] = "reward_model"
+    weight: float = 1.0
+    sigmoid: bool = False
+
+
+Reward = Annotated[MathAnswerReward | LearnedReward, Field(discriminator="kind")]
+
+
+class Algorithm(Section):
+    name: Literal["grpo"] = "grpo"
+    kl_coef: NonNegative = 0.04
+    clip: Positive = 0.2
+    updates_per_batch: Count = 1
+
+
+class Optimizer(Section):
+    learning_rate: NonNegative = 1e-6
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    weight_decay: NonNegative = 0.0
+    max_grad_norm: Positive = 1.0
+    warmup_steps: CountOrZero = 0
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    decay_steps: Count | None = None  # Not derived from `rounds`, so that a run can be extended.
+    final_fraction: Annotated[float, Field(ge=0, le=1)] = 0.1
+
+    @model_validator(mode="after")
+    def _horizon(self) -> Self:
+        if (self.schedule == "constant") != (self.decay_steps is None):
+            raise ValueError("set `decay_steps` together with a linear or cosine `schedule`")
+        return self
+
+
+class Sft(Section):
+    steps: Count = 100
+    batch_size: Count = 16
+    learning_rate: Positive = 2e-5
+
+
+class RewardModel(Section):
+    name: Name | None = None  # None starts from the policy of round 0.
+    revision: str | None = None
+    supervision: Literal["outcome"] = "outcome"
+    loss: Literal["pairwise", "pointwise"] = "pairwise"
+    learning_rate: Positive = 2e-5
+    epochs: Count = 1
+    batch_size: Count = 16
+    max_tokens: Annotated[int, Field(ge=8)] = 2048
+    initial_prompts: CountOrZero = 64
+    heldout_prompts: CountOrZero = 16
+    replay_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    replay_of: Literal["mix", "history"] = "mix"
+
+
+class Learner(Section):
+    processes: Literal[1] = 1
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    token_budget: Count = 2048
+    activation_checkpointing: bool = False
+    deterministic: bool = False
+
+
+class Evaluation(Section):
+    max_prompts: CountOrZero = 200
+
+
+class Checkpoint(Section):
+    every_steps: CountOrZero = 25
+
+    def is_due(self, step: int) -> bool:
+        return self.every_steps > 0 and step % self.every_steps == 0
+
+
+class Config(Section):
+    model: Model
+    data: Data
+    seed: int = 0
+    rounds: CountOrZero = 3
+    steps_per_round: Count = 8
+    prompts_per_step: Count = 4
+    sampling: Sampling = Sampling()
+    rewards: Annotated[tuple[Reward, ...], Field(min_length=1)] = (MathAnswerReward(),)
+    algorithm: Algorithm = Algorithm()
+    optimizer: Optimizer = Optimizer()
+    sft: Sft | None = None
+    reward_model: RewardModel | None = None
+    learner: Learner = Learner()
+    evaluation: Evaluation = Evaluation()
+    checkpoint: Checkpoint = Checkpoint()
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _model_from_text(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _coherent(self) -> Self:
+        if self.sampling.group_size < 2:
+            raise ValueError(
+                "sampling.group_size must be at least 2: GRPO compares each output with the rest of its group"
+            )
+        kinds = [reward.kind for reward in self.rewards]
+        if len(set(kinds)) < len(kinds):
+            raise ValueError("`rewards` lists a kind twice; list it once, with the sum of the weights")
+        if "reward_model" in kinds and self.reward_model is None:
+            raise ValueError(
+                "`rewards` has a reward_model entry, but there is no `reward_model` section; "
+                "add the section (`reward_model: {}` gives the defaults) or remove the entry"
+            )
+        return self
+
+
+class Runtime(Section):
+    """How stages are computed, not what they compute. Changing it moves results by rounding at most."""
+
+    learner: Learner
+    engine: Literal["auto", "vllm", "torch"]
+    vllm: Vllm
+    max_logprob_gap: float
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        sampling = config.sampling
+        return cls(
+            learner=config.learner,
+            engine=sampling.engine,
+            vllm=sampling.vllm,
+            max_logprob_gap=sampling.max_logprob_gap,
+        )

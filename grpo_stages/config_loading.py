@@ -1,0 +1,163 @@
+"""From a YAML file or a bundled name, plus KEY=VALUE overrides, to a checked `Config`."""
+
+import difflib
+import os
+import re
+from collections.abc import Iterator, Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from pydantic import ValidationError
+
+from grpo_flow.grpo_stages.config import Config, Section, Source
+from grpo_flow.grpo_stages.data.text_files import open_text
+from grpo_flow.storage.errors import UserError
+
+_BUNDLED = resources.files("grpo_flow.configs")
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, of which YAML would silently keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        problem=f"`{key.value}` is given twice", problem_mark=key.start_mark
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def _parse(text: str, origin: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{origin}{line}: {error.problem}. Correct the YAML there.") from error
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise UserError(f"{origin} is not valid YAML: {error}") from error
+
+
+def bundled_names() -> list[str]:
+    return sorted(
+        file.name.removesuffix(".yaml") for file in _BUNDLED.iterdir() if file.name.endswith(".yaml")
+    )
+
+
+def _read(config: str | Path) -> dict[str, Any]:
+    path = Path(config).expanduser()
+    if str(config) in bundled_names() and not path.is_file():
+        return _parse((_BUNDLED / f"{config}.yaml").read_text(encoding="utf-8"), str(config))
+    if not path.is_file():
+        raise UserError(
+            f"There is no config file {str(config)!r}. Give a YAML file, or one of: {', '.join(bundled_names())}."
+        )
+    with open_text(path) as file:
+        settings = _parse(file.read(), str(path))
+    if not isinstance(settings, dict):
+        raise UserError(
+            f"{path} must hold YAML keys, at least `model: {{name: ...}}` and `data: {{train: ...}}`."
+        )
+    return _anchor(settings, path.absolute().parent)
+
+
+def _anchor(value: Any, base: Path, key: str = "") -> Any:
+    """Make the paths under `key` absolute. A name that could be a hub id is a path only if it exists."""
+    if isinstance(value, dict):
+        return {name: _anchor(inner, base, f"{key}.{name}".lstrip(".")) for name, inner in value.items()}
+    if not isinstance(value, str) or not value:
+        return value
+    is_source = key in ("data.train", "data.test")
+    if is_source or key in ("model", "model.name", "reward_model.name", "data.train.path", "data.test.path"):
+        path = Path(os.path.normpath(base / os.path.expanduser(value)))  # noqa: PTH111 (Path's raises)
+        is_file = key.endswith(".path") or (is_source and Source.model_validate(value).path is not None)
+        if is_file or value.startswith((".", "~")) or os.path.exists(path):  # noqa: PTH110 (as above)
+            return str(path)
+    return value
+
+
+def _override(settings: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    key = key.strip()
+    if not equals or not re.fullmatch(r"\w+(\.\w+)*", key):
+        raise UserError(f"--set takes KEY=VALUE, as in sampling.group_size=16, not {override!r}.")
+    value = _anchor(_parse(text, f"--set {key}"), Path.cwd(), key)
+    *parents, last = key.split(".")
+    section: Any = settings
+    try:
+        for part in parents:
+            if isinstance(section, list):
+                section = section[int(part)]
+                continue
+            if isinstance(section.get(part), str) and part == "model":
+                section[part] = {"name": section[part]}
+            elif isinstance(section.get(part), str) and part in ("train", "test"):
+                section[part] = Source.model_validate(section[part]).model_dump(exclude_none=True)
+            elif section.get(part) is None:
+                section[part] = {}
+            section = section[part]
+        section[int(last) if isinstance(section, list) else last] = value
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise UserError(
+            f"--set {key}: the config has no such place. Set `{parents[0]}` as a whole instead."
+        ) from error
+
+
+def _sections(annotation: Any) -> Iterator[type[Section]]:
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from _sections(argument)
+
+
+def _known_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        yield prefix + name
+        for inner in _sections(field.annotation):
+            yield from _known_keys(inner, f"{prefix}{name}.")
+
+
+def _suggest(location: Sequence[str | int]) -> str:
+    """The nearest key in the same section, or else the same key in another section."""
+    parent = "rewards" if location[0] == "rewards" else ".".join(map(str, location[:-1]))
+    keys = [key.rpartition(".") for key in _known_keys()]
+    siblings = list(dict.fromkeys(name for section, _, name in keys if section == parent))
+    elsewhere = ["".join(key) for key in keys if key[2] == location[-1]]
+    if close := elsewhere or difflib.get_close_matches(str(location[-1]).lower(), siblings, n=1):
+        return f"Did you mean {' or '.join(f'`{key}`' for key in close)}?"
+    return f"The keys here are: {', '.join(siblings)}."
+
+
+def _explain(error: ValidationError) -> Iterator[str]:
+    problems = error.errors()
+    for problem in problems:
+        key = ".".join(map(str, problem["loc"]))
+        match problem["type"]:
+            case "extra_forbidden":
+                yield f"{key}: unknown key. {_suggest(problem['loc'])}"
+            case "missing":
+                yield f"{key}: required, but not given."
+            case "value_error":
+                yield f"{key + ': ' if key else ''}{problem['ctx']['error']}."
+            case "too_short" if len(problems) > 1 and problem["input"]:
+                pass  # Pydantic counts a list's bad entries as absent.
+            case "model_type":
+                yield f"{key}: expected a section of keys, got {problem['input']!r}."
+            case _:
+                yield f"{key}: {problem['msg']} (got {problem['input']!r})."
+
+
+def load_config(config: str | Path, overrides: Sequence[str] = ()) -> Config:
+    settings = _read(config)
+    for override in overrides:
+        _override(settings, override)
+    try:
+        return Config.model_validate(settings)
+    except ValidationError as error:
+        problems = "".join(f"\n  {line}" for line in _explain(error))
+        raise UserError(f"The config {config} cannot be used:{problems}") from error

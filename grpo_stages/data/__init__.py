@@ -1,0 +1,1 @@
+"""Prompt sets: reading them, generating them, and turning them into token ids."""

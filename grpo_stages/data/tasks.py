@@ -1,0 +1,48 @@
+"""Generated tasks. A problem's numbers decide whether it is train or test, so the two never share one."""
+
+from collections.abc import Iterator
+from itertools import accumulate, product
+
+from grpo_flow.grpo_stages.seeds import derive_seed
+from grpo_flow.storage.errors import UserError
+
+_NAMES = ["Ana", "Ben", "Cara", "Dev", "Eli", "Fay", "Gus", "Hana", "Ivan", "Jo", "Kim", "Leo"]
+_THINGS = ["apples", "books", "coins", "eggs", "marbles", "pencils", "shells", "stamps"]
+
+
+def _is_test(*numbers: int) -> bool:
+    return derive_seed(*sorted(numbers)) % 5 == 0
+
+
+def _sums(test: bool) -> Iterator[dict[str, str]]:
+    """`3+9+4+1=`, worked as `3+9=12`, `12+4=16`, `16+1=17` and `#### 17` on lines of their own."""
+    for terms in product(range(1, 10), repeat=4):
+        if _is_test(*terms) == test:
+            totals = list(accumulate(terms))
+            steps = [f"{totals[index]}+{term}={totals[index + 1]}\n" for index, term in enumerate(terms[1:])]
+            solution = f"{''.join(steps)}#### {totals[-1]}"
+            yield {"prompt": "+".join(map(str, terms)) + "=", "answer": str(totals[-1]), "solution": solution}
+
+
+def _word_problems(test: bool) -> Iterator[dict[str, str]]:
+    for a, b, name, things in product(range(2, 16), range(2, 10), _NAMES, _THINGS):
+        if _is_test(a, b) != test:
+            continue
+        question = f"How many {things} does {name} have now?"
+        stories = [(f"{name} has {a} {things} and gets {b} more.", f"{a} + {b}", a + b)]
+        if a > b:
+            stories.append((f"{name} has {a} {things} and gives away {b}.", f"{a} - {b}", a - b))
+        for story, working, answer in stories:
+            yield {
+                "prompt": f"{story} {question}",
+                "answer": str(answer),
+                "solution": f"{working} = {answer}",
+            }
+
+
+def generate(task: str, split: str, size: int | None) -> list[dict[str, str]]:
+    """The same rows in the same order for every run, so that runs can be compared."""
+    rows = list({"sums": _sums, "word_problems": _word_problems}[task](split == "test"))
+    if size is not None and size > len(rows):
+        raise UserError(f"The task {task} has {len(rows)} {split} problems. Lower data.{split}.size.")
+    return sorted(rows, key=lambda row: derive_seed(row["prompt"]))[:size]

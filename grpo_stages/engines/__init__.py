@@ -1,0 +1,1 @@
+"""The models at work: learner, samplers and reward model."""

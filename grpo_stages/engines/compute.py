@@ -1,0 +1,95 @@
+"""Where and in what precision models run."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from grpo_flow.grpo_stages.config import Learner
+from grpo_flow.storage.errors import UserError
+
+
+@dataclass(frozen=True)
+class Compute:
+    """Weights are always float32. `precision` is that of the matrix products."""
+
+    device: torch.device
+    precision: str = "float32"
+    activation_checkpointing: bool = False
+    deterministic: bool = True
+
+    @classmethod
+    def choose(cls, settings: Learner) -> Self:
+        if settings.device == "cuda" and not torch.cuda.is_available():
+            raise UserError("learner.device is cuda, but torch finds no GPU. Set learner.device=cpu.")
+        cuda = settings.device != "cpu" and torch.cuda.is_available()
+        if cuda and settings.deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        fast = cuda and torch.cuda.is_bf16_supported(including_emulation=False)
+        return cls(
+            device=torch.device("cuda" if cuda else "cpu"),
+            precision=("bfloat16" if fast else "float32")
+            if settings.precision == "auto"
+            else settings.precision,
+            activation_checkpointing=settings.activation_checkpointing,
+            deterministic=settings.deterministic or not cuda,
+        )
+
+    def describe(self) -> dict[str, Any]:
+        cuda = self.device.type == "cuda"
+        return {
+            "device": self.device.type,
+            "hardware": torch.cuda.get_device_name() if cuda else torch.backends.cpu.get_cpu_capability(),
+            "threads": torch.get_num_threads(),
+            "precision": self.precision,
+        }
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bfloat16")
+
+    @contextmanager
+    def repeatable(self) -> Iterator[None]:
+        """Deterministic kernels for a backward pass, leaving the process's own choice as it was."""
+        if not self.deterministic or torch.are_deterministic_algorithms_enabled():
+            yield
+            return
+        torch.use_deterministic_algorithms(True)
+        try:
+            yield
+        finally:
+            torch.use_deterministic_algorithms(False)
+
+    def place(self, module: nn.Module) -> None:
+        """Ready a freshly loaded model. It stays in eval mode for good: dropout would make π_θ noisy."""
+        module.eval().to(self.device)
+        if self.device.type == "cpu":
+            # Loaded tensors may map the file, at any alignment, and BLAS rounds by alignment.
+            for parameter in module.parameters():
+                parameter.data = parameter.data.clone()
+        if self.activation_checkpointing:
+            _checkpoint_layers(module)
+
+
+def _recomputed(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*arguments, **keywords)
+    return checkpoint(partial(forward, **keywords), *arguments, use_reentrant=False)
+
+
+def _checkpoint_layers(module: nn.Module) -> None:
+    """Transformers' own switch acts only in training mode, which would turn dropout on."""
+    from transformers.modeling_layers import GradientCheckpointingLayer
+
+    layers = [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
+    if not layers:
+        raise UserError(
+            f"{type(module).__name__} has no layers to checkpoint. Set learner.activation_checkpointing=false."
+        )
+    for layer in layers:
+        layer.forward = partial(_recomputed, layer.forward)

@@ -1,0 +1,125 @@
+"""Hugging Face models and tokenizers, from a folder or from the hub at a pinned revision."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from safetensors import SafetensorError
+
+from grpo_flow.storage.errors import UserError, first_line, is_full_disk
+
+
+class ModelSource(NamedTuple):
+    name: str  # A folder or a hub id.
+    revision: str | None = None
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """No loading bars and reports between our progress bars. What matters in them is checked here."""
+    logging = transformers.utils.logging
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+@contextmanager
+def _explained(source: ModelSource) -> Iterator[None]:
+    try:
+        with quiet_transformers():
+            yield
+    except (OSError, ValueError, SafetensorError) as error:
+        if is_full_disk(error):
+            raise
+        raise UserError(
+            f"Cannot load the model {source.name}: {first_line(error)}\n"
+            "Give a Hugging Face model folder or hub id, and check your connection and access."
+        ) from error
+
+
+def _load(loader: Any, source: ModelSource, **options: Any) -> Any:
+    with _explained(source):
+        return loader.from_pretrained(
+            source.name, revision=source.revision, trust_remote_code=False, **options
+        )
+
+
+def pin_revision(source: ModelSource) -> ModelSource:
+    with _explained(source):
+        file = transformers.utils.cached_file(source.name, "config.json", revision=source.revision)
+        if file is None:
+            raise OSError("it has no config.json.")
+    return ModelSource(source.name, Path(file).parent.name)  # The hub's cache names a snapshot by its commit.
+
+
+def check_architecture(source: ModelSource, role: str) -> Any:
+    """The model's config, if transformers can build it for its role."""
+    config = _load(transformers.AutoConfig, source)
+    if role == "policy" and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UserError(
+            f"A {config.model_type} model cannot be the policy. Set model.name to a causal model."
+        )
+    if role != "policy" and type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        raise UserError(
+            f"A {config.model_type} model takes no score head. Set reward_model.name to one that does."
+        )
+    return config
+
+
+def load_tokenizer(source: ModelSource) -> Any:
+    return _load(transformers.AutoTokenizer, source)
+
+
+def load_generation_config(source: ModelSource) -> Any:
+    """None for a model that ships none."""
+    if transformers.utils.cached_file(
+        source.name,
+        "generation_config.json",
+        revision=source.revision,
+        _raise_exceptions_for_missing_entries=False,
+    ):
+        return _load(transformers.GenerationConfig, source)
+    return None
+
+
+def load_causal_model(source: ModelSource) -> Any:
+    module, report = _load(
+        transformers.AutoModelForCausalLM, source, dtype=torch.float32, output_loading_info=True
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(
+            f"{source.name} has no weights for {', '.join(missing[:3])}. Choose a causal language model."
+        )
+    try:
+        module.generation_config.validate(strict=True)
+    except ValueError:  # Transformers loads such a file, then refuses to save the model with it.
+        module.generation_config.do_sample = True
+    return module
+
+
+def load_score_model(source: ModelSource, seed: int) -> Any:
+    """A classifier with one output. A new head starts at zero, so an untrained model adds no noise."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        module, report = _load(
+            transformers.AutoModelForSequenceClassification,
+            source,
+            num_labels=1,
+            ignore_mismatched_sizes=True,
+            dtype=torch.float32,
+            output_loading_info=True,
+        )
+    new = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+    for name, parameter in module.named_parameters():
+        if name in new and len(parameter) == 1:
+            torch.nn.init.zeros_(parameter)
+    return module

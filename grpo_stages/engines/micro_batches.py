@@ -1,0 +1,61 @@
+"""Splitting sequences into model inputs by a token budget, as prefix trees or padded rows."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from grpo_flow.grpo_stages.engines.prefix_tree import pack_trees
+
+
+class MicroBatch(NamedTuple):
+    inputs: dict[str, Tensor]  # Keyword arguments of the model.
+    paths: dict[int, Sequence[int]]  # Index of a sequence -> its tokens' places in the flattened output.
+
+
+def split_by_padded_size(sizes: Sequence[int], token_budget: int) -> list[list[int]]:
+    """Indices, longest first, in parts of count * largest size <= the budget (or of one)."""
+    parts: list[list[int]] = []
+    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+        if not parts or (len(parts[-1]) + 1) * sizes[parts[-1][0]] > token_budget:
+            parts.append([])
+        parts[-1].append(index)
+    return parts
+
+
+def pad_right(sequences: Sequence[Sequence[int]], pad_id: int, device: torch.device) -> dict[str, Tensor]:
+    """The mask comes from the lengths, so the padding may be any token."""
+    lengths = torch.tensor([len(sequence) for sequence in sequences], device=device)
+    width = max(map(len, sequences))
+    rows = [[*sequence, *[pad_id] * (width - len(sequence))] for sequence in sequences]
+    mask = torch.arange(width, device=device) < lengths[:, None]
+    return {"input_ids": torch.tensor(rows, device=device), "attention_mask": mask.long()}
+
+
+def padded_batches(
+    sequences: Sequence[Sequence[int]], token_budget: int, device: torch.device
+) -> Iterator[MicroBatch]:
+    for part in split_by_padded_size([len(sequence) for sequence in sequences], token_budget):
+        width = len(sequences[part[0]])
+        yield MicroBatch(
+            pad_right([sequences[index] for index in part], 0, device),
+            {
+                index: range(row * width, row * width + len(sequences[index]))
+                for row, index in enumerate(part)
+            },
+        )
+
+
+def tree_batches(
+    sequences: Sequence[Sequence[int]], token_budget: int, device: torch.device
+) -> Iterator[MicroBatch]:
+    for tree in pack_trees(sequences, token_budget):
+        # Additive, the form that both eager attention and SDPA take.
+        mask = torch.where(tree.visible(device), 0.0, -torch.inf)
+        inputs = {
+            "input_ids": torch.tensor([tree.tokens], device=device),
+            "position_ids": torch.tensor([tree.positions], device=device),
+            "attention_mask": mask[None, None],
+        }
+        yield MicroBatch(inputs, dict(tree.paths))

@@ -1,0 +1,78 @@
+"""What stages may ask of a model. Nothing here hands out an `nn.Module`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+
+from grpo_flow.grpo_stages.config import Optimizer
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# (log-probs of a micro-batch's tokens, their places among the batch's tokens) -> its share of the loss.
+TokenLoss = Callable[["Tensor", "Tensor"], "Tensor"]
+
+
+class Episode(NamedTuple):
+    prompt_ids: Sequence[int]
+    completion_ids: Sequence[int]
+
+
+class Request(NamedTuple):
+    prompt_ids: Sequence[int]
+    seed: int
+
+
+@dataclass(frozen=True)
+class Decoding:
+    max_new_tokens: int
+    temperature: float  # 0 is greedy.
+    eos_ids: tuple[int, ...]
+
+
+class Completion(NamedTuple):
+    ids: list[int]  # With the EOS that ended it.
+    logprobs: list[float]  # At the sampling temperature, or at 1 when greedy.
+    finish_reason: Literal["stop", "length"]
+
+
+class Sampler(Protocol):
+    name: str
+
+    def sync(self, digest: str) -> None:
+        """Wake up, and take the learner's current weights, whose digest is given."""
+
+    def weights_digest(self) -> str | None:
+        """The digest of the last sync that completed."""
+
+    def sample(self, requests: Sequence[Request], decoding: Decoding) -> list[Completion]: ...
+
+    def sleep(self) -> None:
+        """Give up device memory until the next sync."""
+
+    def close(self) -> None: ...
+
+
+class Reference(Protocol):
+    def logprobs(self, episodes: Sequence[Episode], temperature: float, token_budget: int) -> "Tensor":
+        """One per completion token, episode after episode, on the CPU."""
+
+
+class Learner(Protocol):
+    def backward(
+        self, episodes: Sequence[Episode], loss: TokenLoss, temperature: float, token_budget: int
+    ) -> "Tensor":
+        """Compute the batch's gradient. Returns the log-probs, laid out as `Reference.logprobs` does."""
+
+    def step(self, optimizer: Optimizer, learning_rate: float) -> float:
+        """Apply the gradient, unless it is not finite. Returns its norm before clipping."""
+
+    def weights_digest(self) -> str: ...
+
+    def save_weights(self, folder: Path) -> None:
+        """As a Hugging Face model folder."""
+
+    def save_optimizer(self, file: Path) -> None: ...
+
+    def reset_optimizer(self) -> None: ...

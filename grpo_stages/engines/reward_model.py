@@ -1,0 +1,99 @@
+"""A pretrained transformer with a score head."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from grpo_flow.grpo_stages.algorithms.reward_losses import bradley_terry, cross_entropy
+from grpo_flow.grpo_stages.data.rendering import Prompt, as_messages, as_text, context_length
+from grpo_flow.grpo_stages.engines.compute import Compute
+from grpo_flow.grpo_stages.engines.learner import clipped_step
+from grpo_flow.grpo_stages.engines.loading import quiet_transformers
+from grpo_flow.grpo_stages.engines.micro_batches import pad_right, split_by_padded_size
+
+MAX_GRAD_NORM = 1.0
+Ids = tuple[int, ...]
+
+
+class Example(NamedTuple):
+    """One output and its verdict, or a right output and a wrong one to the same prompt."""
+
+    ids: Ids
+    correct: bool
+    rejected_ids: Ids | None = None
+
+
+class RewardModel:
+    def __init__(self, module: Any, tokenizer: Any, compute: Compute) -> None:
+        compute.place(module)
+        tokenizer.truncation_side = "left"  # The answer is at the end.
+        self._module = module
+        self._tokenizer = tokenizer
+        self._compute = compute
+        self._context = min(context_length(module.config), tokenizer.model_max_length)
+
+    def encode(self, prompt: Prompt, completion: str, max_tokens: int) -> Ids:
+        """The one way from text to this model's ids, for training and for scoring."""
+        tokenizer = self._tokenizer
+        limit = {"truncation": True, "max_length": min(max_tokens, self._context)}
+        if tokenizer.chat_template:
+            messages = [*as_messages(prompt), {"role": "assistant", "content": completion}]
+            text = tokenizer.apply_chat_template(messages, tokenize=False)
+            return tuple(tokenizer(text, add_special_tokens=False, **limit).input_ids)
+        text = f"{as_text(prompt)}\n\n{completion}"
+        return tuple(tokenizer(text, split_special_tokens=True, **limit).input_ids)
+
+    def _forward(self, sequences: Sequence[Ids]) -> Tensor:
+        # A causal classifier scores the last token that is not padding, so no row may end in the padding.
+        last_ids = {sequence[-1] for sequence in sequences}
+        candidates = [self._tokenizer.pad_token_id or 0, *range(len(last_ids) + 1)]
+        pad_id = next(candidate for candidate in candidates if candidate not in last_ids)
+        config = self._module.config.get_text_config()
+        declared, config.pad_token_id = getattr(config, "pad_token_id", None), pad_id
+        try:
+            with self._compute.autocast():
+                return self._module(**pad_right(sequences, pad_id, self._compute.device)).logits[:, 0].float()
+        finally:
+            config.pad_token_id = declared
+
+    @torch.no_grad()
+    def score(self, sequences: Sequence[Ids], token_budget: int) -> list[float]:
+        # Equal outputs are scored once. Rounding would otherwise part them, and std would magnify it.
+        distinct = list(dict.fromkeys(sequences))
+        scores: dict[Ids, float] = {}
+        for part in split_by_padded_size([len(sequence) for sequence in distinct], token_budget):
+            rows = [distinct[index] for index in part]
+            scores.update(zip(rows, self._forward(rows).tolist(), strict=True))
+        return [scores[sequence] for sequence in sequences]
+
+    def _losses(self, examples: Sequence[Example]) -> Tensor:
+        rejected = [example.rejected_ids for example in examples if example.rejected_ids]
+        scores = self._forward([*(example.ids for example in examples), *rejected])
+        if rejected:
+            return bradley_terry(*scores.chunk(2))
+        return cross_entropy(scores, torch.tensor([example.correct for example in examples]))
+
+    def fit(
+        self, batches: Sequence[Sequence[Example]], learning_rate: float, token_budget: int
+    ) -> list[tuple[float, float]]:
+        """One step of a fresh AdamW per batch. Returns each step's loss and gradient norm."""
+        steps = []
+        optimizer = torch.optim.AdamW(self._module.parameters(), learning_rate, weight_decay=0.0, fused=True)
+        for batch in batches:
+            sizes = [2 * max(len(ids), len(rejected)) if rejected else len(ids) for ids, _, rejected in batch]
+            total = 0.0
+            with self._compute.repeatable():
+                for part in split_by_padded_size(sizes, token_budget):
+                    loss = self._losses([batch[index] for index in part]).sum() / len(batch)
+                    loss.backward()
+                    total += loss.item()
+            steps.append((total, clipped_step(optimizer, MAX_GRAD_NORM)))
+        return steps
+
+    def save(self, folder: Path) -> None:
+        with quiet_transformers():
+            self._module.save_pretrained(folder)
+        self._tokenizer.save_pretrained(folder)

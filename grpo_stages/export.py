@@ -1,0 +1,62 @@
+"""A run's policy as a Hugging Face model folder."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+from grpo_flow.grpo_stages.config import Config, Runtime
+from grpo_flow.grpo_stages.resident import Resident
+from grpo_flow.grpo_stages.stage import NotReproducibleError
+from grpo_flow.grpo_stages.stages.update import replay
+from grpo_flow.storage.address import Address
+from grpo_flow.storage.artifact import Artifact
+from grpo_flow.storage.errors import GrpoFlowError, UserError, explain_full_disk
+from grpo_flow.storage.run_folder import RunFolder
+
+
+def _policy_after(folder: RunFolder, at: str | None) -> Artifact:
+    """The newest policy that existed once the stage at `at` was committed."""
+    policies = [artifact for stage in ("model", "sft", "update") for artifact in folder.artifacts(stage)]
+    if not policies:
+        raise UserError(f"{folder.path} has no model yet. Train it first.")
+    if at is None:
+        return policies[-1]
+    address = Address.parse(at)
+    if folder.find(address) is None:
+        raise UserError(
+            f"{folder.path} has no committed {address}. Its newest policy is at {policies[-1].address}."
+        )
+    if address.stage in ("model", "prompts"):
+        return policies[0]
+    is_after_update = address.stage in ("update", "checkpoint") or address.step is None
+    return [
+        policy
+        for policy in policies
+        if policy.address.position < address.position
+        or (policy.address.position == address.position and is_after_update)
+    ][-1]
+
+
+def export(run: str | Path, out: str | Path, at: str | None = None) -> str:
+    """Write the weights after the stage `at` (by default the newest) to `out`. Returns their address."""
+    folder, out = RunFolder(run), Path(out).expanduser().absolute()
+    config = Config.model_validate(folder.record().config)
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} already exists. Export to a new or empty folder.")
+    policy = _policy_after(folder, at)
+    resident = Resident(folder, Runtime.of(config), replay)
+    try:
+        with explain_full_disk(out):
+            out.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=out.parent, prefix=".export-") as scratch:
+                model = Path(scratch, "model")
+                shutil.copytree(resident.model.folder("tokenizer"), model)
+                resident.learner(policy).save_weights(model)
+                model.replace(out)
+    except NotReproducibleError as error:
+        raise GrpoFlowError(f"{error} Export a round's end instead, whose weights are stored.") from error
+    except OSError as error:
+        raise UserError(f"Cannot write {out}: {error.strerror}. Choose another folder.") from error
+    finally:
+        resident.close()
+    return str(policy.address)

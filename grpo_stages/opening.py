@@ -1,0 +1,116 @@
+"""Opening a run for writing: create it, or check that the settings let it resume."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from grpo_flow.grpo_stages.config import Config
+from grpo_flow.grpo_stages.data.local_files import contents_digest
+from grpo_flow.grpo_stages.plan import last_stage_of_round
+from grpo_flow.storage.errors import UserError
+from grpo_flow.storage.manifest import Event, RunRecord
+from grpo_flow.storage.run_folder import RunFolder
+from grpo_flow.storage.status import rounds_done
+
+# Settings, and whole sections, that may change on resume.
+_FREE = (
+    "rounds",
+    "checkpoint",
+    "learner.processes",
+    "learner.device",
+    "learner.token_budget",
+    "learner.activation_checkpointing",
+    "learner.deterministic",
+    "sampling.engine",
+    "sampling.max_logprob_gap",
+    "sampling.vllm",
+)
+Changes = dict[str, tuple[Any, Any]]
+
+
+class OpenRun(NamedTuple):
+    folder: RunFolder
+    config: Config
+    rounds: int  # The round at whose end to stop.
+
+
+def _differences(old: Any, new: Any, key: str = "") -> Changes:
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        old, new = dict(enumerate(old)), dict(enumerate(new))
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return {} if old == new else {key: (old, new)}
+    return {
+        inner: change
+        for name in old | new
+        for inner, change in _differences(old.get(name), new.get(name), f"{key}.{name}".lstrip(".")).items()
+    }
+
+
+def _check_resumable(folder: RunFolder, config: Config, changes: Changes) -> None:
+    refused = {
+        key: f"{old!r} in the run, {new!r} now"
+        for key, (old, new) in changes.items()
+        if not any(key == free or key.startswith(f"{free}.") for free in _FREE)
+    }
+    # A file or folder is known by its contents: it may move or go, for the run has its own copy.
+    for artifact in [*folder.artifacts("model"), *folder.artifacts("prompts")]:
+        for key, pinned in artifact.summary["local_sources"].items():
+            path: Any = config
+            for part in key.split("."):
+                path = getattr(path, part, None)
+            if path is not None and Path(path).is_absolute() and Path(path).exists():
+                refused.pop(key, None)
+                if contents_digest(Path(path)) != pinned:
+                    refused[key] = f"{path} does not hold what the run began with"
+    if refused:
+        lines = "".join(f"\n  {key}: {difference}" for key, difference in refused.items())
+        raise UserError(
+            f"{folder.path} was started with other settings:{lines}\n"
+            "Give another --run folder to start afresh, or go on with the run's own settings by "
+            f"`grpo-flow advance {folder.path}`."
+        )
+
+
+def _set_target(folder: RunFolder, rounds: int) -> None:
+    record = folder.record()
+    if record.outcome != "finished" or rounds != record.rounds:
+        folder.amend_record(rounds=rounds, outcome=None, error=None)
+
+
+@contextmanager
+def open_to_train(run: str | Path, config: Config) -> Iterator[OpenRun]:
+    folder, settings = RunFolder(run), config.model_dump(mode="json")
+    with folder.locked():
+        # Until its prompts are pinned a run has done no work, and a mended config simply replaces the old.
+        if not folder.exists() or not folder.addresses("prompts"):
+            if not folder.exists() or folder.record().config != settings or folder.record().outcome:
+                for address in folder.addresses():
+                    folder.remove(address)
+            last_stage = last_stage_of_round(config).name
+            folder.write_record(RunRecord(config=settings, rounds=config.rounds, round_ends_with=last_stage))
+        record = folder.record()
+        stored = Config.model_validate(record.config)  # Fills in settings that are newer than the run.
+        changes = _differences(stored.model_dump(mode="json"), settings)
+        _check_resumable(folder, config, changes)
+        # A round that has begun is completed, and rounds that `advance` added stay planned.
+        begun = max((address.round for address in folder.addresses()), default=0)
+        rounds = max(config.rounds, begun, record.rounds if record.rounds > stored.rounds else 0)
+        _set_target(folder, rounds)
+        if changes:
+            folder.amend_record(Event(kind="settings_changed", details=changes), config=settings)
+        yield OpenRun(folder, config, rounds)
+
+
+@contextmanager
+def open_to_advance(run: str | Path, more_rounds: int | None) -> Iterator[OpenRun]:
+    """With the run's own settings. None finishes the rounds that are planned."""
+    folder = RunFolder(run)
+    folder.record()  # Before the lock, which would create the folder.
+    if more_rounds is not None and more_rounds < 1:
+        raise UserError(f"Cannot advance by {more_rounds} rounds. Give 1 or more.")
+    with folder.locked():
+        record = folder.record()
+        rounds = record.rounds if more_rounds is None else rounds_done(folder) + more_rounds
+        _set_target(folder, max(rounds, record.rounds))
+        yield OpenRun(folder, Config.model_validate(record.config), rounds)

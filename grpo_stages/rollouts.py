@@ -1,0 +1,99 @@
+"""Sampling rollouts and judging them, for the stages that do."""
+
+from collections.abc import Iterable, Sequence
+
+from grpo_flow.grpo_stages.config import Config, Section
+from grpo_flow.grpo_stages.data.prompt_table import PromptTable
+from grpo_flow.grpo_stages.data.rendering import decode
+from grpo_flow.grpo_stages.engines.protocols import Decoding, Episode, Request
+from grpo_flow.grpo_stages.rewards.answers import is_correct
+from grpo_flow.grpo_stages.seeds import derive_seed
+from grpo_flow.grpo_stages.stage import Summary, Work
+from grpo_flow.storage.artifact import Artifact, Row
+
+
+class Groups(Section):
+    group_size: int
+    max_new_tokens: int
+    temperature: float
+
+    @classmethod
+    def of(cls, config: Config) -> "Groups":
+        return cls(**config.sampling.model_dump(include=set(cls.model_fields)))
+
+
+def sample_groups(
+    work: Work, policy: Artifact, prompts: Sequence[Row], groups: Groups, tag: str = "g"
+) -> list[Row]:
+    """Rows of a rollouts table. Ids are unique in the run, given a `tag` that is unique in the stage."""
+    if not prompts:
+        return []
+    rollouts = [
+        {
+            "rollout_id": f"{work.address}:{tag}{number}.{member}",
+            "group_id": f"{work.address}:{tag}{number}",
+            "prompt_id": prompt["prompt_id"],
+            "prompt_ids": prompt["prompt_ids"],
+        }
+        for number, prompt in enumerate(prompts)
+        for member in range(groups.group_size)
+    ]
+    sampler = work.resident.sampler(policy)
+    completions = sampler.sample(
+        [Request(row["prompt_ids"], derive_seed(work.seed, row["rollout_id"])) for row in rollouts],
+        Decoding(groups.max_new_tokens, groups.temperature, tuple(work.resident.model.summary["eos_ids"])),
+    )
+    for row, (ids, logprobs, finish_reason) in zip(rollouts, completions, strict=True):
+        row["completion_ids"] = ids
+        row["completion"] = decode(work.resident.tokenizer, ids[:-1] if finish_reason == "stop" else ids)
+        row["finish_reason"] = finish_reason
+        row["sampler_logprobs"] = logprobs
+        row["policy_digest"] = sampler.weights_digest()
+    return rollouts
+
+
+def judge(rollouts: Sequence[Row], prompts: PromptTable) -> list[Row]:
+    """The rollouts with the verifier's verdict, as `correct`."""
+    by_id = prompts.by_id(row["prompt_id"] for row in rollouts)
+    return [
+        row
+        | {
+            "correct": is_correct(
+                by_id[row["prompt_id"]]["answer"], row["completion"], row["finish_reason"] == "stop"
+            )
+        }
+        for row in rollouts
+    ]
+
+
+def by_group(rollouts: Iterable[Row]) -> dict[str, list[Row]]:
+    groups: dict[str, list[Row]] = {}
+    for row in rollouts:
+        groups.setdefault(row["group_id"], []).append(row)
+    return groups
+
+
+def joined(rollouts: Sequence[Row], *tables: Sequence[Row]) -> list[Row]:
+    """The rollouts with the columns of other tables, matched by `rollout_id`."""
+    rows = {row["rollout_id"]: dict(row) for row in rollouts}
+    for table in tables:
+        for row in table:
+            rows[row["rollout_id"]].update(row)
+    return list(rows.values())
+
+
+def episodes(rollouts: Iterable[Row]) -> list[Episode]:
+    return [Episode(row["prompt_ids"], row["completion_ids"]) for row in rollouts]
+
+
+def mean(values: Iterable[float | None]) -> float | None:
+    """Of the values that are known."""
+    known = [value for value in values if value is not None]
+    return sum(known) / len(known) if known else None
+
+
+def length_summary(rollouts: Sequence[Row]) -> Summary:
+    return {
+        "mean_length": mean(len(row["completion_ids"]) for row in rollouts),
+        "truncated": mean(row["finish_reason"] == "length" for row in rollouts),
+    }

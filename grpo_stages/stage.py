@@ -1,0 +1,54 @@
+"""What a stage is: a slice of the config, and a function from artifacts to the contents of a new one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from grpo_flow.grpo_stages.config import Config, Runtime, Section
+from grpo_flow.storage.address import Address
+from grpo_flow.storage.artifact import Artifact, Draft
+from grpo_flow.storage.errors import GrpoFlowError
+
+if TYPE_CHECKING:
+    from grpo_flow.grpo_stages.resident import Resident
+
+Summary = dict[str, Any]  # A few figures for the manifest, which progress bars and `status` read.
+Inputs = dict[str, Artifact | list[Artifact]]
+
+
+@dataclass(frozen=True)
+class Work:
+    """All that a stage is given, besides its settings and inputs."""
+
+    address: Address
+    seed: int
+    draft: Draft
+    resident: "Resident"
+    runtime: Runtime
+
+
+class NoSettings(Section):
+    pass
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    run: Callable[..., Summary]  # (work, settings, **inputs)
+    settings: Callable[[Config], Section] = lambda _: NoSettings()
+    version: int = 1  # Goes up when the same inputs and settings would give another result.
+    locations: dict[str, Any] | None = (
+        None  # Settings that only say where files are, as pydantic's `exclude`.
+    )
+
+
+class UnusableArtifactError(GrpoFlowError):
+    """The run cannot build on a committed artifact, so it and all made from it are to be superseded."""
+
+    def __init__(self, address: Address, message: str) -> None:
+        super().__init__(message)
+        self.address = address
+
+
+class NotReproducibleError(UnusableArtifactError):
+    """Replaying an update here gave other bits. The run can go on by doing the work again."""

@@ -1,0 +1,1 @@
+"""One file per stage: inputs and settings in, tables out."""

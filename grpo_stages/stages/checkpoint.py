@@ -1,0 +1,16 @@
+"""Store the policy's weights and its optimizer's state."""
+
+from grpo_flow.grpo_stages.stage import NoSettings, Stage, Summary, Work
+from grpo_flow.storage.artifact import Artifact
+
+
+def run(work: Work, settings: NoSettings, *, policy: Artifact) -> Summary:
+    learner = work.resident.learner(policy)
+    learner.save_weights(work.draft.path / "policy")
+    learner.save_optimizer(work.draft.path / "optimizer.safetensors")
+    summary = {"policy": str(policy.address), "weights_digest": learner.weights_digest()}
+    work.draft.write_table("checkpoint", [summary])
+    return summary
+
+
+CHECKPOINT = Stage("checkpoint", run)

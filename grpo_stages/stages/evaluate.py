@@ -1,0 +1,32 @@
+"""Greedy accuracy on the held-out prompts, by the verifier."""
+
+from grpo_flow.grpo_stages.config import Config, Section
+from grpo_flow.grpo_stages.rollouts import Groups, judge, length_summary, mean, sample_groups
+from grpo_flow.grpo_stages.stage import Stage, Summary, Work
+from grpo_flow.storage.artifact import Artifact
+
+
+class Settings(Section):
+    max_prompts: int
+    max_new_tokens: int
+
+
+def settings(config: Config) -> Settings:
+    return Settings(max_prompts=config.evaluation.max_prompts, max_new_tokens=config.sampling.max_new_tokens)
+
+
+def run(work: Work, settings: Settings, *, policy: Artifact, prompts: Artifact) -> Summary:
+    table = work.resident.prompts(prompts, "test")
+    greedy = Groups(group_size=1, max_new_tokens=settings.max_new_tokens, temperature=0)
+    rollouts = judge(sample_groups(work, policy, table.shuffled(0, settings.max_prompts), greedy), table)
+    summary = {
+        "accuracy": mean(row["correct"] for row in rollouts),
+        "prompts": len(rollouts),
+        **length_summary(rollouts),
+    }
+    work.draft.write_table("rollouts", rollouts)
+    work.draft.write_table("metrics", [summary])
+    return summary
+
+
+EVALUATE = Stage("evaluate", run, settings)

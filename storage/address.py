@@ -1,0 +1,38 @@
+"""Where an artifact lives inside a run: `round-001/step-0003/score` or `round-001/evaluate`."""
+
+import math
+import re
+from typing import NamedTuple
+
+from grpo_flow.storage.errors import UserError
+
+_PATTERN = re.compile(r"round-(\d{3,})(?:/step-(\d{4,}))?/([a-z_]+)")
+
+
+class Address(NamedTuple):
+    round: int
+    step: int | None  # Counts from 1 in each round. None for a stage of the round itself.
+    stage: str
+
+    @classmethod
+    def parse(cls, text: str) -> "Address":
+        match = _PATTERN.fullmatch(text.strip("/"))
+        if match is None:
+            raise UserError(
+                f"{text!r} is not an address. Write it as round-001/step-0003/update or round-001/checkpoint."
+            )
+        return cls(int(match[1]), int(match[2]) if match[2] else None, match[3])
+
+    @property
+    def position(self) -> tuple[int, float]:
+        """Sorts by time, as far as the address tells: a round's own stages come after its steps."""
+        return self.round, math.inf if self.step is None else self.step
+
+    def steps_before(self, steps_per_round: int) -> int:
+        """How many steps of the whole run come before this one."""
+        assert self.step is not None
+        return (self.round - 1) * steps_per_round + self.step - 1
+
+    def __str__(self) -> str:
+        step = "" if self.step is None else f"step-{self.step:04d}/"
+        return f"round-{self.round:03d}/{step}{self.stage}"

@@ -1,0 +1,48 @@
+"""Errors whose message is all a person needs: the cause and the cure."""
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+class GrpoFlowError(Exception):
+    """The run cannot go on. The command line prints the message without a traceback."""
+
+    exit_code = 1
+
+
+class UserError(GrpoFlowError):
+    """Bad input: a config, a file or an argument."""
+
+    exit_code = 2
+
+
+class DamagedRunError(GrpoFlowError):
+    """A stored file is missing, or is not what its manifest says."""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, cut down to what fits inside one of our messages."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def is_full_disk(error: Exception) -> bool:
+    # By the text, since safetensors and tokenizers raise types of their own that only quote the OS error.
+    return any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
+
+
+@contextmanager
+def explain_full_disk(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except GrpoFlowError:
+        raise
+    except Exception as error:
+        if not is_full_disk(error):
+            raise
+        raise GrpoFlowError(
+            f"The disk is full: could not write to {folder} ({first_line(error)}). "
+            "Nothing committed is lost. Free some space and run the same command again."
+        ) from error

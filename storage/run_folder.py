@@ -1,0 +1,145 @@
+"""A run folder. Anyone may read it; only the holder of its lock changes it, one rename at a time."""
+
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from graphlib import TopologicalSorter
+from pathlib import Path
+from typing import Any
+
+from grpo_flow.storage.address import Address
+from grpo_flow.storage.artifact import MANIFEST, Artifact, Draft
+from grpo_flow.storage.errors import DamagedRunError, UserError, explain_full_disk
+from grpo_flow.storage.files import flush, move
+from grpo_flow.storage.lock import LOCK, hold_lock
+from grpo_flow.storage.manifest import Event, Manifest, RunRecord
+
+RECORD = "run.json"
+STAGING = ".staging"
+SUPERSEDED = "superseded"
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser().absolute()
+
+    def exists(self) -> bool:
+        return (self.path / RECORD).is_file()
+
+    def record(self) -> RunRecord:
+        if not self.exists():
+            raise UserError(
+                f"{self.path} is not a run folder: it has no {RECORD}. "
+                "Give the folder that `grpo-flow train` wrote to."
+            )
+        return RunRecord.read(self.path / RECORD)
+
+    def find(self, address: Address) -> Artifact | None:
+        path = self.path / str(address)
+        try:
+            return Artifact(path) if path.is_dir() else None
+        except DamagedRunError:
+            if path.is_dir():
+                raise
+            return None  # The writer took it away while we were reading.
+
+    def input_of(self, artifact: Artifact, name: str) -> Artifact:
+        link = artifact.manifest.inputs[name]
+        found = self.find(Address.parse(link.address))
+        if found is None or found.id != link.id:
+            raise DamagedRunError(
+                f"{artifact.address} was made from {link.address}, which is missing or has been replaced. "
+                f"Restore it in {self.path} from a copy of the run."
+            )
+        return found
+
+    def addresses(self, pattern: str = "*") -> list[Address]:
+        """The committed addresses whose stage matches a glob pattern, by round and step."""
+        found = [
+            Address.parse(path.parent.relative_to(self.path).as_posix())
+            for place in ("round-*", "round-*/step-*")
+            for path in self.path.glob(f"{place}/{pattern}/{MANIFEST}")
+        ]
+        return sorted(found, key=lambda address: address.position)
+
+    def artifacts(self, pattern: str = "*") -> list[Artifact]:
+        return [artifact for address in self.addresses(pattern) if (artifact := self.find(address))]
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Become the run's only writer, creating the folder if need be."""
+        ours = {LOCK, STAGING, "lost+found"}
+        try:
+            with explain_full_disk(self.path):
+                self.path.mkdir(parents=True, exist_ok=True)
+                if any(entry.name not in ours for entry in self.path.iterdir()) and not self.exists():
+                    raise UserError(f"{self.path} holds other files. Choose a new or empty run folder.")
+                (self.path / LOCK).touch()
+        except OSError as error:
+            raise UserError(
+                f"Cannot write a run to {self.path}: {error.strerror}. Choose another run folder."
+            ) from error
+        with hold_lock(self.path), explain_full_disk(self.path):
+            shutil.rmtree(self.path / STAGING, ignore_errors=True)  # What a killed writer left.
+            yield
+
+    @contextmanager
+    def _scratch(self) -> Iterator[Path]:
+        path = self.path / STAGING / uuid.uuid4().hex
+        try:
+            with explain_full_disk(self.path):
+                path.mkdir(parents=True)
+                yield path
+        finally:
+            shutil.rmtree(path, ignore_errors=True)
+
+    def write_record(self, record: RunRecord) -> None:
+        with self._scratch() as scratch:
+            record.write(scratch / RECORD)
+            flush(scratch / RECORD)
+            move(scratch / RECORD, self.path / RECORD)
+
+    def amend_record(self, *events: Event, **fields: Any) -> None:
+        record = self.record()
+        amended = record.model_copy(update={**fields, "events": [*record.events, *events]})
+        if amended != record:
+            self.write_record(amended)
+
+    @contextmanager
+    def draft(self, address: Address) -> Iterator[Draft]:
+        with self._scratch() as scratch:
+            yield Draft(scratch, address.stage)
+
+    def commit(self, draft: Draft, manifest: Manifest) -> Artifact:
+        manifest.write(draft.path / MANIFEST)
+        for path in [*draft.path.rglob("*"), draft.path]:
+            flush(path)
+        move(draft.path, self.path / manifest.address)  # Fails, not overwrites, if the address is taken.
+        return Artifact(self.path / manifest.address)
+
+    def remove(self, address: Address) -> None:
+        """Delete an artifact that nothing links to. A kill leaves it whole or gone."""
+        with self._scratch() as scratch:
+            (self.path / str(address)).rename(scratch / "removed")
+
+    def supersede(self, first: Address, reason: str) -> Path:
+        """Move an artifact, and all that was made from it, into a numbered attempt folder."""
+        users: dict[str, list[str]] = {}
+        for artifact in self.artifacts():
+            for link in artifact.manifest.inputs.values():
+                users.setdefault(link.address, []).append(str(artifact.address))
+        graph: dict[str, list[str]] = {}
+        waiting = [str(first)]
+        while waiting:
+            if (address := waiting.pop()) not in graph:
+                graph[address] = users.get(address, [])
+                waiting += graph[address]
+
+        attempt = Path(SUPERSEDED, f"attempt-{len(list(self.path.glob(f'{SUPERSEDED}/*'))) + 1:03d}")
+        details = {"first": str(first), "reason": reason, "kept_in": attempt.as_posix()}
+        self.amend_record(Event(kind="superseded", details=details))
+        # Users go before what they were made from, so a kill in between leaves a sound run.
+        for address in TopologicalSorter(graph).static_order():
+            move(self.path / address, self.path / attempt / address)
+        return self.path / attempt

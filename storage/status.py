@@ -1,0 +1,91 @@
+"""How far a run has got, from its manifests alone."""
+
+from collections import defaultdict
+from pathlib import Path
+from statistics import fmean
+from typing import Literal
+
+from pydantic import BaseModel
+
+from grpo_flow.storage.artifact import Artifact
+from grpo_flow.storage.lock import is_locked
+from grpo_flow.storage.run_folder import RunFolder
+
+State = Literal["finished", "running", "interrupted", "failed"]
+
+
+class RoundSummary(BaseModel):
+    """A figure is None where its stage has not run. Those of steps are means over the round."""
+
+    round: int
+    steps: int
+    reward: float | None
+    train_accuracy: float | None
+    kl: float | None
+    unverified_signal: float | None
+    heldout_accuracy: float | None
+    reward_model_trained: bool | None
+    auc_before: float | None
+    auc_after: float | None
+    seconds: float
+
+
+class Status(BaseModel):
+    run: str
+    state: State
+    rounds_done: int
+    rounds_planned: int
+    steps_done: int
+    weights_digest: str | None  # Of the newest policy. None until a stage has trained it.
+    error: str | None
+    rounds: list[RoundSummary]
+
+
+def _summarise(number: int, artifacts: list[Artifact]) -> RoundSummary:
+    def mean(stage: str, key: str) -> float | None:
+        values = [artifact.summary[key] for artifact in artifacts if artifact.address.stage == stage]
+        known = [value for value in values if value is not None]
+        return fmean(known) if known else None
+
+    trained = mean("reward_train", "trained")
+    manifests = [artifact.manifest for artifact in artifacts]
+    return RoundSummary(
+        round=number,
+        steps=sum(artifact.address.stage == "update" for artifact in artifacts),
+        reward=mean("score", "reward"),
+        train_accuracy=mean("score", "accuracy"),
+        kl=mean("update", "kl"),
+        unverified_signal=mean("advantage", "unverified_signal"),
+        heldout_accuracy=mean("evaluate", "accuracy"),
+        reward_model_trained=None if trained is None else bool(trained),
+        auc_before=mean("reward_train", "auc_before"),
+        auc_after=mean("reward_train", "auc_after"),
+        seconds=sum((manifest.finished_at - manifest.started_at).total_seconds() for manifest in manifests),
+    )
+
+
+def rounds_done(folder: RunFolder) -> int:
+    return max((address.round for address in folder.addresses(folder.record().round_ends_with)), default=0)
+
+
+def read_status(run: str | Path) -> Status:
+    """The state of the run in folder `run`. Safe to call while it trains."""
+    folder = RunFolder(run)
+    running = folder.exists() and is_locked(folder.path)  # First, so that a run that just ended is finished.
+    record = folder.record()
+    artifacts = folder.artifacts()
+    by_round = defaultdict(list)
+    for artifact in artifacts:
+        by_round[artifact.address.round].append(artifact)
+    rounds = [_summarise(number, members) for number, members in by_round.items()]
+    policies = [artifact for artifact in artifacts if artifact.address.stage in ("sft", "update")]
+    return Status(
+        run=str(folder.path),
+        state=record.outcome or ("running" if running else "interrupted"),
+        rounds_done=rounds_done(folder),
+        rounds_planned=record.rounds,
+        steps_done=sum(summary.steps for summary in rounds),
+        weights_digest=policies[-1].summary["weights_digest"] if policies else None,
+        error=record.error,
+        rounds=rounds,
+    )
