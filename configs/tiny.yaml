@@ -1,9 +1,9 @@
 # A two-layer model made on the spot, for tests and for trying things out. Needs no network.
 model: {name: "scratch:64x2"}
 data:
-  train: {task: sums, size: 2000}
-  test: {task: sums, size: 200}
-sft: {steps: 400, batch_size: 16, learning_rate: 1e-2}  # Stops while groups still have right and wrong outputs.
+  train: {task: sums}
+  test: {task: sums}
+sft: {steps: 250, batch_size: 8, learning_rate: 4e-3}  # Stops while groups still have right and wrong outputs.
 rounds: 3
 steps_per_round: 4
 prompts_per_step: 8

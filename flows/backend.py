@@ -19,7 +19,7 @@ from typing import IO
 import httpx
 from prefect.client.orchestration import get_client
 from prefect.events.worker import EventsWorker
-from prefect.logging.handlers import APILogHandler
+from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
 from grpo_flow.flows.training import tasks_started
@@ -48,7 +48,7 @@ def _wait_until_healthy(url: str, server: subprocess.Popen[bytes], output: IO[by
 
 def _wait_for_records() -> None:
     """Task states travel as events, which the server writes in its own time."""
-    APILogHandler.flush()
+    APILogWorker.drain_all(timeout=RECORD_SECONDS)
     EventsWorker.drain_all(timeout=RECORD_SECONDS)
     ended = {"state": {"type": {"any_": ["COMPLETED", "FAILED", "CRASHED", "CANCELLED"]}}}
     query = {"flow_runs": {"id": {"any_": list(tasks_started)}}, "task_runs": ended}

@@ -55,7 +55,8 @@ def _read(config: str | Path) -> dict[str, Any]:
         return _parse((_BUNDLED / f"{config}.yaml").read_text(encoding="utf-8"), str(config))
     if not path.is_file():
         raise UserError(
-            f"There is no config file {str(config)!r}. Give a YAML file, or one of: {', '.join(bundled_names())}."
+            f"There is no config file {str(config)!r}. "
+            f"Give a YAML file, or one of: {', '.join(bundled_names())}."
         )
     with open_text(path) as file:
         settings = _parse(file.read(), str(path))

@@ -3,7 +3,6 @@
 Torch is imported on first use, so that a finished run, or a refused one, answers at once.
 """
 
-import copy
 import logging
 from collections.abc import Callable
 from functools import cached_property
@@ -197,9 +196,10 @@ class Resident:
 
         while artifact.address.stage == "reward_train" and not artifact.has_folder("reward_model"):
             artifact = self._folder.input_of(artifact, "reward_model")  # That round kept the old model.
-        is_own = artifact.address.stage == "reward_train" or artifact.summary.get("has_reward_model")
-        source = self._source(artifact, "reward_model" if is_own else "policy")
-        tokenizer = load_tokenizer(source) if is_own else copy.deepcopy(self.tokenizer)
+        role = "reward_model" if self.model.summary["has_reward_model"] else "policy"
+        source = self._source(artifact, "reward_model" if artifact.address.stage == "reward_train" else role)
+        # Always the pinned one: a tokenizer saves its last call's options, and a reloaded one differs.
+        tokenizer = load_tokenizer(self._source(self.model, role))
         return RewardModel(load_score_model(source, artifact.manifest.seed), tokenizer, self.compute)
 
     def reward_model(self, artifact: Artifact, *, to_train: bool = False) -> "RewardModel":

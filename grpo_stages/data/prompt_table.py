@@ -23,6 +23,6 @@ class PromptTable:
         return {row["prompt_id"]: row for row in self._table.filter(wanted).to_pylist()}
 
     def shuffled(self, start: int, stop: int) -> list[Row]:
-        """A slice of the prompts in the order of their ids, which are hashes: random, and alike in all runs."""
+        """A slice of the prompts in the order of their ids: hashes, so random but alike in all runs."""
         first = pc.bottom_k_unstable(self._table["prompt_id"], min(stop, len(self))).to_pylist()
         return sorted(self.take(first), key=lambda row: row["prompt_id"])[start:]

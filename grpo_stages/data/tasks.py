@@ -15,8 +15,8 @@ def _is_test(*numbers: int) -> bool:
 
 
 def _sums(test: bool) -> Iterator[dict[str, str]]:
-    """`3+9+4+1=`, worked as `3+9=12`, `12+4=16`, `16+1=17` and `#### 17` on lines of their own."""
-    for terms in product(range(1, 10), repeat=4):
+    """`6+5+4+1=`, worked as `6+5=11`, `11+4=15`, `15+1=16` and `#### 16` on lines of their own."""
+    for terms in product(range(1, 7), repeat=4):
         if _is_test(*terms) == test:
             totals = list(accumulate(terms))
             steps = [f"{totals[index]}+{term}={totals[index + 1]}\n" for index, term in enumerate(terms[1:])]

@@ -89,7 +89,8 @@ def _checkpoint_layers(module: nn.Module) -> None:
     layers = [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
     if not layers:
         raise UserError(
-            f"{type(module).__name__} has no layers to checkpoint. Set learner.activation_checkpointing=false."
+            f"{type(module).__name__} has no layers to checkpoint. "
+            "Set learner.activation_checkpointing=false."
         )
     for layer in layers:
         layer.forward = partial(_recomputed, layer.forward)

@@ -1,7 +1,6 @@
 """Next-token states for a batch of growing rows, which may split or drop out between tokens."""
 
 import inspect
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from grpo_flow.grpo_stages.engines.causal_model import CausalModel
+from grpo_flow.grpo_stages.engines.prefix_tree import shared_length
 from grpo_flow.grpo_stages.engines.tree_check import agree, probe_tokens
 
 
@@ -57,11 +57,12 @@ class CachedDecoder(PlainDecoder):
 
     def start(self, prompts: Sequence[Sequence[int]]) -> Tensor:
         # What all prompts begin with is computed once. The padding comes after it.
-        stem = os.path.commonprefix([list(prompt[:-1]) for prompt in prompts])  # type: ignore[type-var]
-        shared = len(stem) if self._masked and len(prompts) > 1 else 0
+        shared = min(shared_length(prompts[0], prompt[:-1]) for prompt in prompts)
+        if not self._masked or len(prompts) == 1:
+            shared = 0
         if shared:
             self._mask = self._tensor([[1] * shared])
-            self._feed(self._tensor([stem]))
+            self._feed(self._tensor([prompts[0][:shared]]))
             self._cache.reorder_cache(self._tensor([0] * len(prompts)))
         gaps = [max(map(len, prompts)) - len(prompt) for prompt in prompts]
         rows = list(zip(gaps, prompts, strict=True))

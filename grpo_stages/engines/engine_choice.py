@@ -23,7 +23,7 @@ def choose_engine(wanted: str, device: str) -> tuple[str, str]:
         )
     if wanted == "vllm" and (device == "cpu") != _is_cpu_build():
         raise UserError(
-            f"sampling.engine is vllm, but the installed vLLM is not built for the learner's device ({device}). "
+            f"sampling.engine is vllm, but the installed vLLM is not built for the device ({device}). "
             "Set sampling.engine=torch."
         )
     if wanted != "auto":

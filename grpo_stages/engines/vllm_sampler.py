@@ -62,7 +62,8 @@ class VllmSampler:
             )
         except (ImportError, RuntimeError, ValueError) as error:
             raise GrpoFlowError(
-                f"vLLM did not start: {first_line(error)} Adjust `sampling.vllm`, or set sampling.engine=torch."
+                f"vLLM did not start: {first_line(error)}\n"
+                "Adjust `sampling.vllm`, or set sampling.engine=torch."
             ) from error
 
     def sync(self, digest: str) -> None:

@@ -25,7 +25,7 @@ def run(work: Work, settings: Settings, *, rollouts: Artifact, scores: Artifact)
                 "scored": sum(row["reward"] is not None for row in members),
                 "accuracy": accuracy,
                 "has_signal": any(advantages),
-                # Dividing by std gives a reward model's noise full size where the verifier sees no difference.
+                # Where the verifier sees no difference, dividing by std blows other rewards' noise up.
                 "unverified_signal": any(advantages) and accuracy in (0, 1),
             }
         )

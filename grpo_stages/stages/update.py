@@ -72,8 +72,9 @@ def _optimise(
             raise UnusableArtifactError(
                 address._replace(stage="sample"),
                 f"The sampler's log-probs are {row['logprob_gap']:.3g} a token from the learner's, above "
-                f"sampling.max_logprob_gap ({max_gap:g}), so the samples may not be the policy's. No update was "
-                "made. Resume with sampling.engine=torch, or with a higher limit if the precision explains it.",
+                f"sampling.max_logprob_gap ({max_gap:g}), so the samples may not be the policy's. "
+                "No update was made. Resume with sampling.engine=torch, or with a higher limit if low "
+                "precision explains the gap.",
             )
         grad_norm = learner.step(settings.optimizer, rate)
         row |= {"update": update, "learning_rate": rate, "grad_norm": grad_norm}
@@ -124,8 +125,9 @@ def replay(folder: RunFolder, learner: Learner, update: Artifact) -> None:
     if learner.weights_digest() != update.summary["weights_digest"]:
         raise NotReproducibleError(
             update.address,
-            f"Replaying {update.address} gives other bits here than where it first ran ({runtime['hardware']}, "
-            f"{runtime['threads']} threads): hardware, threads, library versions or kernels differ.",
+            f"Replaying {update.address} gives other bits here than where it first ran "
+            f"({runtime['hardware']}, {runtime['threads']} threads): "
+            "hardware, threads, library versions or kernels differ.",
         )
 
 

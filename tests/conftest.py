@@ -1,0 +1,87 @@
+import os
+import shutil
+
+import pytest
+
+os.environ.update(
+    DO_NOT_TRACK="1",
+    PREFECT_SERVER_ANALYTICS_ENABLED="false",
+    PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY="false",
+    PREFECT_SERVER_API_HOST="127.0.0.1",
+    VLLM_NO_USAGE_STATS="1",
+    VLLM_HOST_IP="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+    HF_HUB_DISABLE_TELEMETRY="1",
+)
+for name in ("PREFECT_API_URL", "PREFECT_API_KEY", "PREFECT_PROFILE"):
+    os.environ.pop(name, None)
+
+from hypothesis import settings  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def prefect_home(tmp_path_factory):
+    home = tmp_path_factory.mktemp("prefect")
+    os.environ["PREFECT_HOME"] = str(home)
+    return home
+
+
+@pytest.fixture(scope="session")
+def tiny_run(tmp_path_factory):
+    """An unbroken run of the bundled `tiny`. Not to be changed: `tiny_copy` is for that."""
+    from grpo_flow.flows.api import train
+
+    run = tmp_path_factory.mktemp("tiny") / "run"
+    train("tiny", run, direct=True)
+    return run
+
+
+@pytest.fixture
+def tiny_copy(tiny_run, tmp_path):
+    return shutil.copytree(tiny_run, tmp_path / "copy")
+
+
+@pytest.fixture(scope="session")
+def warm_model(tiny_run, tmp_path_factory):
+    """A model folder that gets about half of the sums right."""
+    from grpo_flow.flows.api import export
+
+    folder = tmp_path_factory.mktemp("warm") / "model"
+    export(tiny_run, folder, at="round-000/sft")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def small(warm_model):
+    """Overrides of `tiny` for a run of about a second."""
+    return [
+        f"model.name={warm_model}",
+        "sft=null",
+        "rounds=2",
+        "steps_per_round=3",
+        "prompts_per_step=3",
+        "sampling.group_size=4",
+        "reward_model.initial_prompts=8",
+        "reward_model.heldout_prompts=4",
+        "evaluation.max_prompts=8",
+    ]
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command line in this process: (exit code, standard output, standard error)."""
+    import logging
+
+    from grpo_flow.flows.cli import main
+
+    def call(*arguments):
+        capsys.readouterr()
+        code = main([str(argument) for argument in arguments])
+        return (code, *capsys.readouterr())
+
+    yield call
+    log = logging.getLogger("grpo_flow")
+    log.handlers, log.propagate = [], True

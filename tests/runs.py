@@ -1,0 +1,59 @@
+"""Reading a run as a user would: with pandas and json."""
+
+import json
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+GSM8K = Path(__file__).parents[2] / "shared" / "data" / "gsm8k"
+needs_gsm8k = pytest.mark.skipif(not GSM8K.is_dir(), reason="no local copy of GSM8K")
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def table(run, path):
+    return pd.read_parquet(Path(run, f"{path}.parquet"))
+
+
+def tables(run, pattern):
+    return pd.concat(map(pd.read_parquet, sorted(Path(run).glob(f"{pattern}.parquet"))), ignore_index=True)
+
+
+def manifest(run, address):
+    return json.loads(Path(run, address, "manifest.json").read_text())
+
+
+def manifests(run):
+    found = Path(run).glob("round-*/**/manifest.json")
+    return {path.parent.relative_to(run).as_posix(): json.loads(path.read_text()) for path in found}
+
+
+def ids(run):
+    """An id hashes an artifact's files, settings and inputs, so equal ids mean equal runs."""
+    return {address: content["id"] for address, content in manifests(run).items()}
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+class Stop(KeyboardInterrupt):
+    pass
+
+
+def train_until(address, run, overrides, config="tiny"):
+    """Train, and interrupt the run just before the stage at `address`."""
+    from grpo_flow.flows.api import train
+    from grpo_flow.grpo_stages.execute import Executor
+
+    perform = Executor.perform
+
+    def stopping(self, job):
+        if str(job.address) == address:
+            raise Stop
+        return perform(self, job)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Stop):
+        patch.setattr(Executor, "perform", stopping)
+        train(config, run, overrides, direct=True)

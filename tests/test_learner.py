@@ -1,0 +1,212 @@
+import math
+import weakref
+from dataclasses import replace
+
+import oracle
+import pytest
+import torch
+from models import (
+    CPU,
+    EOS,
+    PADDED_SHAPES,
+    SHAPES,
+    TREE_SHAPES,
+    assert_same_gradient,
+    gradient,
+    make_episodes,
+    make_loss,
+    make_model,
+)
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from grpo_flow.grpo_stages.algorithms.losses import SftLoss
+from grpo_flow.grpo_stages.config import Optimizer
+from grpo_flow.grpo_stages.engines import causal_model
+from grpo_flow.grpo_stages.engines.digest import weights_digest
+from grpo_flow.grpo_stages.engines.learner import TorchLearner
+from grpo_flow.grpo_stages.engines.protocols import Episode
+
+EPISODES = make_episodes()
+TEMPERATURE = 0.6
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+
+
+def learner_gradient(model, loss, budget=1000):
+    TorchLearner(model).backward(EPISODES, loss, TEMPERATURE, budget)
+    return gradient(model.module)
+
+
+def loss_for(model):
+    return make_loss(EPISODES, model.logprobs(EPISODES, TEMPERATURE, 1000))
+
+
+def oracle_gradient(module, loss):
+    """The oracle's derivatives, pushed back through the model one sequence at a time."""
+    logprobs = torch.cat([oracle.token_logprobs(module, *episode, TEMPERATURE) for episode in EPISODES]).cpu()
+    columns = [logprobs, loss.old_logprobs, loss.reference_logprobs, loss.sampler_logprobs, loss.advantages]
+    tokens = iter(torch.stack(columns, dim=1).tolist())
+    outputs = [[next(tokens) for _ in episode.completion_ids] for episode in EPISODES]
+    _, derivatives = oracle.grpo([outputs[:4], outputs[4:8], outputs[8:]], loss.clip, loss.kl_coef)
+    module.zero_grad()
+    logprobs.backward(torch.tensor(derivatives))
+    return gradient(module)
+
+
+@pytest.mark.parametrize("kind", SHAPES)
+def test_gradient_matches_the_oracle_on_the_path_that_the_check_picks(kind):
+    model = make_model(kind)
+    assert (model.obstacle_to_trees is not None) == (kind in PADDED_SHAPES)
+    loss = loss_for(model)
+    assert_same_gradient(learner_gradient(model, loss), oracle_gradient(model.module, loss))
+
+
+@pytest.mark.parametrize("kind", TREE_SHAPES)
+def test_tree_and_padded_gradients_match(kind):
+    tree, padded = make_model(kind), make_model(kind)
+    padded.obstacle_to_trees = "the test says so"
+    loss = loss_for(tree)
+    assert_same_gradient(learner_gradient(tree, loss), learner_gradient(padded, loss))
+
+
+@pytest.mark.parametrize("kind", ["mistral", "mpt"])
+def test_a_tree_would_be_wrong_where_the_check_refuses_it(kind):
+    model = make_model(kind)
+    right = model.logprobs(EPISODES, 1.0, 1000)
+    model.obstacle_to_trees = None
+    assert (model.logprobs(EPISODES, 1.0, 1000) - right).abs().max() > 0.01
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+@pytest.mark.parametrize("budget", [1, 17, 26])
+def test_any_micro_batch_split_gives_the_same_gradient(kind, budget):
+    model = make_model(kind)
+    loss = loss_for(model)
+    assert len(list(model.micro_batch_logprobs(EPISODES, 1.0, budget))) > 1
+    assert_same_gradient(learner_gradient(model, loss, budget), learner_gradient(model, loss))
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_a_chunked_head_gives_the_same_gradient(kind, monkeypatch):
+    model = make_model(kind)
+    loss = loss_for(model)
+    whole = learner_gradient(model, loss)
+    monkeypatch.setattr(causal_model, "LOGITS_PER_CHUNK", 5 * model.head.vocabulary_size)
+    assert_same_gradient(learner_gradient(model, loss), whole)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2"])
+def test_activation_checkpointing_recomputes_and_changes_no_bit(kind):
+    plain, recomputing = make_model(kind), make_model(kind, replace(CPU, activation_checkpointing=True))
+    loss, calls = loss_for(plain), []
+    loss_for(recomputing)
+    mlp = next(module for name, module in recomputing.module.named_modules() if name.endswith(".mlp"))
+    mlp.register_forward_pre_hook(lambda _, arguments: calls.append(arguments[0].shape[1]))
+    assert torch.equal(learner_gradient(recomputing, loss), learner_gradient(plain, loss))
+    assert sum(length > 1 for length in calls) == 2
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_eos_gets_gradient_when_it_is_also_the_padding(kind):
+    model = make_model(kind)
+    assert model.module.config.pad_token_id == EOS
+    episodes, learner = [Episode([1, 9], [EOS]), Episode([1, 9], [5, 6, 7])], TorchLearner(model)
+    only_eos = SftLoss(torch.tensor([1.0, 0, 0, 0]))
+    before = learner.backward(episodes, only_eos, 1.0, 100)[0]
+    learner.step(Optimizer(), 1e-3)
+    assert model.logprobs(episodes, 1.0, 100)[0] > before
+
+
+@pytest.mark.parametrize(
+    ("kind", "dropout"), [("gpt2", {"resid_pdrop": 0.5}), ("llama", {"attention_dropout": 0.5})]
+)
+def test_the_first_kl_is_zero_with_dropout_in_the_config(kind, dropout):
+    policy, reference = make_model(kind, **dropout), make_model(kind, **dropout)
+    loss = replace(loss_for(policy), reference_logprobs=reference.logprobs(EPISODES, TEMPERATURE, 30))
+    assert loss.metrics(TorchLearner(policy).backward(EPISODES, loss, TEMPERATURE, 1000))["kl"] < 1e-8
+
+
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+def test_a_gradient_that_is_not_finite_never_reaches_the_weights(poison):
+    model, twin = make_model(), make_model()
+    learner, untouched, loss = TorchLearner(model), TorchLearner(twin), loss_for(model)
+    learner.backward(EPISODES, SftLoss(loss.weights * poison), 1.0, 1000)
+    assert not math.isfinite(learner.step(Optimizer(), 1e-3))
+    for each in (learner, untouched):  # Nor the optimizer's state.
+        each.backward(EPISODES, loss, TEMPERATURE, 1000)
+        each.step(Optimizer(), 1e-3)
+    assert learner.weights_digest() == untouched.weights_digest()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_small_updates_accumulate_under_bfloat16(device):
+    model = make_model(
+        compute=replace(CPU, device=torch.device(device), precision="bfloat16", deterministic=False)
+    )
+    learner, loss, dtypes = TorchLearner(model), SftLoss(loss_for(model).weights), set()
+    layer = model.module.model.layers[0].mlp.up_proj
+    layer.register_forward_hook(lambda *arguments: dtypes.add(arguments[2].dtype))
+    before = layer.weight.detach().clone()
+    for _ in range(20):
+        learner.backward(EPISODES, loss, 1.0, 1000)
+        learner.step(Optimizer(), 1e-6)
+    assert dtypes == {torch.bfloat16}
+    assert (layer.weight - before).abs().median().item() == pytest.approx(20e-6, rel=0.1)
+
+
+@needs_gpu
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_gradient_and_digest_on_a_gpu_are_those_of_the_cpu(kind):
+    cpu, gpu = (
+        make_model(kind),
+        make_model(kind, replace(CPU, device=torch.device("cuda"), deterministic=False)),
+    )
+    assert weights_digest(gpu.module) == weights_digest(cpu.module)
+    assert_same_gradient(learner_gradient(gpu, loss_for(cpu)), learner_gradient(cpu, loss_for(cpu)), 1e-3)
+
+
+class LiveLogits(TorchDispatchMode):
+    """The most rows of vocabulary width that are alive at once, in forward and backward."""
+
+    def __init__(self, vocabulary):
+        super().__init__()
+        self.vocabulary, self.rows, self.peak = vocabulary, {}, 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        result = function(*arguments, **(keywords or {}))
+        is_logits = isinstance(result, torch.Tensor) and result.ndim and result.shape[-1] == self.vocabulary
+        if is_logits and not function.is_view:
+            storage = result.untyped_storage()
+            self.rows[id(storage)] = result.numel() // self.vocabulary
+            weakref.finalize(storage, self.rows.pop, id(storage), None)
+            self.peak = max(self.peak, sum(self.rows.values()))
+        return result
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_logits_are_never_held_for_a_whole_batch(kind, monkeypatch):
+    model = make_model(kind, vocab_size=1009)
+    episodes = [Episode([1], list(range(start, start + 100))) for start in range(3, 7)]
+
+    def peak_rows():
+        with LiveLogits(1009) as live:
+            TorchLearner(model).backward(episodes, SftLoss(torch.ones(400)), 1.0, 1000)
+        return live.peak
+
+    assert peak_rows() >= 400  # The measure does see them when one chunk takes all.
+    monkeypatch.setattr(causal_model, "LOGITS_PER_CHUNK", 10 * 1009)
+    assert peak_rows() <= 100
+
+
+def test_the_digest_sees_one_bit_a_swap_and_a_sign():
+    module = make_model().module
+    weight, digests = module.model.layers[1].mlp.up_proj.weight.data, [weights_digest(module)]
+    assert weights_digest(make_model().module) == digests[0]
+    for change in (
+        lambda: weight.view(torch.int32)[3, 5].bitwise_xor_(1),
+        lambda: weight.copy_(weight.flip(0)),
+        lambda: weight.copy_(weight.flip(1)),
+        weight.neg_,
+    ):
+        change()
+        digests.append(weights_digest(module))
+    assert len(set(digests)) == 5

@@ -1,0 +1,101 @@
+import ast
+import os
+import shutil
+import site
+import subprocess
+import sys
+import tomllib
+import venv
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+FOLDERS = ["configs", "flows", "grpo_stages", "storage"]
+
+
+def imports_of(folder):
+    for file in (ROOT / folder).rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                assert node.level == 0
+                yield node.module
+
+
+@pytest.mark.parametrize(
+    ("folder", "forbidden"),
+    [
+        ("grpo_stages", ("grpo_flow.flows", "prefect")),
+        ("storage", ("grpo_flow.flows", "grpo_flow.grpo_stages", "prefect", "torch", "transformers")),
+    ],
+)
+def test_imports_run_one_way(folder, forbidden):
+    assert [name for name in imports_of(folder) if name.startswith(forbidden)] == []
+
+
+def test_light_commands_load_neither_torch_nor_prefect(tiny_copy):
+    for arguments in (["--help"], ["status", tiny_copy], ["train", "tiny", "--run", tiny_copy]):
+        command = [sys.executable, "-X", "importtime", "-m", "grpo_flow.flows.cli", *arguments]
+        report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+        loaded = {line.rpartition("|")[2].strip() for line in report.splitlines()}
+        assert "grpo_flow.storage" in loaded
+        assert not loaded & {"torch", "prefect", "transformers", "vllm", "datasets"}
+
+
+def test_every_package_is_listed():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    found = {file.parent.relative_to(ROOT) for folder in FOLDERS for file in (ROOT / folder).rglob("*.py")}
+    assert set(listed) == {".".join(("grpo_flow", *path.parts)) for path in found}
+
+
+def test_telemetry_is_off_unless_the_user_says_otherwise():
+    code = "import os, grpo_flow.flows.api; print(*(os.environ[name] for name in os.sys.argv[1:]))"
+    names = [
+        "PREFECT_SERVER_ANALYTICS_ENABLED",
+        "VLLM_NO_USAGE_STATS",
+        "HF_HUB_DISABLE_TELEMETRY",
+        "DO_NOT_TRACK",
+    ]
+    output = subprocess.check_output(
+        [sys.executable, "-c", code, *names], env={"DO_NOT_TRACK": "mine"}, text=True
+    )
+    assert output.split() == ["false", "1", "1", "mine"]
+
+
+@pytest.mark.parametrize("how", ["wheel", "git"])
+def test_installed_it_trains_beside_a_users_flows_and_storage(how, tmp_path):
+    def run(*command, **options):
+        return subprocess.check_output(list(map(str, command)), text=True, **options)
+
+    source, project, environment = tmp_path / "source", tmp_path / "project", tmp_path / "environment"
+    for folder in FOLDERS:
+        shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    for file in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / file, source)
+    if how == "wheel":
+        run(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, source)
+        (target,) = tmp_path.glob("*.whl")
+    else:
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        for command in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "source"]):
+            run("git", *command, cwd=source)
+        target = f"git+{source.as_uri()}"
+    venv.create(environment)
+    python = environment / "bin/python"
+    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", target)
+    # The dependencies are borrowed as a plain path, which leaves out our editable install's hook.
+    (packages,) = environment.glob("lib/*/site-packages")
+    (packages / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
+    assert str(packages) in run(
+        python, "-c", "import grpo_flow.storage as s; print(s.__file__)", cwd=tmp_path
+    )
+
+    (project / "flows").mkdir(parents=True)
+    for file in ("flows/__init__.py", "storage.py"):
+        (project / file).write_text("raise RuntimeError('the user has one of these')")
+    output = run(
+        environment / "bin/grpo-flow", "train", "tiny", cwd=project, env=os.environ | {"PYTHONPATH": "."}
+    )
+    assert "finished, 3 of 3 rounds" in output

@@ -1,0 +1,121 @@
+import math
+
+import pytest
+import torch
+import transformers
+from models import CPU, make_module
+from runs import manifest, table, tables
+
+from grpo_flow.flows.api import train
+from grpo_flow.grpo_stages.engines.loading import ModelSource, load_score_model, load_tokenizer
+from grpo_flow.grpo_stages.engines.reward_model import Example, RewardModel
+from grpo_flow.grpo_stages.engines.scratch_model import make_tokenizer
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+def causal_reward_model(kind="llama"):
+    tokenizer = make_tokenizer()
+    assert tokenizer.pad_token_id == tokenizer.eos_token_id == 0
+    config = make_module(kind, vocab_size=len(tokenizer), pad_token_id=0, eos_token_id=0, num_labels=1).config
+    module = transformers.AutoModelForSequenceClassification.from_config(config)
+    return RewardModel(module, tokenizer, CPU), module
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_the_score_is_at_the_last_token_whatever_the_batch_with_pad_as_eos(kind):
+    model, module = causal_reward_model(kind)
+    sequences = [(5, 6, 0), (5, 6), (7, 0, 9, 9, 9, 1), (8, 0, 0), (2,)]
+    hidden = [module.base_model(torch.tensor([ids])).last_hidden_state[0, -1] for ids in sequences]
+    expected = module.score(torch.stack(hidden))[:, 0].tolist()
+    for budget in (1, 8, 100):
+        assert model.score(sequences, budget) == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("pairwise", [True, False])
+def test_training_is_the_same_for_any_micro_batch_split(pairwise):
+    batch = [Example((5, *[6] * n), n % 2 == 0, (5, *[7] * (9 - n)) if pairwise else None) for n in range(6)]
+    whole, split = (causal_reward_model()[0].fit([batch] * 3, 1e-3, budget) for budget in (1000, 20))
+    torch.testing.assert_close(torch.tensor(whole), torch.tensor(split), atol=1e-4, rtol=1e-4)
+    assert whole[-1][0] < whole[0][0]
+
+
+def test_a_pretrained_encoder_starts_at_zero_learns_and_ignores_padding():
+    source = ModelSource(MINILM)
+    model = RewardModel(load_score_model(source, 0), load_tokenizer(source), CPU)
+
+    def pair(n):
+        return [
+            model.encode(f"What is {n} + 1?", text, 64)
+            for text in (f"It is {n + 1}.", "Well, let me see" * n)
+        ]
+
+    assert model.score(pair(9), 100) == [0.0, 0.0]
+    steps = model.fit([[Example(pair(n)[0], True, pair(n)[1]) for n in (1, 2, 3)]] * 4, 1e-4, 512)
+    assert steps[0][0] == pytest.approx(math.log(2))
+    right, wrong = model.score(pair(9), 1000)
+    assert right > wrong
+    assert model.score(pair(9), 1) == pytest.approx([right, wrong], abs=1e-5)
+    assert model.encode("2 [SEP] 2", "4", 64).count(load_tokenizer(source).sep_token_id) == 1
+
+
+def test_it_has_its_own_tokenizer_and_trains_on_the_ids_that_it_scores(small, tmp_path, monkeypatch):
+    trained, scored = set(), set()
+    fit, score = RewardModel.fit, RewardModel.score
+
+    def spy_fit(self, batches, *rest):
+        trained.update(
+            ids for batch in batches for example in batch for ids in (example.ids, example.rejected_ids)
+        )
+        return fit(self, batches, *rest)
+
+    monkeypatch.setattr(RewardModel, "fit", spy_fit)
+    monkeypatch.setattr(
+        RewardModel, "score", lambda self, ids, b: (scored.update(ids), score(self, ids, b))[1]
+    )
+    train("tiny", tmp_path, [*small, "rounds=1", f"reward_model.name={MINILM}"], direct=True)
+
+    assert len(table(tmp_path, "round-000/model/sources").revision[1]) == 40
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MINILM)
+    fresh = table(tmp_path, "round-001/reward_data/examples").query("not replayed")
+    fresh = fresh.merge(table(tmp_path, "round-000/prompts/train"), on="prompt_id")
+    expected = {tuple(tokenizer(f"{row.prompt}\n\n{row.completion}").input_ids) for row in fresh.itertuples()}
+    assert expected
+    assert expected <= trained
+    assert expected <= scored
+
+
+def test_pairs_that_truncation_makes_identical_are_dropped_and_counted(small, tmp_path, monkeypatch):
+    encode = RewardModel.encode  # Outputs that differ only before the last `max_tokens` tokens.
+    monkeypatch.setattr(
+        RewardModel, "encode", lambda self, p, text, limit: encode(self, p, text + " tail" * 3, limit)
+    )
+    train("tiny", tmp_path, [*small, "rounds=0", "reward_model.max_tokens=8"], direct=True)
+    (metrics,) = table(tmp_path, "round-000/reward_train/metrics").itertuples()
+    assert metrics.dropped_identical == len(table(tmp_path, "round-000/reward_data/examples")) > 0
+    assert not metrics.trained
+
+
+def test_a_round_without_usable_examples_keeps_the_old_model_and_says_so(small, tmp_path, cli):
+    code, output, notices = cli(
+        "train", "tiny", "--run", tmp_path, "--direct", "--set", *small, "sampling.max_new_tokens=3"
+    )
+    assert code == 0
+    assert "Round 2 has no usable reward-model examples" in notices
+    assert "kept" in output
+    assert not tables(tmp_path, "*/reward_train/metrics").trained.any()
+    assert not any("safetensors" in name for name in manifest(tmp_path, "round-002/reward_train")["files"])
+    assert cli("advance", tmp_path, "--rounds", 1, "--direct")[0] == 0  # Finds round 0's weights again.
+
+
+@pytest.mark.parametrize("loss", ["pairwise", "pointwise"])
+def test_the_learned_reward_can_be_the_only_one(small, tmp_path, loss):
+    overrides = [*small, "rewards=[{kind: reward_model}]", f"reward_model.loss={loss}"]
+    train("tiny", tmp_path, overrides, direct=True)
+    scores = tables(tmp_path, "*/*/score/scores")
+    assert list(scores) == ["rollout_id", "reward", "correct", "reward_model"]
+    assert (scores.reward == scores.reward_model).all()
+    assert (tables(tmp_path, "*/*/update/metrics").grad_norm > 0).all()
+    examples = tables(tmp_path, "*/reward_data/examples")
+    assert examples.rejected_completion.isna().all() == (loss == "pointwise")
+    assert examples.correct.all() == (loss == "pairwise")
