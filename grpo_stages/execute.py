@@ -50,7 +50,7 @@ class Job:
     inputs: Inputs
 
     def links(self) -> dict[str, Link]:
-        links = {}
+        links: dict[str, Link] = {}
         for name, value in self.inputs.items():
             if isinstance(value, list):
                 links |= {f"{name}.{index}": artifact.link for index, artifact in enumerate(value)}

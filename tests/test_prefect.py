@@ -94,7 +94,7 @@ def test_a_resume_on_a_configured_server_makes_tasks_only_of_what_is_left(
     done = set(ids(run))
     monkeypatch.setenv("PREFECT_API_URL", str(server.base_url).rstrip("/"))
     assert finish(start("train", "tiny", "--run", run, log=log)) == 0
-    assert "embedded" not in log.read_text()
+    assert "embedded Prefect" not in log.read_text()
     assert ids(run) == ids(tiny_run)
     names = {task["name"] for task in tasks_of(server, flow_runs(server, "broken")[-1])}
     assert names

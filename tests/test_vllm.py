@@ -20,7 +20,8 @@ pytestmark = pytest.mark.skipif(find_spec("vllm") is None, reason="vLLM is not i
 
 class TestOneEngine:
     @pytest.fixture(scope="class")
-    def engine(self, tmp_path_factory):
+    @classmethod
+    def engine(cls, tmp_path_factory):
         compute = Compute.choose(Learner(precision="float32"))
         model, folder = (
             CausalModel(load_causal_model(ModelSource(SMOL)), compute),

@@ -4,7 +4,7 @@ from grpo_flow.grpo_stages.algorithms.advantages import outcome_advantages
 from grpo_flow.grpo_stages.config import Section
 from grpo_flow.grpo_stages.rollouts import by_group, joined, mean
 from grpo_flow.grpo_stages.stage import Stage, Summary, Work
-from grpo_flow.storage.artifact import Artifact
+from grpo_flow.storage.artifact import Artifact, Row
 
 
 class Settings(Section):
@@ -13,7 +13,7 @@ class Settings(Section):
 
 def run(work: Work, settings: Settings, *, rollouts: Artifact, scores: Artifact) -> Summary:
     rows = joined(rollouts.rows("rollouts"), scores.rows("scores"))
-    groups = []
+    groups: list[Row] = []
     for group_id, members in by_group(rows).items():
         advantages = outcome_advantages([row["reward"] for row in members])
         for row, advantage in zip(members, advantages, strict=True):
