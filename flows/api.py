@@ -2,18 +2,25 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from grpo_flow.flows.progress import progress_bars
+from grpo_flow.grpo_stages.check import check_config
 from grpo_flow.grpo_stages.config_loading import load_config
 from grpo_flow.grpo_stages.execute import Executor
 from grpo_flow.grpo_stages.export import export
 from grpo_flow.grpo_stages.opening import OpenRun, open_to_advance, open_to_train
 from grpo_flow.storage import Status, read_status
 
-__all__ = ["advance", "export", "train"]
+__all__ = ["advance", "check", "export", "train"]
 
 
-def default_run(config: str | Path) -> Path:
+def check(config: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
+    """What `grpo-flow check --json` prints. Loads no weights, and writes nothing."""
+    return check_config(load_config(config, overrides))
+
+
+def _default_run(config: str | Path) -> Path:
     return Path("runs", Path(config).stem)
 
 
@@ -26,7 +33,7 @@ def train(
     config: str | Path, run: str | Path | None = None, overrides: Sequence[str] = (), *, direct: bool = False
 ) -> Status:
     """Start a run, or resume it. `overrides` are KEY=VALUE, and `direct` leaves Prefect out."""
-    run = default_run(config) if run is None else run
+    run = _default_run(config) if run is None else run
     # Opened here as well as in the flow, so that a refusal does not wait for Prefect to start.
     with open_to_train(run, load_config(config, overrides)) as opened:
         if direct or opened.folder.record().outcome == "finished":

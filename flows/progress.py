@@ -55,7 +55,10 @@ class _Tracker:
             if not console.is_terminal:
                 console.print(f"step {done}/{self._total}  {note}")
         elif address.stage == "evaluate":
-            console.print(f"Round {address.round}: held-out accuracy {figure(summary['accuracy'], '.1%')}.")
+            accuracy = "" if summary["accuracy"] is None else f"accuracy {summary['accuracy']:.1%}, "
+            console.print(
+                f"Round {address.round}: held-out {accuracy}mean length {summary['mean_length']:.1f}."
+            )
 
     def wrap(self, perform: Perform) -> Perform:
         def perform_in_view(job: Job) -> Artifact:

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
 
 Count = Annotated[int, Field(ge=1)]
 CountOrZero = Annotated[int, Field(ge=0)]
@@ -13,6 +13,7 @@ NonNegative = Annotated[float, Field(ge=0)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(min_length=1)]
 
+SCORE_COLUMNS = ("rollout_id", "reward", "correct", "label")
 _HUB_DATASET = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _DATA_SUFFIXES = {".jsonl", ".json", ".csv", ".tsv", ".parquet", ".txt", ".gz"}
 
@@ -25,6 +26,11 @@ class Model(Section):
     name: Name
     revision: str | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
 
 class Source(Section):
     """Where prompts come from: a file, a hub data set or a generated task."""
@@ -34,6 +40,7 @@ class Source(Section):
     subset: str | None = None
     split: str | None = None
     revision: str | None = None
+    encoding: str | None = None
     task: Literal["sums", "word_problems"] | None = None
     size: Count | None = None
 
@@ -49,8 +56,10 @@ class Source(Section):
     def _one_kind(self) -> Self:
         if [self.path, self.dataset, self.task].count(None) != 2:
             raise ValueError("give exactly one of `path`, `dataset` and `task`")
-        if self.dataset is None and (self.subset or self.split or self.revision):
-            raise ValueError("`subset`, `split` and `revision` go only with `dataset`")
+        if self.dataset is None and (self.subset or self.revision):
+            raise ValueError("`subset` and `revision` go only with `dataset`")
+        if self.task is not None and (self.split or self.encoding):
+            raise ValueError("a `task` takes only a `size`")
         if self.task is None and self.size is not None:
             raise ValueError("`size` goes only with `task`")
         return self
@@ -62,6 +71,8 @@ class Data(Section):
     prompt_column: str | None = None
     answer_column: str | None = None
     system_prompt: str | None = None
+    prompt_template: str | None = None
+    chat_template: bool = True
     max_prompt_tokens: Count = 1024
 
 
@@ -75,22 +86,93 @@ class Sampling(Section):
     group_size: int = 8
     max_new_tokens: Count = 256
     temperature: Annotated[float, Field(ge=0.01)] = 1.0  # vLLM would silently raise a lower one.
-    max_logprob_gap: Positive = 0.05
+    max_logprob_gap: Positive | None = None  # None goes by the precision.
     vllm: Vllm = Vllm()
 
 
-class MathAnswerReward(Section):
+class Function(Section):
+    """A user's function, and the limits on one call of it."""
+
+    path: Annotated[str, Field(pattern=r"^(.+\.py(:\w+)?|[\w.]+:\w+)$")]
+    kwargs: dict[str, JsonValue] = {}
+    timeout_seconds: Positive = 120.0
+    memory_mb: Annotated[int, Field(ge=128)] = 4096
+    on_error: Literal["stop", "skip"] = "stop"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str) else value
+
+    @property
+    def location(self) -> str:
+        return self.path if self.path.endswith(".py") else self.path.rpartition(":")[0]
+
+    @property
+    def function_name(self) -> str:
+        return "compute_score" if self.path.endswith(".py") else self.path.rpartition(":")[2]
+
+
+class _Reward(Section):
+    kind: str
+    name: Annotated[str, Field(pattern=r"^\w+$")] | None = None
+    weight: float = 1.0
+
+    @property
+    def column(self) -> str:
+        return self.name or self.kind
+
+
+class MathAnswerReward(_Reward):
     kind: Literal["math_answer"] = "math_answer"
-    weight: float = 1.0
 
 
-class LearnedReward(Section):
-    kind: Literal["reward_model"] = "reward_model"
-    weight: float = 1.0
+class ExactMatchReward(_Reward):
+    kind: Literal["exact_match"]
+    ignore_case: bool = False
+
+
+class FormatReward(_Reward):
+    kind: Literal["format"]
+
+
+class LengthReward(_Reward):
+    kind: Literal["length"]
+    target: CountOrZero = 0
+
+
+class FunctionReward(_Reward, Function):
+    kind: Literal["function"]
+
+    @property
+    def column(self) -> str:
+        is_taken = self.function_name in SCORE_COLUMNS
+        return self.name or (f"{self.function_name}_function" if is_taken else self.function_name)
+
+
+class LearnedReward(_Reward):
+    kind: Literal["reward_model"]
     sigmoid: bool = False
 
 
-Reward = Annotated[MathAnswerReward | LearnedReward, Field(discriminator="kind")]
+class ClassifierReward(_Reward):
+    kind: Literal["classifier"]
+    model: Model
+    label: str | None = None
+    sigmoid: bool = False
+    max_tokens: Annotated[int, Field(ge=8)] = 2048
+
+
+Reward = Annotated[
+    MathAnswerReward
+    | ExactMatchReward
+    | FormatReward
+    | LengthReward
+    | FunctionReward
+    | LearnedReward
+    | ClassifierReward,
+    Field(discriminator="kind"),
+]
 
 
 class Algorithm(Section):
@@ -126,6 +208,8 @@ class Sft(Section):
 class RewardModel(Section):
     name: Name | None = None  # None starts from the policy of round 0.
     revision: str | None = None
+    label: str | None = None
+    pairs: Source | None = None
     supervision: Literal["outcome"] = "outcome"
     loss: Literal["pairwise", "pointwise"] = "pairwise"
     learning_rate: Positive = 2e-5
@@ -167,6 +251,7 @@ class Config(Section):
     prompts_per_step: Count = 4
     sampling: Sampling = Sampling()
     rewards: Annotated[tuple[Reward, ...], Field(min_length=1)] = (MathAnswerReward(),)
+    judge: Function | None = None
     algorithm: Algorithm = Algorithm()
     optimizer: Optimizer = Optimizer()
     sft: Sft | None = None
@@ -175,11 +260,6 @@ class Config(Section):
     evaluation: Evaluation = Evaluation()
     checkpoint: Checkpoint = Checkpoint()
 
-    @field_validator("model", mode="before")
-    @classmethod
-    def _model_from_text(cls, value: Any) -> Any:
-        return {"name": value} if isinstance(value, str) else value
-
     @model_validator(mode="after")
     def _coherent(self) -> Self:
         if self.sampling.group_size < 2:
@@ -187,8 +267,9 @@ class Config(Section):
                 "sampling.group_size must be at least 2: GRPO compares each output with the rest of its group"
             )
         kinds = [reward.kind for reward in self.rewards]
-        if len(set(kinds)) < len(kinds):
-            raise ValueError("`rewards` lists a kind twice; list it once, with the sum of the weights")
+        columns = [*SCORE_COLUMNS, *(reward.column for reward in self.rewards)]
+        if taken := [column for column in columns if columns.count(column) > 1]:
+            raise ValueError(f"the score column `{taken[0]}` is taken; give that reward a `name` of its own")
         if "reward_model" in kinds and self.reward_model is None:
             raise ValueError(
                 "`rewards` has a reward_model entry, but there is no `reward_model` section; "
@@ -203,14 +284,16 @@ class Runtime(Section):
     learner: Learner
     engine: Literal["auto", "vllm", "torch"]
     vllm: Vllm
-    max_logprob_gap: float
+    max_logprob_gap: float | None
+    planned_steps: int
 
     @classmethod
-    def of(cls, config: Config) -> Self:
+    def of(cls, config: Config, rounds: int = 0) -> Self:
         sampling = config.sampling
         return cls(
             learner=config.learner,
             engine=sampling.engine,
             vllm=sampling.vllm,
             max_logprob_gap=sampling.max_logprob_gap,
+            planned_steps=rounds * config.steps_per_round,
         )

@@ -16,6 +16,9 @@ from grpo_flow.grpo_stages.data.text_files import open_text
 from grpo_flow.storage.errors import UserError
 
 _BUNDLED = resources.files("grpo_flow.configs")
+_SOURCE_KEY = re.compile(r"(data\.train|data\.test|reward_model\.pairs)(?P<path>\.path)?")
+_MODEL_KEY = re.compile(r"(rewards\.\d+\.)?model(\.name)?|reward_model\.name")
+_FUNCTION_KEY = re.compile(r"rewards\.\d+\.path|judge(\.path)?")
 
 
 class _Loader(yaml.SafeLoader):
@@ -31,6 +34,12 @@ class _Loader(yaml.SafeLoader):
                     )
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
+
+
+# YAML 1.1 reads 1e-6 as text, for want of a dot.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789"
+)
 
 
 def _parse(text: str, origin: str) -> Any:
@@ -67,19 +76,36 @@ def _read(config: str | Path) -> dict[str, Any]:
     return _anchor(settings, path.absolute().parent)
 
 
+def _anchored_function(text: str, base: Path) -> str:
+    location, colon, name = (text, "", "") if text.endswith(".py") else text.rpartition(":")
+    if location.endswith(".py"):
+        return f"{_absolute(location, base)}{colon}{name}"
+    module = base / f"{location.replace('.', '/')}.py"
+    return f"{module}:{name}" if module.is_file() else text
+
+
+def _absolute(path: str, base: Path) -> str:
+    return os.path.normpath(base / os.path.expanduser(path))  # noqa: PTH111 (Path's raises on ~nobody)
+
+
 def _anchor(value: Any, base: Path, key: str = "") -> Any:
     """Make the paths under `key` absolute. A name that could be a hub id is a path only if it exists."""
     if isinstance(value, dict):
         return {name: _anchor(inner, base, f"{key}.{name}".lstrip(".")) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [_anchor(inner, base, f"{key}.{index}") for index, inner in enumerate(value)]
     if not isinstance(value, str) or not value:
         return value
-    is_source = key in ("data.train", "data.test")
-    if is_source or key in ("model", "model.name", "reward_model.name", "data.train.path", "data.test.path"):
-        path = Path(os.path.normpath(base / os.path.expanduser(value)))  # noqa: PTH111 (Path's raises)
-        is_file = key.endswith(".path") or (is_source and Source.model_validate(value).path is not None)
-        if is_file or value.startswith((".", "~")) or os.path.exists(path):  # noqa: PTH110 (as above)
-            return str(path)
-    return value
+    if _FUNCTION_KEY.fullmatch(key):
+        return _anchored_function(value, base)
+    if source := _SOURCE_KEY.fullmatch(key):
+        is_file = bool(source["path"] or Source.model_validate(value).path)
+    elif _MODEL_KEY.fullmatch(key):
+        is_file = value.startswith((".", "~"))
+    else:
+        return value
+    path = _absolute(value, base)
+    return path if is_file or os.path.exists(path) else value  # noqa: PTH110 (Path's raises on a long name)
 
 
 def _override(settings: dict[str, Any], override: str) -> None:
@@ -95,9 +121,9 @@ def _override(settings: dict[str, Any], override: str) -> None:
             if isinstance(section, list):
                 section = section[int(part)]
                 continue
-            if isinstance(section.get(part), str) and part == "model":
-                section[part] = {"name": section[part]}
-            elif isinstance(section.get(part), str) and part in ("train", "test"):
+            if isinstance(section.get(part), str) and part in ("model", "judge"):
+                section[part] = {"name" if part == "model" else "path": section[part]}
+            elif isinstance(section.get(part), str) and part in ("train", "test", "pairs"):
                 section[part] = Source.model_validate(section[part]).model_dump(exclude_none=True)
             elif section.get(part) is None:
                 section[part] = {}
@@ -120,16 +146,20 @@ def _known_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[s
     for name, field in section.model_fields.items():
         yield prefix + name
         for inner in _sections(field.annotation):
-            yield from _known_keys(inner, f"{prefix}{name}.")
+            kind = get_args(inner.model_fields["kind"].annotation) if name == "rewards" else ()
+            yield from _known_keys(inner, ".".join((prefix + name, *kind, "")))
 
 
 def _suggest(location: Sequence[str | int]) -> str:
     """The nearest key in the same section, or else the same key in another section."""
-    parent = "rewards" if location[0] == "rewards" else ".".join(map(str, location[:-1]))
+    parent = ".".join(part for part in location[:-1] if isinstance(part, str))
     keys = [key.rpartition(".") for key in _known_keys()]
     siblings = list(dict.fromkeys(name for section, _, name in keys if section == parent))
     elsewhere = ["".join(key) for key in keys if key[2] == location[-1]]
-    if close := elsewhere or difflib.get_close_matches(str(location[-1]).lower(), siblings, n=1):
+    if (
+        close := difflib.get_close_matches(str(location[-1]).lower(), siblings, 1, 0.8 if elsewhere else 0.6)
+        or elsewhere
+    ):
         return f"Did you mean {' or '.join(f'`{key}`' for key in close)}?"
     return f"The keys here are: {', '.join(siblings)}."
 
@@ -147,6 +177,8 @@ def _explain(error: ValidationError) -> Iterator[str]:
                 yield f"{key + ': ' if key else ''}{problem['ctx']['error']}."
             case "too_short" if len(problems) > 1 and problem["input"]:
                 pass  # Pydantic counts a list's bad entries as absent.
+            case "string_pattern_mismatch" if problem["loc"][-1] == "path":
+                yield f"{key}: write it as file.py:name or module:name, not {problem['input']!r}."
             case "model_type":
                 yield f"{key}: expected a section of keys, got {problem['input']!r}."
             case _:

@@ -12,6 +12,7 @@ from typing import cast
 from grpo_flow.grpo_stages.config import Config, Runtime
 from grpo_flow.grpo_stages.plan import iterative_grpo
 from grpo_flow.grpo_stages.resident import Resident
+from grpo_flow.grpo_stages.rewards.function_source import functions_of, source_id
 from grpo_flow.grpo_stages.seeds import derive_seed
 from grpo_flow.grpo_stages.stage import Inputs, NotReproducibleError, Stage, UnusableArtifactError, Work
 from grpo_flow.grpo_stages.stages.update import replay
@@ -19,7 +20,7 @@ from grpo_flow.storage.address import Address
 from grpo_flow.storage.artifact import Artifact
 from grpo_flow.storage.errors import DamagedRunError, GrpoFlowError, first_line
 from grpo_flow.storage.files import hash_value
-from grpo_flow.storage.manifest import Link, Manifest, now
+from grpo_flow.storage.manifest import Event, Link, Manifest, now
 from grpo_flow.storage.run_folder import RunFolder
 
 log = logging.getLogger("grpo_flow")
@@ -70,10 +71,30 @@ class Executor:
     def __init__(self, folder: RunFolder, config: Config) -> None:
         self._folder = folder
         self._config = config
-        self._runtime = Runtime.of(config)
+        self._runtime = Runtime.of(config, folder.record().rounds)
+        self._sources: dict[str, str] = {}
         self.resident = Resident(folder, self._runtime, replay)
 
+    def _load_functions(self) -> None:
+        """A function that cannot load fails before any work, and one whose file has changed is recorded."""
+        functions = functions_of(self._config)
+        sources = {key: source_id(function) for key, function in functions.items()}
+        if sources == self._sources:
+            return
+        for key, function in functions.items():
+            self.resident.scorer.function(function, sources[key]).start()
+        known = self._folder.record().functions
+        changes = {
+            key: (known[key], source) for key, source in sources.items() if known.get(key, source) != source
+        }
+        for key in changes:
+            log.info("%s has changed. Committed scores stay as they are.", functions[key].path)
+        events = [Event(kind="function_changed", details=changes)] if changes else []
+        self._folder.amend_record(*events, functions=sources)
+        self._sources = sources
+
     def perform(self, job: Job) -> Artifact:
+        self._load_functions()
         started_at = now()
         stage, links = job.stage, job.links()
         settings = stage.settings(self._config)

@@ -1,5 +1,6 @@
 """Opening a run for writing: create it, or check that the settings let it resume."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,23 +9,19 @@ from typing import Any, NamedTuple
 from grpo_flow.grpo_stages.config import Config
 from grpo_flow.grpo_stages.data.local_files import contents_digest
 from grpo_flow.grpo_stages.plan import last_stage_of_round
+from grpo_flow.grpo_stages.rewards.function_source import functions_of
 from grpo_flow.storage.errors import UserError
 from grpo_flow.storage.manifest import Event, RunRecord
 from grpo_flow.storage.run_folder import RunFolder
 from grpo_flow.storage.status import rounds_done
 
 # Settings, and whole sections, that may change on resume.
-_FREE = (
-    "rounds",
-    "checkpoint",
-    "learner.processes",
-    "learner.device",
-    "learner.token_budget",
-    "learner.activation_checkpointing",
-    "learner.deterministic",
-    "sampling.engine",
-    "sampling.max_logprob_gap",
-    "sampling.vllm",
+_FREE = re.compile(
+    r"""rounds | checkpoint\..+
+    | learner\.(processes|device|token_budget|activation_checkpointing|deterministic)
+    | sampling\.(engine|max_logprob_gap|vllm\..+)
+    | (rewards\.\d+|judge)\.(timeout_seconds|memory_mb|on_error)""",
+    re.VERBOSE,
 )
 Changes = dict[str, tuple[Any, Any]]
 
@@ -47,21 +44,31 @@ def _differences(old: Any, new: Any, key: str = "") -> Changes:
     }
 
 
-def _check_resumable(folder: RunFolder, config: Config, changes: Changes) -> None:
+def _setting(value: Any, key: str) -> Any:
+    """None where the config has no such place."""
+    for part in key.split("."):
+        value = dict(enumerate(value)).get(int(part)) if part.isdigit() else getattr(value, part, None)
+    return value
+
+
+def _check_resumable(folder: RunFolder, stored: Config, config: Config, changes: Changes) -> None:
     refused = {
         key: f"{old!r} in the run, {new!r} now"
         for key, (old, new) in changes.items()
-        if not any(key == free or key.startswith(f"{free}.") for free in _FREE)
+        if not _FREE.fullmatch(key)
     }
+    # A function may be mended, in its file or in another.
+    before = functions_of(stored)
+    for key, function in functions_of(config).items():
+        if key in before and before[key].function_name == function.function_name:
+            refused.pop(f"{key}.path", None)
     # A file or folder is known by its contents: it may move or go, for the run has its own copy.
     for artifact in [*folder.artifacts("model"), *folder.artifacts("prompts")]:
         for key, pinned in artifact.summary["local_sources"].items():
-            path: Any = config
-            for part in key.split("."):
-                path = getattr(path, part, None)
-            if path is not None and Path(path).is_absolute() and Path(path).exists():
+            path = Path(_setting(config, key) or "")
+            if path.is_absolute() and path.exists():
                 refused.pop(key, None)
-                if contents_digest(Path(path)) != pinned:
+                if contents_digest(path) != pinned:
                     refused[key] = f"{path} does not hold what the run began with"
     if refused:
         lines = "".join(f"\n  {key}: {difference}" for key, difference in refused.items())
@@ -92,7 +99,7 @@ def open_to_train(run: str | Path, config: Config) -> Iterator[OpenRun]:
         record = folder.record()
         stored = Config.model_validate(record.config)  # Fills in settings that are newer than the run.
         changes = _differences(stored.model_dump(mode="json"), settings)
-        _check_resumable(folder, config, changes)
+        _check_resumable(folder, stored, config, changes)
         # A round that has begun is completed, and rounds that `advance` added stay planned.
         begun = max((address.round for address in folder.addresses()), default=0)
         rounds = max(config.rounds, begun, record.rounds if record.rounds > stored.rounds else 0)

@@ -5,13 +5,16 @@ Torch is imported on first use, so that a finished run, or a refused one, answer
 
 import logging
 from collections.abc import Callable
+from datetime import date
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from grpo_flow.grpo_stages.config import Runtime
 from grpo_flow.grpo_stages.data.prompt_table import PromptTable
+from grpo_flow.grpo_stages.data.rendering import Renderer
 from grpo_flow.grpo_stages.engines.engine_choice import choose_engine
 from grpo_flow.grpo_stages.engines.protocols import Learner, Reference, Sampler
+from grpo_flow.grpo_stages.rewards.scorer import Scorer
 from grpo_flow.storage.artifact import Artifact
 from grpo_flow.storage.errors import DamagedRunError
 from grpo_flow.storage.run_folder import RunFolder
@@ -40,6 +43,8 @@ class Resident:
         self._sampler: Sampler | None = None
         self._reference: Reference | None = None
         self._reward_model: RewardModel | None = None
+        self._classifiers: dict[str, RewardModel] = {}
+        self.scorer = Scorer()
         self._prompts: dict[tuple[str, str], PromptTable] = {}
 
     @cached_property
@@ -67,9 +72,17 @@ class Resident:
 
         return load_tokenizer(ModelSource(str(self.model.folder("tokenizer"))))
 
+    @cached_property
+    def renderer(self) -> Renderer:
+        prompts = self._pinned("prompts")
+        data, today = prompts.manifest.settings["data"], date.fromisoformat(prompts.summary["date"])
+        return Renderer(self.tokenizer, data["system_prompt"], data["chat_template"], today)
+
     def prompts(self, artifact: Artifact, split: str = "train") -> PromptTable:
         if (artifact.id, split) not in self._prompts:
-            self._prompts[artifact.id, split] = PromptTable(artifact.table(split))
+            self._prompts[artifact.id, split] = PromptTable(
+                artifact.table(split), artifact.summary[split]["layout"]
+            )
         return self._prompts[artifact.id, split]
 
     def begin_stage(self) -> None:
@@ -190,17 +203,30 @@ class Resident:
             self._holds["reference"] = reference.id
         return self._reference
 
-    def _load_reward_model(self, artifact: Artifact) -> "RewardModel":
+    def _load_scoring_model(self, weights: "ModelSource", role: str) -> "RewardModel":
         from grpo_flow.grpo_stages.engines.loading import load_score_model, load_tokenizer
         from grpo_flow.grpo_stages.engines.reward_model import RewardModel
 
-        while artifact.address.stage == "reward_train" and not artifact.has_folder("reward_model"):
-            artifact = self._folder.input_of(artifact, "reward_model")  # That round kept the old model.
-        role = "reward_model" if self.model.summary["has_reward_model"] else "policy"
-        source = self._source(artifact, "reward_model" if artifact.address.stage == "reward_train" else role)
         # Always the pinned one: a tokenizer saves its last call's options, and a reloaded one differs.
         tokenizer = load_tokenizer(self._source(self.model, role))
-        return RewardModel(load_score_model(source, artifact.manifest.seed), tokenizer, self.compute)
+        module = load_score_model(weights, self.model.manifest.seed)
+        return RewardModel(
+            module, tokenizer, self.compute, self.model.summary["rewarded_classes"].get(role, 0)
+        )
+
+    def _load_reward_model(self, artifact: Artifact) -> "RewardModel":
+        while artifact.address.stage == "reward_train" and not artifact.has_folder("reward_model"):
+            artifact = self._folder.input_of(artifact, "reward_model")  # That round kept the old model.
+        role = "reward_model" if "reward_model" in self.model.summary["rewarded_classes"] else "policy"
+        is_trained = artifact.address.stage == "reward_train"
+        return self._load_scoring_model(self._source(artifact, "reward_model" if is_trained else role), role)
+
+    def classifier(self, column: str) -> "RewardModel":
+        """The frozen model of the reward with this score column."""
+        self._make_room()
+        if (role := f"classifier_{column}") not in self._classifiers:
+            self._classifiers[role] = self._load_scoring_model(self._source(self.model, role), role)
+        return self._classifiers[role]
 
     def reward_model(self, artifact: Artifact, *, to_train: bool = False) -> "RewardModel":
         """`artifact` is a trained reward model, or the pretrained model that the first one starts from."""
@@ -215,6 +241,8 @@ class Resident:
         return self._reward_model
 
     def close(self) -> None:
+        self.scorer.close()
+        self._classifiers.clear()
         if self._sampler is not None:
             self._sampler.close()
         self._policy = self._learner = self._sampler = self._reference = self._reward_model = None

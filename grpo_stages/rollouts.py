@@ -1,12 +1,10 @@
-"""Sampling rollouts and judging them, for the stages that do."""
+"""Sampling rollouts, and reading their rows."""
 
 from collections.abc import Iterable, Sequence
 
 from grpo_flow.grpo_stages.config import Config, Section
-from grpo_flow.grpo_stages.data.prompt_table import PromptTable
-from grpo_flow.grpo_stages.data.rendering import decode
+from grpo_flow.grpo_stages.data.rendering import decode, stored_prompt
 from grpo_flow.grpo_stages.engines.protocols import Decoding, Episode, Request
-from grpo_flow.grpo_stages.rewards.answers import is_correct
 from grpo_flow.grpo_stages.seeds import derive_seed
 from grpo_flow.grpo_stages.stage import Summary, Work
 from grpo_flow.storage.artifact import Artifact, Row
@@ -28,16 +26,18 @@ def sample_groups(
     """Rows of a rollouts table. Ids are unique in the run, given a `tag` that is unique in the stage."""
     if not prompts:
         return []
-    rollouts = [
-        {
-            "rollout_id": f"{work.address}:{tag}{number}.{member}",
+    renderer = work.resident.renderer
+    rollouts: list[Row] = []
+    for number, row in enumerate(prompts):
+        group = {
             "group_id": f"{work.address}:{tag}{number}",
-            "prompt_id": prompt["prompt_id"],
-            "prompt_ids": prompt["prompt_ids"],
+            "prompt_id": row["prompt_id"],
+            "prompt_ids": renderer.ids(stored_prompt(row)),
+            "opens_think": renderer.text(stored_prompt(row)).rstrip().endswith("<think>"),
         }
-        for number, prompt in enumerate(prompts)
-        for member in range(groups.group_size)
-    ]
+        rollouts += [
+            group | {"rollout_id": f"{group['group_id']}.{member}"} for member in range(groups.group_size)
+        ]
     sampler = work.resident.sampler(policy)
     completions = sampler.sample(
         [Request(row["prompt_ids"], derive_seed(work.seed, row["rollout_id"])) for row in rollouts],
@@ -52,20 +52,6 @@ def sample_groups(
     return rollouts
 
 
-def judge(rollouts: Sequence[Row], prompts: PromptTable) -> list[Row]:
-    """The rollouts with the verifier's verdict, as `correct`."""
-    by_id = prompts.by_id(row["prompt_id"] for row in rollouts)
-    return [
-        row
-        | {
-            "correct": is_correct(
-                by_id[row["prompt_id"]]["answer"], row["completion"], row["finish_reason"] == "stop"
-            )
-        }
-        for row in rollouts
-    ]
-
-
 def by_group(rollouts: Iterable[Row]) -> dict[str, list[Row]]:
     groups: dict[str, list[Row]] = {}
     for row in rollouts:
@@ -74,11 +60,11 @@ def by_group(rollouts: Iterable[Row]) -> dict[str, list[Row]]:
 
 
 def joined(rollouts: Sequence[Row], *tables: Sequence[Row]) -> list[Row]:
-    """The rollouts with the columns of other tables, matched by `rollout_id`."""
+    """The rollouts with other tables' columns, by `rollout_id`. A reward's name never hides a rollout's."""
     rows = {row["rollout_id"]: dict(row) for row in rollouts}
     for table in tables:
         for row in table:
-            rows[row["rollout_id"]].update(row)
+            rows[row["rollout_id"]] = row | rows[row["rollout_id"]]
     return list(rows.values())
 
 

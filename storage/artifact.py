@@ -74,14 +74,19 @@ class Draft:
     def write_table(self, name: str, rows: Sequence[Mapping[str, Any]], numbers: Sequence[str] = ()) -> None:
         """Write `rows` in the table's schema, followed by the float columns named in `numbers`."""
         import pyarrow as pa
-        import pyarrow.parquet as pq
 
         from grpo_flow.storage.schemas import SCHEMAS
 
         schema = pa.schema([*SCHEMAS[self._stage][name], *((column, pa.float64()) for column in numbers)])
-        table = pa.table({field.name: [row[field.name] for row in rows] for field in schema}, schema=schema)
-        pq.write_table(table, self.path / f"{name}.parquet", compression="zstd")
-        self._rows[f"{name}.parquet"] = len(rows)
+        self.write_arrow(
+            name, pa.table({field.name: [row[field.name] for row in rows] for field in schema}, schema=schema)
+        )
+
+    def write_arrow(self, name: str, table: "pa.Table") -> None:
+        import pyarrow.parquet as pq
+
+        pq.write_table(table, self.path / f"{name}.parquet", compression="zstd", row_group_size=2**16)
+        self._rows[f"{name}.parquet"] = table.num_rows
 
     def files(self) -> dict[str, FileRecord]:
         paths = {path.relative_to(self.path).as_posix(): path for path in sorted(self.path.rglob("*"))}

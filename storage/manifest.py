@@ -70,7 +70,7 @@ class Event(BaseModel):
     """Something that happened to the run outside any stage."""
 
     at: datetime = Field(default_factory=now)
-    kind: Literal["settings_changed", "superseded"]
+    kind: Literal["settings_changed", "function_changed", "superseded"]
     details: dict[str, Any]
 
 
@@ -79,6 +79,7 @@ class RunRecord(Document):
     config: dict[str, Any]
     rounds: int  # The target: the config's, or more after `advance`.
     round_ends_with: str  # The stage whose commit completes a round.
+    functions: dict[str, str] = {}  # Setting of a user's function -> name@sha256 when last used.
     outcome: Literal["finished", "failed"] | None = None
     error: str | None = None
     events: list[Event] = []

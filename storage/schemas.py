@@ -11,9 +11,8 @@ def _schema(**columns: pa.DataType) -> pa.Schema:
     return pa.schema(list(columns.items()))
 
 
-_PROMPTS = _schema(
-    prompt_id=TEXT, prompt=TEXT, is_chat=FLAG, prompt_ids=TOKEN_IDS, answer=TEXT, solution=TEXT
-)
+_PROMPTS = _schema(prompt_id=TEXT, prompt=TEXT, is_chat=FLAG, answer=TEXT, solution=TEXT, columns=TEXT)
+_PAIRS = _schema(prompt_id=TEXT, prompt=TEXT, is_chat=FLAG, chosen=TEXT, rejected=TEXT)
 _ROLLOUTS = _schema(
     rollout_id=TEXT,
     group_id=TEXT,
@@ -24,15 +23,19 @@ _ROLLOUTS = _schema(
     finish_reason=TEXT,
     sampler_logprobs=LOGPROBS,
     policy_digest=TEXT,
+    opens_think=FLAG,
 )
-_JUDGED_ROLLOUTS = _ROLLOUTS.append(pa.field("correct", FLAG))
+_JUDGED_ROLLOUTS = pa.unify_schemas([_ROLLOUTS, _schema(correct=FLAG, label=NUMBER, label_error=TEXT)])
 
 SCHEMAS: dict[str, dict[str, pa.Schema]] = {
     "model": {"sources": _schema(role=TEXT, name=TEXT, revision=TEXT)},
-    "prompts": {"train": _PROMPTS, "test": _PROMPTS},
+    "prompts": {"train": _PROMPTS, "test": _PROMPTS, "pairs": _PAIRS},
     "sft": {"metrics": _schema(step=INTEGER, loss=NUMBER, grad_norm=NUMBER, learning_rate=NUMBER)},
     "sample": {"rollouts": _ROLLOUTS},
-    "score": {"scores": _schema(rollout_id=TEXT, reward=NUMBER, correct=FLAG)},
+    "score": {
+        "scores": _schema(rollout_id=TEXT, reward=NUMBER, correct=FLAG, label=NUMBER),
+        "errors": _schema(rollout_id=TEXT, source=TEXT, error=TEXT),
+    },
     "logprobs": {"logprobs": _schema(rollout_id=TEXT, reference_logprobs=LOGPROBS)},
     "advantage": {
         "advantages": _schema(rollout_id=TEXT, advantages=pa.list_(NUMBER)),
@@ -61,6 +64,8 @@ SCHEMAS: dict[str, dict[str, pa.Schema]] = {
             prompt_id=TEXT,
             source_round=INTEGER,
             replayed=FLAG,
+            prompt=TEXT,
+            is_chat=FLAG,
             rollout_id=TEXT,
             completion=TEXT,
             correct=FLAG,
@@ -84,7 +89,7 @@ SCHEMAS: dict[str, dict[str, pa.Schema]] = {
             auc_after=NUMBER,
         ),
         "losses": _schema(step=INTEGER, loss=NUMBER, grad_norm=NUMBER),
-        "heldout_scores": _schema(rollout_id=TEXT, correct=FLAG, score_before=NUMBER, score_after=NUMBER),
+        "heldout_scores": _schema(rollout_id=TEXT, label=NUMBER, score_before=NUMBER, score_after=NUMBER),
     },
     "reset_reference": {"reference": _schema(checkpoint=TEXT, weights_digest=TEXT)},
     "evaluate": {

@@ -31,7 +31,7 @@ def grpo(groups, clip, beta):
 
 
 def auc(outputs):
-    pairs = [(a > b) + (a == b) / 2 for a, right in outputs if right for b, other in outputs if not other]
+    pairs = [(a > b) + (a == b) / 2 for a, high in outputs for b, low in outputs if high > low]
     return sum(pairs) / len(pairs) if pairs else None
 
 

@@ -86,7 +86,7 @@ def test_reward_losses_match_their_formulas():
     assert pointwise == pytest.approx([-math.log(sigmoid(0.3)), -math.log(1 - sigmoid(-2.0))], rel=1e-5)
 
 
-@given(st.lists(st.tuples(st.integers(0, 4).map(float), st.booleans()), max_size=20))
+@given(st.lists(st.tuples(st.integers(0, 4).map(float), st.sampled_from([0, 1, 2.5])), max_size=20))
 def test_auc_matches_the_oracle(outputs):
     assert ranking.auc(outputs) == oracle.auc(outputs)
 

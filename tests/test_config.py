@@ -1,4 +1,10 @@
+import json
+import re
+from pathlib import Path
+
+import jsonschema
 import pytest
+import yaml
 
 from grpo_flow.grpo_stages.config_loading import bundled_names, load_config
 from grpo_flow.storage import UserError
@@ -54,6 +60,9 @@ def test_overrides_are_yaml_replace_sections_and_are_relative_to_the_working_fol
         ("sampling.group_size=1", "group_size must be at least 2"),
         ("sampling.groupsize=4", "Did you mean `group_size`"),
         ("kl_coef=0.1", "Did you mean `algorithm.kl_coef`"),
+        ("rewards.0.wieght=1", "Did you mean `weight`"),
+        ("rewards=[{kind: length}, {kind: length}]", "a `name` of its own"),
+        ("rewards=[{kind: function, path: mine}]", "file.py:name"),
         ("sampling.temperature=0", "sampling.temperature"),
         ("optimizer.learning_rate=.nan", "finite"),
         ("optimizer.schedule=cosine", "decay_steps"),
@@ -84,3 +93,21 @@ def test_a_bad_file_is_named(tmp_path, text, words):
     (tmp_path / "job.yaml").write_text(text)
     with pytest.raises(UserError, match=words):
         load_config(tmp_path / "job.yaml")
+
+
+def test_the_schema_accepts_what_the_loader_does_and_no_typo(cli):
+    schema = json.loads(cli("schema")[1])
+    short = yaml.safe_load("{model: a/b, data: {train: a.csv}, judge: 'j.py:f', rewards: [{kind: length}]}")
+    for settings in [short, *(load_config(name).model_dump(mode="json") for name in bundled_names())]:
+        jsonschema.validate(settings, schema)
+    with pytest.raises(jsonschema.ValidationError, match="groupsize"):
+        jsonschema.validate(short | {"sampling": {"groupsize": 4}}, schema)
+
+
+def test_every_setting_is_documented(cli):
+    schema, page = (
+        json.loads(cli("schema")[1]),
+        (Path(__file__).parents[1] / "docs/configuration.md").read_text(),
+    )
+    keys = {key for section in [schema, *schema["$defs"].values()] for key in section.get("properties", ())}
+    assert [key for key in keys if not re.search(rf"[`.]{key}[`.]", page)] == []

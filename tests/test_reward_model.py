@@ -56,7 +56,7 @@ def test_a_pretrained_encoder_starts_at_zero_learns_and_ignores_padding():
     right, wrong = model.score(pair(9), 1000)
     assert right > wrong
     assert model.score(pair(9), 1) == pytest.approx([right, wrong], abs=1e-5)
-    assert model.encode("2 [SEP] 2", "4", 64).count(load_tokenizer(source).sep_token_id) == 1
+    assert model.encode("2 [SEP] 2", "4", 64).count(load_tokenizer(source).sep_token_id) == 2
 
 
 def test_it_has_its_own_tokenizer_and_trains_on_the_ids_that_it_scores(small, tmp_path, monkeypatch):
@@ -78,8 +78,7 @@ def test_it_has_its_own_tokenizer_and_trains_on_the_ids_that_it_scores(small, tm
     assert len(table(tmp_path, "round-000/model/sources").revision[1]) == 40
     tokenizer = transformers.AutoTokenizer.from_pretrained(MINILM)
     fresh = table(tmp_path, "round-001/reward_data/examples").query("not replayed")
-    fresh = fresh.merge(table(tmp_path, "round-000/prompts/train"), on="prompt_id")
-    expected = {tuple(tokenizer(f"{row.prompt}\n\n{row.completion}").input_ids) for row in fresh.itertuples()}
+    expected = {tuple(tokenizer(row.prompt, row.completion).input_ids) for row in fresh.itertuples()}
     assert expected
     assert expected <= trained
     assert expected <= scored
@@ -113,7 +112,7 @@ def test_the_learned_reward_can_be_the_only_one(small, tmp_path, loss):
     overrides = [*small, "rewards=[{kind: reward_model}]", f"reward_model.loss={loss}"]
     train("tiny", tmp_path, overrides, direct=True)
     scores = tables(tmp_path, "*/*/score/scores")
-    assert list(scores) == ["rollout_id", "reward", "correct", "reward_model"]
+    assert list(scores) == ["rollout_id", "reward", "correct", "label", "reward_model"]
     assert (scores.reward == scores.reward_model).all()
     assert (tables(tmp_path, "*/*/update/metrics").grad_norm > 0).all()
     examples = tables(tmp_path, "*/reward_data/examples")

@@ -4,18 +4,24 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-Scored = Sequence[tuple[float, bool]]  # (score, correct)
+Scored = Sequence[tuple[float, float]]  # (score, label), where right is 1 and wrong 0, or a judge's grade.
 
 
 def _wins_and_pairs(outputs: Scored) -> tuple[float, int]:
-    right = np.array([score for score, correct in outputs if correct])
-    wrong = np.sort([score for score, correct in outputs if not correct])
-    below, not_above = np.searchsorted(wrong, right, "left"), np.searchsorted(wrong, right, "right")
-    return float((below + not_above).sum()) / 2, len(right) * len(wrong)
+    scores, labels = np.array(outputs, dtype=np.float64).reshape(-1, 2).T
+    wins, pairs = 0.0, 0
+    for label in np.unique(labels):
+        better, worse = scores[labels == label], np.sort(scores[labels < label])
+        wins += (
+            float((np.searchsorted(worse, better, "left") + np.searchsorted(worse, better, "right")).sum())
+            / 2
+        )
+        pairs += len(better) * len(worse)
+    return wins, pairs
 
 
 def pair_accuracy(groups: Iterable[Scored]) -> tuple[float | None, int]:
-    """The share of (right, wrong) pairs within a group that are in order, and how many pairs there are."""
+    """The share of (better, worse) pairs within a group that are in order, and how many pairs there are."""
     counts = [_wins_and_pairs(group) for group in groups]
     pairs = sum(pairs for _, pairs in counts)
     return (sum(wins for wins, _ in counts) / pairs if pairs else None), pairs

@@ -1,16 +1,32 @@
 """A pinned prompt set, kept as Arrow so that only the rows in use become Python objects."""
 
-from collections.abc import Iterable, Sequence
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from grpo_flow.grpo_stages.data.rendering import stored_prompt
 from grpo_flow.storage.artifact import Row
 
 
 class PromptTable:
-    def __init__(self, table: pa.Table) -> None:
+    def __init__(self, table: pa.Table, layout: Mapping[str, str | None]) -> None:
         self._table = table
+        self._layout = layout
+
+    @property
+    def has_golds(self) -> bool:
+        return self._layout["answer"] is not None
+
+    def columns(self, row: Row) -> dict[str, Any]:
+        """The row as it was read, less any column named `prompt`."""
+        apart = {self._layout["prompt"]: stored_prompt(row), self._layout["answer"]: row["answer"]}
+        restored = {
+            name: value for name, value in apart.items() if name and name != "prompt" and "." not in name
+        }
+        return restored | json.loads(row["columns"])
 
     def __len__(self) -> int:
         return self._table.num_rows

@@ -1,73 +1,92 @@
-"""Rows from a JSONL file, a hub data set or a generated task."""
+"""Rows from any source: a file, a saved or hub data set, or a generated task."""
 
-import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from grpo_flow.grpo_stages.config import Source
-from grpo_flow.grpo_stages.data.rendering import Prompt
+from grpo_flow.grpo_stages.data.delimited_rows import IsKnown, delimited_rows
+from grpo_flow.grpo_stages.data.json_rows import Rows, json_rows
 from grpo_flow.grpo_stages.data.tasks import generate
-from grpo_flow.grpo_stages.data.text_files import open_text
-from grpo_flow.storage.errors import UserError, first_line
+from grpo_flow.storage.errors import UserError, first_line, is_full_disk
 
-_PROMPT_COLUMNS = ("prompt", "question", "problem")
-_ANSWER_COLUMNS = ("answer", "ground_truth", "target")
-
-
-class Problem(NamedTuple):
-    prompt: Prompt
-    answer: str | None
-    solution: str | None
+_BATCH_ROWS = 2048
+_FORMATS = "JSONL, JSON, CSV, TSV, Parquet or a `save_to_disk` folder"
 
 
-def _jsonl(path: Path) -> Iterator[tuple[str, Any]]:
-    with open_text(path) as file:
-        for number, line in enumerate(file, 1):
-            if line.strip():
-                try:
-                    yield f"{path}, line {number}", json.loads(line, parse_int=str, parse_float=str)
-                except (ValueError, RecursionError) as error:
-                    raise UserError(f"{path}, line {number} is not JSON. Mend or remove the line.") from error
+def describe(source: Source) -> str:
+    return source.path or source.dataset or f"the task {source.task}"
 
 
-def _rows(source: Source, split: str) -> Iterator[tuple[str, Any]]:
-    if source.path is not None:
-        yield from _jsonl(Path(source.path))
-        return
+def _numbered(rows: Iterable[dict[str, Any]]) -> Rows:
+    return ((f"row {number}", row) for number, row in enumerate(rows, 1))
+
+
+def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
+    try:
+        for batch in pq.ParquetFile(path).iter_batches(_BATCH_ROWS):
+            yield from batch.to_pylist()
+    except (OSError, pa.ArrowException) as error:
+        raise UserError(
+            f"Cannot read {path} as Parquet: {first_line(error)} Copy or write it again."
+        ) from error
+
+
+def _dataset_rows(source: Source, split: str) -> Iterator[dict[str, Any]]:
+    import datasets
+
+    split = source.split or split
+    try:
+        if source.path is None:
+            data = datasets.load_dataset(source.dataset, source.subset, split=split, revision=source.revision)
+        else:
+            data = datasets.load_from_disk(source.path)
+    except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
+        if is_full_disk(error):
+            raise
+        raise UserError(
+            f"Cannot load the data set {describe(source)}: {' '.join(str(error).split())[:400]}\n"
+            "Check its name, `subset` and `split`. For a local file or folder, check the path."
+        ) from error
+    if isinstance(data, dict):
+        if split not in data:
+            raise UserError(f"{describe(source)} has the splits {', '.join(data)}. Pick one with `split`.")
+        data = data[split]
+    for batch in data.with_format("arrow").iter(_BATCH_ROWS):
+        yield from batch.to_pylist()
+
+
+def _folder_rows(source: Source, path: Path, split: str) -> Iterator[dict[str, Any]]:
+    if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
+        return _dataset_rows(source, split)
+    # Taking every file in it could mix a test set into the training prompts.
+    names = ", ".join(sorted(entry.name for entry in path.iterdir())[:8]) or "nothing"
+    raise UserError(f"{path} is not a `save_to_disk` folder. It holds {names}: give one file.")
+
+
+def read_rows(source: Source, split: str, is_known: IsKnown) -> Rows:
+    """`is_known` tells a column's name from other text, which finds the header below title rows."""
     if source.task is not None:
-        rows = generate(source.task, split, source.size)
-    else:
-        import datasets
-
-        try:
-            rows = datasets.load_dataset(
-                source.dataset, source.subset, split=source.split or split, revision=source.revision
-            )
-        except (OSError, ValueError) as error:
-            raise UserError(
-                f"Cannot load the data set {source.dataset}: {first_line(error)} Check data.{split}."
-            ) from error
-    for number, row in enumerate(rows, 1):
-        yield f"{source.task or source.dataset}, row {number}", row
-
-
-def _column(row: dict[str, Any], chosen: str | None, usual: tuple[str, ...], setting: str, where: str) -> str:
-    found = [name for name in row if (name == chosen if chosen else name.lower() in usual)]
-    if len(found) != 1:
-        raise UserError(f"{where} has the columns {', '.join(found or row)}. Pick one with {setting}.")
-    return found[0]
-
-
-def read_problems(
-    source: Source, split: str, prompt_column: str | None, answer_column: str | None
-) -> Iterator[Problem]:
-    for where, row in _rows(source, split):
-        if not isinstance(row, dict):
-            raise UserError(f'{where} is not an object. Write it as {{"prompt": ..., "answer": ...}}.')
-        prompt = row[_column(row, prompt_column, _PROMPT_COLUMNS, "data.prompt_column", where)]
-        answer = row[_column(row, answer_column, _ANSWER_COLUMNS, "data.answer_column", where)]
-        if not prompt or not isinstance(prompt, str | list):
-            raise UserError(f"{where} has no prompt. Give text or chat messages.")
-        answer = None if answer is None else str(answer)
-        yield Problem(prompt, answer, row.get("solution") or answer)
+        return _numbered(generate(source.task, split, source.size))
+    if source.path is None:
+        return _numbered(_dataset_rows(source, split))
+    path = Path(source.path)
+    if path.is_dir():
+        return _numbered(_folder_rows(source, path, split))
+    if not path.is_file():
+        raise UserError(
+            f"There is no file {path}. Check the path, which in a config file is relative to that file."
+        )
+    if source.split is not None:
+        raise UserError(f"{path} is one file, and has no splits. Remove `split`.")
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix in (".jsonl", ".json", ".ndjson"):
+        return json_rows(path, source.encoding)
+    if suffix in (".csv", ".tsv", ".tab", ".txt"):
+        return delimited_rows(path, is_known, source.encoding)
+    if suffix in (".parquet", ".pq"):
+        return _numbered(_parquet_rows(path))
+    raise UserError(f"{path} is not of a known type. Give {_FORMATS}.")

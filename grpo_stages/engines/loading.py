@@ -106,17 +106,35 @@ def load_causal_model(source: ModelSource) -> Any:
     return module
 
 
+def is_classifier(config: Any) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+
+
+def rewarded_class(config: Any, label: str | None) -> int:
+    """The class whose log-odds are a classifier's score: the one named, or the second of two."""
+    classes = config.id2label if is_classifier(config) else {0: "score"}
+    found = [
+        index for index, name in classes.items() if name == label or (label is None and len(classes) <= 2)
+    ]
+    if not found:
+        raise UserError(
+            f"The classifier has the labels {', '.join(classes.values())}. Set `label` to the good one."
+        )
+    return max(found)
+
+
 def load_score_model(source: ModelSource, seed: int) -> Any:
-    """A classifier with one output. A new head starts at zero, so an untrained model adds no noise."""
+    """A classifier as it is, or any other model with a new head, which starts at zero to add no noise."""
+    head = {} if is_classifier(_load(transformers.AutoConfig, source)) else {"num_labels": 1}
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         module, report = _load(
             transformers.AutoModelForSequenceClassification,
             source,
-            num_labels=1,
             ignore_mismatched_sizes=True,
             dtype=torch.float32,
             output_loading_info=True,
+            **head,
         )
     new = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
     for name, parameter in module.named_parameters():

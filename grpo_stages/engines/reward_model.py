@@ -27,12 +27,16 @@ class Example(NamedTuple):
 
 
 class RewardModel:
-    def __init__(self, module: Any, tokenizer: Any, compute: Compute) -> None:
+    def __init__(self, module: Any, tokenizer: Any, compute: Compute, rewarded_class: int = 0) -> None:
         compute.place(module)
         tokenizer.truncation_side = "left"  # The answer is at the end.
         self._module = module
         self._tokenizer = tokenizer
         self._compute = compute
+        self._class = rewarded_class
+        self._marks_segments = bool(tokenizer.sep_token) and any(
+            tokenizer("a", "b").get("token_type_ids", ())
+        )
         self._context = min(context_length(module.config), tokenizer.model_max_length)
 
     def encode(self, prompt: Prompt, completion: str, max_tokens: int) -> Ids:
@@ -43,8 +47,12 @@ class RewardModel:
             messages = [*as_messages(prompt), {"role": "assistant", "content": completion}]
             text = tokenizer.apply_chat_template(messages, tokenize=False)
             return tuple(tokenizer(text, add_special_tokens=False, **limit).input_ids)
-        text = f"{as_text(prompt)}\n\n{completion}"
-        return tuple(tokenizer(text, split_special_tokens=True, **limit).input_ids)
+        # An encoder has a format for two texts, which is what its classifiers were trained on.
+        texts = (
+            [as_text(prompt), completion] if tokenizer.sep_token else [f"{as_text(prompt)}\n\n{completion}"]
+        )
+        encoded = tokenizer(*texts, split_special_tokens=True, **limit)
+        return tuple(encoded.input_ids)
 
     def _forward(self, sequences: Sequence[Ids]) -> Tensor:
         # A causal classifier scores the last token that is not padding, so no row may end in the padding.
@@ -53,11 +61,17 @@ class RewardModel:
         pad_id = next(candidate for candidate in candidates if candidate not in last_ids)
         config = self._module.config.get_text_config()
         declared, config.pad_token_id = getattr(config, "pad_token_id", None), pad_id
+        inputs = pad_right(sequences, pad_id, self._compute.device)
+        if self._marks_segments:
+            separators = (inputs["input_ids"] == self._tokenizer.sep_token_id).long()
+            inputs["token_type_ids"] = (separators.cumsum(1) - separators).clamp(max=1)
         try:
             with self._compute.autocast():
-                return self._module(**pad_right(sequences, pad_id, self._compute.device)).logits[:, 0].float()
+                logits = self._module(**inputs).logits.float()  # [rows, classes]
         finally:
             config.pad_token_id = declared
+        others = [index for index in range(logits.shape[1]) if index != self._class]
+        return logits[:, self._class] - (logits[:, others].logsumexp(1) if others else 0)
 
     @torch.no_grad()
     def score(self, sequences: Sequence[Ids], token_budget: int) -> list[float]:

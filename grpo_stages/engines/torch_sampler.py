@@ -16,7 +16,7 @@ from grpo_flow.grpo_stages.engines.protocols import Completion, Decoding, Reques
 log = logging.getLogger("grpo_flow")
 
 # A cached token takes a small part of the memory that a token in training does.
-_CACHED_PER_BUDGET_TOKEN = 4
+CACHED_PER_BUDGET_TOKEN = 4
 _MAX_ROWS = 128  # Bounds the logits of one decoding step.
 
 
@@ -32,7 +32,7 @@ class TorchSampler:
 
     def __init__(self, model: CausalModel, token_budget: int) -> None:
         self._model = model
-        self._cached_tokens = _CACHED_PER_BUDGET_TOKEN * token_budget
+        self._cached_tokens = CACHED_PER_BUDGET_TOKEN * token_budget
         self._decoder = choose_decoder(model)
         self._digest: str | None = None
         if self._decoder is PlainDecoder:

@@ -1,5 +1,6 @@
 """Sampling with one vLLM engine, in this process, that lives as long as the run."""
 
+import logging
 import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -26,6 +27,11 @@ def _set_environment(compute: Compute) -> None:
         os.environ.setdefault("VLLM_BATCH_INVARIANT", "1")
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """vLLM warns at every sync that the rotary embedding, which has no weights, got none."""
+    return "RotaryEmbedding" not in record.getMessage()
+
+
 class VllmSampler:
     name = "vllm"
 
@@ -35,6 +41,7 @@ class VllmSampler:
         _set_environment(compute)
         self._weights = weights
         self._digest: str | None = None
+        self._dtype = getattr(torch, compute.precision)
         self._asleep = False
         self.shares_gpu = compute.device.type == "cuda"
         if self.shares_gpu:
@@ -46,6 +53,7 @@ class VllmSampler:
         try:
             from vllm import LLM
 
+            logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").addFilter(_is_news)
             self._engine = LLM(
                 model=str(config_folder),
                 load_format="dummy",  # All weights arrive by sync, so one that does not is plain to see.
@@ -74,7 +82,11 @@ class VllmSampler:
         if digest == self._digest:
             return
         self._digest = None
-        self._engine.collective_rpc("reload_weights", kwargs={"weights_iterator": self._weights()})
+        weights = (  # Cast one at a time, so that there is never a second copy of them all.
+            (name, tensor.to(self._dtype) if tensor.is_floating_point() else tensor)
+            for name, tensor in self._weights()
+        )
+        self._engine.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
         if not self._engine.reset_prefix_cache():
             raise GrpoFlowError("vLLM kept prefixes from the old weights. Run the same command again.")
         self._digest = digest

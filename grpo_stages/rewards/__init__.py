@@ -1,1 +1,1 @@
-"""Rule rewards."""
+"""Rewards: the answer checker, built-in rules and users' functions."""

@@ -1,7 +1,9 @@
 """Greedy accuracy on the held-out prompts, by the verifier."""
 
 from grpo_flow.grpo_stages.config import Config, Section
-from grpo_flow.grpo_stages.rollouts import Groups, judge, length_summary, mean, sample_groups
+from grpo_flow.grpo_stages.judging import VERIFIER_LOCATIONS, judge
+from grpo_flow.grpo_stages.rewards.verifier import Verifier
+from grpo_flow.grpo_stages.rollouts import Groups, length_summary, mean, sample_groups
 from grpo_flow.grpo_stages.stage import Stage, Summary, Work
 from grpo_flow.storage.artifact import Artifact
 
@@ -9,16 +11,26 @@ from grpo_flow.storage.artifact import Artifact
 class Settings(Section):
     max_prompts: int
     max_new_tokens: int
+    verifier: Verifier
 
 
 def settings(config: Config) -> Settings:
-    return Settings(max_prompts=config.evaluation.max_prompts, max_new_tokens=config.sampling.max_new_tokens)
+    return Settings(
+        max_prompts=config.evaluation.max_prompts,
+        max_new_tokens=config.sampling.max_new_tokens,
+        verifier=Verifier.of(config),
+    )
 
 
 def run(work: Work, settings: Settings, *, policy: Artifact, prompts: Artifact) -> Summary:
     table = work.resident.prompts(prompts, "test")
     greedy = Groups(group_size=1, max_new_tokens=settings.max_new_tokens, temperature=0)
-    rollouts = judge(sample_groups(work, policy, table.shuffled(0, settings.max_prompts), greedy), table)
+    rollouts = judge(
+        work,
+        sample_groups(work, policy, table.shuffled(0, settings.max_prompts), greedy),
+        table,
+        settings.verifier,
+    )
     summary = {
         "accuracy": mean(row["correct"] for row in rollouts),
         "prompts": len(rollouts),
@@ -29,4 +41,4 @@ def run(work: Work, settings: Settings, *, policy: Artifact, prompts: Artifact) 
     return summary
 
 
-EVALUATE = Stage("evaluate", run, settings)
+EVALUATE = Stage("evaluate", run, settings, locations=VERIFIER_LOCATIONS)

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from grpo_flow.grpo_stages.config import Config, Model, Section
+from grpo_flow.grpo_stages.config import ClassifierReward, Config, Model, Section
 from grpo_flow.grpo_stages.data.local_files import contents_digest
 from grpo_flow.grpo_stages.data.rendering import context_length
 from grpo_flow.grpo_stages.stage import Stage, Summary, Work
@@ -14,21 +14,30 @@ if TYPE_CHECKING:
     from grpo_flow.grpo_stages.engines.loading import ModelSource
 
 
+class Pin(Model):
+    setting: str  # Where the config names it.
+    label: str | None = None
+
+
 class Settings(Section):
-    model: Model
-    reward_model: Model | None
+    models: dict[str, Pin]  # By role: policy, reward_model, classifier_COLUMN.
     trains_reward_model: bool
     precision: str
 
 
 def settings(config: Config) -> Settings:
-    own = config.reward_model
-    return Settings(
-        model=config.model,
-        reward_model=Model(name=own.name, revision=own.revision) if own and own.name else None,
-        trains_reward_model=own is not None,
-        precision=config.learner.precision,
-    )
+    models = {"policy": Pin(setting="model.name", **config.model.model_dump())}
+    if (own := config.reward_model) and own.name:
+        models["reward_model"] = Pin(
+            setting="reward_model.name", name=own.name, revision=own.revision, label=own.label
+        )
+    for index, reward in enumerate(config.rewards):
+        if isinstance(reward, ClassifierReward):
+            setting = f"rewards.{index}.model.name"
+            models[f"classifier_{reward.column}"] = Pin(
+                setting=setting, label=reward.label, **reward.model.model_dump()
+            )
+    return Settings(models=models, trains_reward_model=own is not None, precision=config.learner.precision)
 
 
 def _copy_folder(source: "ModelSource", role: str, target: Path) -> None:
@@ -49,21 +58,38 @@ def _copy_folder(source: "ModelSource", role: str, target: Path) -> None:
     loading.load_tokenizer(source).save_pretrained(target)
 
 
-def _pin(work: Work, model: Model, role: str) -> "ModelSource":
+def locate(model: Pin, seed: int, scratch: Path) -> "ModelSource":
+    """Where a model can be read from. A scratch model is first written to `scratch`."""
     from grpo_flow.grpo_stages.engines import loading, scratch_model
 
-    target = work.draft.path / role
     if model.name.startswith(scratch_model.PREFIX):
-        scratch_model.write_scratch_model(model.name, work.seed, target)
-    elif Path(model.name).is_absolute():
-        if not Path(model.name, "config.json").is_file():
-            raise UserError(
-                f"{model.name} has no config.json. Give a Hugging Face model folder, or a hub id."
-            )
-        _copy_folder(loading.ModelSource(model.name), role, target)
-    else:
+        scratch_model.write_scratch_model(model.name, seed, scratch)
+        return loading.ModelSource(str(scratch))
+    if not Path(model.name).is_absolute():
         return loading.pin_revision(loading.ModelSource(model.name, model.revision))
-    return loading.ModelSource(str(target))
+    if not Path(model.name, "config.json").is_file():
+        raise UserError(f"{model.name} has no config.json. Give a Hugging Face model folder, or a hub id.")
+    return loading.ModelSource(model.name)
+
+
+def check_roles(
+    settings: Settings, sources: dict[str, "ModelSource"]
+) -> tuple[dict[str, Any], dict[str, int]]:
+    """Each model's config, and for those that score, the class that is rewarded. Loads no weights."""
+    from grpo_flow.grpo_stages.engines import loading
+
+    configs = {role: loading.check_architecture(source, role) for role, source in sources.items()}
+    if settings.trains_reward_model and "reward_model" not in sources:
+        loading.check_architecture(sources["policy"], "reward_model")
+    classes = {}
+    for role, model in settings.models.items():
+        if role.startswith("classifier") and not loading.is_classifier(configs[role]):
+            raise UserError(
+                f"{model.name} has no trained classification head. Set {model.setting} to a classifier."
+            )
+        if role != "policy":
+            classes[role] = loading.rewarded_class(configs[role], model.label)
+    return configs, classes
 
 
 def _eos_ids(tokenizer: Any, *configs: Any) -> list[int]:
@@ -77,11 +103,14 @@ def run(work: Work, settings: Settings) -> Summary:
     from grpo_flow.grpo_stages.engines import loading
 
     engine = work.resident.engine  # An engine that cannot run here is refused before any download.
-    models = {"policy": settings.model, "reward_model": settings.reward_model}
-    sources = {role: _pin(work, model, role) for role, model in models.items() if model}
-    if settings.trains_reward_model:
-        loading.check_architecture(sources.get("reward_model", sources["policy"]), "reward_model")
-    config = loading.check_architecture(sources["policy"], "policy")
+    sources = {
+        role: locate(model, work.seed, work.draft.path / role) for role, model in settings.models.items()
+    }
+    configs, rewarded_classes = check_roles(settings, sources)
+    local = {role: model for role, model in settings.models.items() if Path(model.name).is_absolute()}
+    for role in local:
+        _copy_folder(sources[role], role, work.draft.path / role)
+    config = configs["policy"]
     tokenizer = loading.load_tokenizer(sources["policy"])
     tokenizer.save_pretrained(work.draft.path / "tokenizer")
     config.save_pretrained(work.draft.path / "tokenizer")
@@ -92,7 +121,6 @@ def run(work: Work, settings: Settings) -> Summary:
             for role, source in sources.items()
         ],
     )
-    names = {"model.name": settings.model, "reward_model.name": settings.reward_model}
     return {
         "engine": engine,
         "revision": sources["policy"].revision,
@@ -100,14 +128,10 @@ def run(work: Work, settings: Settings) -> Summary:
             tokenizer, config.get_text_config(), loading.load_generation_config(sources["policy"])
         ),
         "context_length": context_length(config),
-        "has_reward_model": "reward_model" in sources,
-        "local_sources": {
-            key: contents_digest(Path(model.name))
-            for key, model in names.items()
-            if model and Path(model.name).is_absolute()
-        },
+        "rewarded_classes": rewarded_classes,
+        "local_sources": {model.setting: contents_digest(Path(model.name)) for model in local.values()},
     }
 
 
 # What a name stands for is in the artifact's files, and so in its id.
-MODEL = Stage("model", run, settings, locations={"model": {"name"}, "reward_model": {"name"}})
+MODEL = Stage("model", run, settings, locations={"models": {"__all__": {"name"}}})

@@ -1,92 +1,55 @@
-"""Pin the train and test prompts, rendered to token ids once for the whole run."""
+"""Pin the train and test prompts, and any preference pairs, by copying them into the run."""
 
-import json
 import logging
-from collections import Counter
+from datetime import date
 from pathlib import Path
-from typing import Any
 
 from grpo_flow.grpo_stages.config import Config, Data, Section, Source
 from grpo_flow.grpo_stages.data.local_files import contents_digest
-from grpo_flow.grpo_stages.data.readers import read_problems
-from grpo_flow.grpo_stages.data.rendering import as_messages, encode, render
-from grpo_flow.grpo_stages.rewards.answers import is_readable
+from grpo_flow.grpo_stages.data.preference_pairs import read_pairs
+from grpo_flow.grpo_stages.data.prompt_sets import Needs, load_prompt_sets
+from grpo_flow.grpo_stages.data.rendering import Renderer
 from grpo_flow.grpo_stages.stage import Stage, Summary, Work
-from grpo_flow.storage.artifact import Artifact, Row
+from grpo_flow.storage.artifact import Artifact
 from grpo_flow.storage.errors import UserError
-from grpo_flow.storage.files import hash_value
 
 log = logging.getLogger("grpo_flow")
 
 
 class Settings(Section):
     data: Data
-    max_new_tokens: int
-    evaluation_prompts: int
+    needs: Needs
+    pairs: Source | None
 
 
 def settings(config: Config) -> Settings:
-    return Settings(
-        data=config.data,
-        max_new_tokens=config.sampling.max_new_tokens,
-        evaluation_prompts=config.evaluation.max_prompts,
-    )
-
-
-def _read(
-    source: Source, split: str, data: Data, tokenizer: Any, limit: int, test_ids: set[str]
-) -> tuple[list[Row], Counter[str]]:
-    rows: dict[str, Row] = {}
-    dropped: Counter[str] = Counter()
-    for prompt, answer, solution in read_problems(source, split, data.prompt_column, data.answer_column):
-        prompt_id = hash_value(as_messages(prompt))[:16]
-        (ids,) = encode(tokenizer, [render(tokenizer, prompt, data.system_prompt)])
-        if prompt_id in rows or prompt_id in test_ids:
-            dropped["duplicate" if prompt_id in rows else "also in the test set"] += 1
-        elif not is_readable(answer):
-            dropped["unreadable gold"] += 1
-        elif len(ids) > limit:
-            dropped[f"over {limit} tokens"] += 1
-        else:
-            is_chat = not isinstance(prompt, str)
-            text = json.dumps(prompt) if is_chat else prompt
-            rows[prompt_id] = dict(  # noqa: C408
-                prompt_id=prompt_id,
-                prompt=text,
-                is_chat=is_chat,
-                prompt_ids=ids,
-                answer=answer,
-                solution=solution,
-            )
-    reasons = ", ".join(f"{count} {reason}" for reason, count in dropped.items())
-    if not rows:
-        raise UserError(f"data.{split} has no usable prompt ({reasons or 'it is empty'}). Check the data.")
-    if dropped:
-        log.warning("Left out of data.%s: %s.", split, reasons)
-    return list(rows.values()), dropped
+    pairs = config.reward_model.pairs if config.reward_model else None
+    return Settings(data=config.data, needs=Needs.of(config), pairs=pairs)
 
 
 def run(work: Work, settings: Settings, *, model: Artifact) -> Summary:
-    data, tokenizer = settings.data, work.resident.tokenizer
-    limit = min(data.max_prompt_tokens, model.summary["context_length"] - settings.max_new_tokens)
-    test = _read(data.test, "test", data, tokenizer, limit, set())[0] if data.test else []
-    train, dropped = _read(data.train, "train", data, tokenizer, limit, {row["prompt_id"] for row in test})
-    if settings.evaluation_prompts and not test:
-        if len(train) < 2:
-            raise UserError(
-                "One prompt is too few to hold any out. Give data.test, or evaluation.max_prompts=0."
-            )
-        train.sort(key=lambda row: row["prompt_id"])
-        count = min(settings.evaluation_prompts, max(1, len(train) // 10))
-        test, train = train[:count], train[count:]
-    work.draft.write_table("train", train)
-    work.draft.write_table("test", test)
-    sources = {"data.train.path": data.train, "data.test.path": data.test}
+    data = settings.data
+    renderer = Renderer(work.resident.tokenizer, data.system_prompt, data.chat_template, date.today())
+    sets = load_prompt_sets(data, settings.needs, renderer, model.summary["context_length"])
+    if sets.shortage:
+        raise UserError(sets.shortage)
+    for line in sets.describe():
+        log.info("%s", line)
+    train = sets.train.table
+    work.draft.write_arrow("train", train)
+    work.draft.write_arrow("test", sets.test.table if sets.test else train.slice(0, 0))
+    if settings.pairs:
+        work.draft.write_table("pairs", read_pairs(settings.pairs))
+    sources = {
+        "data.train.path": data.train,
+        "data.test.path": data.test,
+        "reward_model.pairs.path": settings.pairs,
+    }
     return {
-        "train": len(train),
-        "test": len(test),
-        "dropped": dict(dropped),
-        "max_sequence_tokens": max(len(row["prompt_ids"]) for row in train + test) + settings.max_new_tokens,
+        "train": sets.train.summary(),
+        "test": sets.test.summary() if sets.test else None,
+        "date": renderer.today.isoformat(),
+        "max_sequence_tokens": sets.longest_prompt + settings.needs.max_new_tokens,
         "local_sources": {
             key: contents_digest(Path(source.path))
             for key, source in sources.items()
@@ -95,4 +58,6 @@ def run(work: Work, settings: Settings, *, model: Artifact) -> Summary:
     }
 
 
-PROMPTS = Stage("prompts", run, settings, locations={"data": {"train": {"path"}, "test": {"path"}}})
+PROMPTS = Stage(
+    "prompts", run, settings, locations={"data": {"train": {"path"}, "test": {"path"}}, "pairs": {"path"}}
+)

@@ -28,9 +28,7 @@ def settings(config: Config) -> Settings:
 
 
 def _quality(heldout: Sequence[Row], when: str) -> Summary:
-    groups = [
-        [(row[f"score_{when}"], row["correct"]) for row in group] for group in by_group(heldout).values()
-    ]
+    groups = [[(row[f"score_{when}"], row["label"]) for row in group] for group in by_group(heldout).values()]
     accuracy, pairs = pair_accuracy(groups)
     pooled = [output for group in groups for output in group]
     return {f"accuracy_{when}": accuracy, f"auc_{when}": auc(pooled), "heldout_pairs": pairs}
@@ -42,12 +40,13 @@ def run(
     from grpo_flow.grpo_stages.engines.reward_model import Example
 
     rows = examples.rows("examples")
-    heldout = [row for row in examples.rows("heldout") if row["correct"] is not None]
-    by_id = work.resident.prompts(prompts).by_id(row["prompt_id"] for row in rows + heldout)
+    heldout = [row for row in examples.rows("heldout") if row["label"] is not None]
+    by_id = work.resident.prompts(prompts).by_id(row["prompt_id"] for row in heldout)
+    heldout = [by_id[row["prompt_id"]] | row for row in heldout]
     model, budget = work.resident.reward_model(reward_model, to_train=True), work.runtime.learner.token_budget
 
     def encode(row: Row, column: str = "completion") -> tuple[int, ...]:
-        return model.encode(stored_prompt(by_id[row["prompt_id"]]), row[column], settings.max_tokens)
+        return model.encode(stored_prompt(row), row[column], settings.max_tokens)
 
     def measure(when: str) -> Summary:
         for row, score in zip(heldout, model.score([encode(row) for row in heldout], budget), strict=True):
@@ -75,7 +74,7 @@ def run(
         ]
     else:
         log.warning(
-            "Round %d has no usable reward-model examples (none sets a right output against a wrong one), "
+            "Round %d has no usable reward-model examples (none sets a better output against a worse one), "
             "so the reward model stays as it was.",
             work.address.round,
         )

@@ -1,20 +1,69 @@
 """Give each output the verifier's verdict and a reward: the weighted sum of the reward sources."""
 
+import logging
 import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from grpo_flow.grpo_stages.config import Config, LearnedReward, Reward, Section
-from grpo_flow.grpo_stages.data.rendering import stored_prompt
-from grpo_flow.grpo_stages.rollouts import judge, mean
+from grpo_flow.grpo_stages import config as kinds
+from grpo_flow.grpo_stages.config import Config, Reward, Section
+from grpo_flow.grpo_stages.judging import (
+    FUNCTION_LOCATIONS,
+    VERIFIER_LOCATIONS,
+    outputs_of,
+    report_errors,
+    with_labels,
+)
+from grpo_flow.grpo_stages.rewards import rules
+from grpo_flow.grpo_stages.rewards.function_source import source_id
+from grpo_flow.grpo_stages.rewards.functions import NAN, Progress, Value
+from grpo_flow.grpo_stages.rewards.outputs import Output
+from grpo_flow.grpo_stages.rewards.scorer import as_value
+from grpo_flow.grpo_stages.rewards.verifier import Verifier
+from grpo_flow.grpo_stages.rollouts import mean
 from grpo_flow.grpo_stages.stage import Stage, Summary, Work
 from grpo_flow.storage.artifact import Artifact
+
+if TYPE_CHECKING:
+    from grpo_flow.grpo_stages.engines.reward_model import RewardModel
+
+log = logging.getLogger("grpo_flow")
 
 
 class Settings(Section):
     rewards: tuple[Reward, ...]
+    sources: dict[str, str]  # Score column -> name and hash of its function.
+    verifier: Verifier
+    max_new_tokens: int
 
 
 def settings(config: Config) -> Settings:
-    return Settings(rewards=config.rewards)
+    return Settings(
+        rewards=config.rewards,
+        sources={r.column: source_id(r) for r in config.rewards if isinstance(r, kinds.FunctionReward)},
+        verifier=Verifier.of(config),
+        max_new_tokens=config.sampling.max_new_tokens,
+    )
+
+
+def _model_values(
+    work: Work, model: "RewardModel", outputs: Sequence[Output], max_tokens: int, sigmoid: bool
+) -> list[Value]:
+    ids = [model.encode(output.prompt, output.text, max_tokens) for output in outputs]
+    return [
+        Value((1 + math.tanh(score / 2)) / 2 if sigmoid else score) if math.isfinite(score) else NAN
+        for score in model.score(ids, work.runtime.learner.token_budget)
+    ]
+
+
+def _total(rewards: Sequence[Reward], values: Sequence[Value]) -> float | None:
+    """A source that does not apply is left out. One that failed leaves the output unscored."""
+    if any(value.number is None and value.error and value != NAN for value in values):
+        return None
+    terms = [
+        r.weight * value.number for r, value in zip(rewards, values, strict=True) if value.number is not None
+    ]
+    return sum(terms) if terms else None
 
 
 def run(
@@ -25,33 +74,55 @@ def run(
     prompts: Artifact,
     reward_model: Artifact | None = None,
 ) -> Summary:
-    table = work.resident.prompts(prompts)
-    rows = judge(rollouts.rows("rollouts"), table)
-    for reward in settings.rewards:
-        if isinstance(reward, LearnedReward):
-            assert reward_model is not None
-            model, by_id = (
-                work.resident.reward_model(reward_model),
-                table.by_id(row["prompt_id"] for row in rows),
-            )
-            limit = reward_model.manifest.settings["max_tokens"]  # The one it was trained with.
-            ids = [
-                model.encode(stored_prompt(by_id[row["prompt_id"]]), row["completion"], limit) for row in rows
-            ]
-            values = model.score(ids, work.runtime.learner.token_budget)
-            if reward.sigmoid:
-                values = [(1 + math.tanh(value / 2)) / 2 for value in values]
-        else:
-            values = [float(row["correct"]) for row in rows]
-        for row, value in zip(rows, values, strict=True):
-            row[reward.kind] = value if math.isfinite(value) else None
-    for row in rows:
-        terms = [
-            reward.weight * row[reward.kind] for reward in settings.rewards if row[reward.kind] is not None
-        ]
-        row["reward"] = sum(terms) if terms else None
-    work.draft.write_table("scores", rows, [reward.kind for reward in settings.rewards])
-    return {"reward": mean(row["reward"] for row in rows), "accuracy": mean(row["correct"] for row in rows)}
+    resident, verifier, rows = work.resident, settings.verifier, rollouts.rows("rollouts")
+    outputs = outputs_of(rows, resident.prompts(prompts))
+    progress = Progress(
+        work.seed, work.address.steps_before(verifier.steps_per_round), work.runtime.planned_steps
+    )
+    labels = resident.scorer.labels(verifier, outputs, progress)
+
+    def values_of(reward: Reward) -> list[Value]:
+        match reward:
+            case kinds.MathAnswerReward():
+                return labels if verifier.kind == reward.kind else resident.scorer.math_answer(outputs)
+            case kinds.ExactMatchReward():
+                return [as_value(rules.exact_match(output, reward.ignore_case)) for output in outputs]
+            case kinds.FormatReward():
+                return [as_value(rules.has_format(output)) for output in outputs]
+            case kinds.LengthReward():
+                return [
+                    Value(rules.length_reward(o, reward.target, settings.max_new_tokens)) for o in outputs
+                ]
+            case kinds.FunctionReward():
+                return resident.scorer.function(reward, settings.sources[reward.column])(outputs, progress)
+            case kinds.ClassifierReward():
+                return _model_values(
+                    work, resident.classifier(reward.column), outputs, reward.max_tokens, reward.sigmoid
+                )
+            case kinds.LearnedReward():
+                assert reward_model is not None
+                limit = reward_model.manifest.settings["max_tokens"]  # The one it was trained with.
+                return _model_values(
+                    work, resident.reward_model(reward_model), outputs, limit, reward.sigmoid
+                )
+
+    columns = {reward.column: values_of(reward) for reward in settings.rewards}
+    errors = [error for name, values in columns.items() for error in report_errors(name, outputs, values)]
+    if not any(values is labels for values in columns.values()):
+        errors += report_errors(verifier.kind, outputs, labels)
+    scores = [
+        {key: row[key] for key in ("rollout_id", "label", "correct")}
+        | {"reward": _total(settings.rewards, values)}
+        | {name: value.number for name, value in zip(columns, values, strict=True)}
+        for row, *values in zip(with_labels(rows, labels), *columns.values(), strict=True)
+    ]
+    work.draft.write_table("scores", scores, list(columns))
+    work.draft.write_table("errors", errors)
+    reward = mean(row["reward"] for row in scores)
+    if reward is None:
+        log.warning("%s: no output got a reward, so this step has nothing to learn from.", work.address)
+    return {"reward": reward, "accuracy": mean(row["correct"] for row in scores), "errors": len(errors)}
 
 
-SCORE = Stage("score", run, settings)
+_LOCATIONS = VERIFIER_LOCATIONS | {"rewards": {"__all__": FUNCTION_LOCATIONS | {"model": True}}}
+SCORE = Stage("score", run, settings, locations=_LOCATIONS)

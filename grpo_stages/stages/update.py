@@ -16,6 +16,8 @@ from grpo_flow.storage.run_folder import RunFolder
 
 log = logging.getLogger("grpo_flow")
 
+DEFAULT_MAX_GAP = {"float32": 0.01, "bfloat16": 0.1}
+
 
 class Settings(Section):
     algorithm: Algorithm
@@ -101,10 +103,8 @@ def run(
             f"The sampler held other weights than those of {policy.address}. No update was made. "
             "Run the same command again to sample afresh.",
         )
-    runtime = work.runtime
-    metrics = _optimise(
-        learner, batch, work.address, settings, runtime.learner.token_budget, runtime.max_logprob_gap
-    )
+    max_gap = work.runtime.max_logprob_gap or DEFAULT_MAX_GAP[work.resident.compute.precision]
+    metrics = _optimise(learner, batch, work.address, settings, work.runtime.learner.token_budget, max_gap)
     if any(row["skipped"] for row in metrics):
         log.warning("%s: a gradient was not finite, and was not applied.", work.address)
     work.draft.write_table("metrics", metrics)

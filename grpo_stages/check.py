@@ -1,0 +1,77 @@
+"""Everything that can be known of a config without loading weights."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from grpo_flow.grpo_stages.config import Config
+from grpo_flow.grpo_stages.data.preference_pairs import read_pairs
+from grpo_flow.grpo_stages.data.prompt_sets import Needs, PromptSet, PromptSets, load_prompt_sets
+from grpo_flow.grpo_stages.data.rendering import Renderer, context_length, stored_prompt
+from grpo_flow.grpo_stages.engines.engine_choice import choose_engine
+from grpo_flow.grpo_stages.rewards.function_source import functions_of, source_id
+from grpo_flow.grpo_stages.rewards.functions import UserFunction
+from grpo_flow.grpo_stages.stages import model
+from grpo_flow.storage.errors import UserError
+
+
+def _describe(prompts: PromptSet | None) -> dict[str, Any] | None:
+    return prompts.summary() | {"columns": prompts.columns, "preview": prompts.preview} if prompts else None
+
+
+def _required_columns(config: Config) -> dict[str, set[str]]:
+    required = {}
+    for function in functions_of(config).values():
+        source_id(function)
+        with closing(UserFunction(function)) as loaded:
+            required[function.path] = loaded.start()
+    return required
+
+
+def _warnings(config: Config, sets: PromptSets, required: dict[str, set[str]]) -> Iterator[str]:
+    from grpo_flow.grpo_stages.engines.compute import Compute
+
+    kept = sets.train.table.num_rows
+    if sets.shortage:
+        yield sets.shortage
+    elif kept < config.prompts_per_step:
+        yield f"A step takes {config.prompts_per_step} prompts and there are only {kept}, so it repeats some."
+    for path, names in required.items():
+        if missing := sorted(names - set(sets.train.columns)):
+            yield f"{path} needs {', '.join(missing)}, which {sets.train.source} has no column for."
+    try:  # Only a warning: a config is often checked on another machine than it trains on.
+        choose_engine(config.sampling.engine, Compute.choose(config.learner).device.type)
+    except UserError as error:
+        yield str(error)
+
+
+def check_config(config: Config) -> dict[str, Any]:
+    required = _required_columns(config)
+    pairs = (
+        read_pairs(config.reward_model.pairs) if config.reward_model and config.reward_model.pairs else None
+    )
+
+    from grpo_flow.grpo_stages.engines.loading import load_tokenizer
+    from grpo_flow.grpo_stages.estimate import estimate
+
+    settings = model.settings(config)
+    with tempfile.TemporaryDirectory() as scratch:
+        sources = {role: model.locate(pin, 0, Path(scratch, role)) for role, pin in settings.models.items()}
+        configs, _ = model.check_roles(settings, sources)
+        tokenizer = load_tokenizer(sources["policy"])
+    renderer = Renderer(tokenizer, config.data.system_prompt, config.data.chat_template, date.today())
+    sets = load_prompt_sets(config.data, Needs.of(config), renderer, context_length(configs["policy"]))
+    first = next(map(stored_prompt, sets.train.table.slice(0, 1).to_pylist()), None)
+    return {
+        "summary": [*sets.describe(), *([f"Preference pairs: {len(pairs):,}."] if pairs else [])],
+        "train": _describe(sets.train),
+        "test": _describe(sets.test),
+        "rewards": [reward.column for reward in config.rewards],
+        "rendered_prompt": first and renderer.text(first),
+        "rendered_prompt_tokens": first and len(renderer.ids(first)),
+        "estimate": estimate(config, configs, sets.longest_prompt),
+        "warnings": list(_warnings(config, sets, required)),
+    }

@@ -1,0 +1,169 @@
+"""Which columns of a data set hold the prompt, the gold and the worked solution."""
+
+import ast
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from grpo_flow.grpo_stages.data.json_rows import as_typed
+from grpo_flow.grpo_stages.data.rendering import Prompt
+from grpo_flow.storage.errors import UserError
+
+# A later tier counts only when no earlier one is present. Two names of one tier are an ambiguity.
+PROMPT_NAMES = [("prompt", "question", "problem"), ("messages", "query", "instruction", "input", "text")]
+ANSWER_NAMES = [
+    ("reward_model.ground_truth",),
+    ("answer", "ground_truth", "gold", "final_answer", "expected_answer", "gold_answer"),
+    ("solution", "target"),
+]
+SOLUTION_NAMES = [("solution",), ("completion",), ("response",), ("output",)]
+_USUAL = {name for tiers in (PROMPT_NAMES, ANSWER_NAMES, SOLUTION_NAMES) for tier in tiers for name in tier}
+Row = dict[str, Any]
+
+
+class RowError(Exception):
+    """Its message goes on from the row's place."""
+
+
+def _folded(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip("\ufeff \t\u00a0").casefold())
+
+
+def is_column_name(text: str, *chosen: str | None) -> bool:
+    return _folded(text) in _USUAL or _folded(text) in [_folded(name) for name in chosen if name]
+
+
+def lookup(row: Row, column: str | None) -> Any:
+    """A column, or with a dot a field of one."""
+    if column is None or column in row:
+        return None if column is None else row[column]
+    outer, _, inner = column.partition(".")
+    return lookup(row[outer], inner) if isinstance(row.get(outer), dict) else None
+
+
+def _message(message: Any) -> dict[str, Any]:
+    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+        raise RowError('has a message with no role. Write each as {"role": "user", "content": "..."}')
+    content = message.get("content")
+    if isinstance(content, list) and all(
+        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
+    ):
+        content = "".join(part["text"] for part in content)
+    if not isinstance(content, str):
+        raise RowError("has a message whose content is not text. Only text can be trained on")
+    return {key: value for key, value in message.items() if value is not None} | {"content": content}
+
+
+def as_prompt(value: Any) -> Prompt:
+    """Text, or chat messages, which a spreadsheet's cell holds as JSON or as Python printed them."""
+    if isinstance(value, str):
+        if not (value.startswith("[{") and re.match(r"""\[\{\s*['"](role|content)['"]""", value)):
+            return value
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
+                return as_prompt(list(parse(value)))
+        return value
+    if isinstance(value, list):
+        return [_message(message) for message in value]
+    if isinstance(value, dict):
+        raise RowError("has an object as its prompt. Give text or a list of messages")
+    return as_typed(value) or ""
+
+
+class Columns:
+    """The columns of a data set's first rows."""
+
+    def __init__(self, rows: Sequence[Row], where: str) -> None:
+        self.where, self.first = where, rows[0]
+        self.names = list(dict.fromkeys(name for row in rows for name in row))
+        fields = (
+            f"{n}.{field}"
+            for row in rows
+            for n, value in row.items()
+            if isinstance(value, dict)
+            for field in value
+        )
+        self._folded = {name: _folded(name) for name in (*self.names, *fields)}
+
+    def __str__(self) -> str:
+        return f"{self.where} has the columns {', '.join(map(repr, self.names))}"
+
+    def _is_made_from_the_others(self, found: list[str]) -> bool:
+        """As TRL scripts leave it: `prompt` was mapped from `question`, which is still there."""
+        prompt = self.first.get("prompt")
+        others = [self.first.get(name) for name in found if name != "prompt"]
+        if isinstance(prompt, str):
+            return all(isinstance(other, str) and other in prompt and other != prompt for other in others)
+        return isinstance(prompt, list)
+
+    def pick(
+        self, tiers: Sequence[Sequence[str]], chosen: str | None = None, setting: str = ""
+    ) -> str | None:
+        if chosen in self._folded:
+            return chosen
+        for tier in [[_folded(chosen)]] if chosen else tiers:
+            found = [name for name, folded in self._folded.items() if folded in tier]
+            if len(found) > 1 and "prompt" in found and self._is_made_from_the_others(found):
+                return "prompt"
+            if len(found) > 1 and setting:
+                raise UserError(
+                    f"{self.where} has {' and '.join(map(repr, found))}. Pick one with {setting}."
+                )
+            if found:
+                return found[0]
+        if chosen:
+            raise UserError(f"{self}, but not {chosen!r}. Set {setting} to one of them.")
+        return None
+
+
+class Layout(NamedTuple):
+    prompt: str
+    answer: str | None
+    solution: str | None
+
+    @classmethod
+    def of(
+        cls, columns: Columns, prompt_column: str | None, answer_column: str | None, needs_gold: bool
+    ) -> "Layout":
+        prompt = columns.pick(PROMPT_NAMES, prompt_column, "data.prompt_column")
+        if prompt is None:
+            raise UserError(
+                f"{columns}. Pick the prompt with data.prompt_column, and any gold with data.answer_column."
+            )
+        answer = columns.pick(ANSWER_NAMES, answer_column, "data.answer_column")
+        if answer is None and needs_gold:
+            raise UserError(
+                f"{columns}, and none is a gold answer. Pick one with data.answer_column, or use `rewards` "
+                "that need none (a function, length or format) and a `judge` for any reward model."
+            )
+        return cls(prompt, answer, columns.pick(SOLUTION_NAMES))
+
+    def read(self, row: Row) -> tuple[Prompt, str | None, str | None]:
+        """The prompt, the gold as typed, and the solution if that is not just the gold."""
+        value = lookup(row, self.prompt)
+        if value is None and self.prompt.partition(".")[0] not in row and self.prompt not in row:
+            raise RowError(
+                f"has no {self.prompt!r}, only {', '.join(map(repr, row))}. Give every row the same keys"
+            )
+        prompt, answer, solution = (
+            as_prompt(value),
+            as_typed(lookup(row, self.answer)),
+            lookup(row, self.solution),
+        )
+        if (
+            isinstance(prompt, list)
+            and prompt
+            and prompt[-1]["role"] == "assistant"
+            and self.prompt != "prompt"
+        ):
+            prompt, solution = prompt[:-1], prompt[-1:]  # A whole conversation, whose reply is no prompt.
+        return prompt, answer, None if self.solution == self.answer is not None else reply_text(solution)
+
+
+def reply_text(value: Any) -> str | None:
+    """A reply given as text, or as messages of which it is the last."""
+    if isinstance(value, list) and value and isinstance(value[-1], dict):
+        return _message(value[-1])["content"]
+    return as_typed(value)

@@ -1,0 +1,51 @@
+"""People's chosen and rejected replies, in TRL's preference layouts."""
+
+import json
+import os
+from typing import Any
+
+from grpo_flow.grpo_stages.config import Source
+from grpo_flow.grpo_stages.data.layout import PROMPT_NAMES, Row, RowError, as_prompt, lookup, reply_text
+from grpo_flow.grpo_stages.data.prompt_sets import first_rows
+from grpo_flow.grpo_stages.data.rendering import Prompt, prompt_id
+from grpo_flow.storage.errors import UserError
+
+
+def _pair(prompt: Any, chosen: Prompt, rejected: Prompt) -> tuple[Prompt, str | None, str | None]:
+    if isinstance(chosen, list) and len(chosen) > 1:  # Whole conversations.
+        return chosen[:-1], reply_text(chosen), reply_text(rejected)
+    if prompt is None and isinstance(chosen, str) and isinstance(rejected, str):  # Whole texts.
+        stem = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 (these are texts, not paths)
+        shared = max(stem.rfind(" "), stem.rfind("\n"), 0)  # Not in the middle of a word.
+        return stem[:shared], chosen[shared:], rejected[shared:]
+    return as_prompt(prompt), reply_text(chosen), reply_text(rejected)
+
+
+def read_pairs(source: Source) -> list[Row]:
+    columns, rows = first_rows(source, "train", "chosen", "rejected")
+    names = [columns.pick(PROMPT_NAMES[:1]), columns.pick([["chosen"]]), columns.pick([["rejected"]])]
+    if None in names[1:]:
+        raise UserError(f"{columns}. reward_model.pairs needs `chosen` and `rejected`.")
+    pairs = []
+    for place, row in rows:
+        given, better, worse = (lookup(row, name) for name in names)
+        try:
+            if better is None or worse is None:
+                raise RowError("lacks a reply. Give both `chosen` and `rejected`")
+            prompt, chosen, rejected = _pair(given, as_prompt(better), as_prompt(worse))
+            if not prompt:
+                raise RowError("has no prompt. Give `prompt`, or begin both replies with it")
+        except RowError as error:
+            raise UserError(f"{columns.where}, {place} {error}.") from error
+        is_chat = not isinstance(prompt, str)
+        text = json.dumps(prompt) if is_chat else prompt
+        pairs.append(
+            {
+                "prompt_id": prompt_id(prompt),
+                "prompt": text,
+                "is_chat": is_chat,
+                "chosen": chosen or "",
+                "rejected": rejected or "",
+            }
+        )
+    return pairs

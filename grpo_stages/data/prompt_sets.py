@@ -1,0 +1,253 @@
+"""From the data settings to train and test tables, with a count of all that was left out."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from typing import Any, Literal, Self
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from grpo_flow.grpo_stages.config import Config, Data, Section, Source
+from grpo_flow.grpo_stages.data.json_rows import MAX_ROW_CHARACTERS, Rows, as_typed
+from grpo_flow.grpo_stages.data.layout import Columns, Layout, Row, RowError, is_column_name
+from grpo_flow.grpo_stages.data.lengths import LengthCheck
+from grpo_flow.grpo_stages.data.readers import describe, read_rows
+from grpo_flow.grpo_stages.data.rendering import Prompt, Renderer, as_messages, prompt_id
+from grpo_flow.grpo_stages.rewards.extraction import gold_answer
+from grpo_flow.grpo_stages.rewards.rules import has_exact_gold
+from grpo_flow.storage.errors import UserError
+from grpo_flow.storage.schemas import SCHEMAS
+
+PREVIEW_ROWS = 20
+_CHUNK_ROWS = 8192
+_SCHEMA = SCHEMAS["prompts"]["train"]
+_PLACEHOLDER = re.compile(r"(?<![\\{])\{([^\W\d]\w*)\}")
+_ENCODE = json.JSONEncoder(default=str).encode
+PROBLEMS = {
+    "empty": "empty",
+    "duplicate": "duplicate",
+    "in_test_set": "also in the test set",
+    "too_long": "too long",
+    "unreadable_gold": "with an unreadable gold",
+}
+
+
+class Needs(Section):
+    """What the rest of the config asks of the prompts."""
+
+    gold: Literal["math_answer", "exact_match"]  # How golds are read.
+    needs_gold: bool  # Whether there must be a column of them.
+    keeps_unreadable: bool  # Whether some reward may still score a prompt without one.
+    needs_solutions: bool
+    max_new_tokens: int
+    evaluation_prompts: int
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        kinds = {reward.kind for reward in config.rewards}
+        by_gold = kinds & {"math_answer", "exact_match"}
+        unlabelled = config.reward_model and config.judge is None and config.reward_model.pairs is None
+        return cls(
+            gold="exact_match" if by_gold == {"exact_match"} else "math_answer",
+            needs_gold=bool(by_gold or unlabelled),
+            keeps_unreadable=not by_gold or "function" in kinds or len(by_gold) > 1,
+            needs_solutions=config.sft is not None,
+            max_new_tokens=config.sampling.max_new_tokens,
+            evaluation_prompts=config.evaluation.max_prompts,
+        )
+
+
+@dataclass
+class PromptSet:
+    source: str
+    layout: Layout
+    columns: list[str]
+    rows: int = 0
+    problems: Counter[str] = field(default_factory=Counter)
+    first_problem: dict[str, str] = field(default_factory=dict)
+    preview: list[dict[str, Any]] = field(default_factory=list)
+    batches: list[pa.RecordBatch] = field(default_factory=list)
+
+    @property
+    def table(self) -> pa.Table:
+        return pa.Table.from_batches(self.batches, _SCHEMA)
+
+    def note(self, problem: str, place: str) -> None:
+        self.problems[problem] += 1
+        self.first_problem.setdefault(problem, place)
+
+    def describe_problems(self) -> str:
+        counts = self.problems.items()
+        return ", ".join(
+            f"{count} {PROBLEMS[name]} (first at {self.first_problem[name]})" for name, count in counts
+        )
+
+    def summary(self) -> dict[str, Any]:
+        counts = {name: self.problems[name] for name in PROBLEMS}
+        return {"rows": self.rows, "kept": self.table.num_rows, **counts, "layout": self.layout._asdict()}
+
+
+def first_rows(source: Source, split: str, *chosen: str | None) -> tuple[Columns, Rows]:
+    """The columns, going by the first rows, and then all rows."""
+    rows = read_rows(source, split, lambda text: is_column_name(text, *chosen))
+    first = list(islice(rows, 1000))
+    if not first:
+        raise UserError(
+            f"{describe(source)} has no rows. Give it a prompt a row, below a header if it is CSV."
+        )
+    return Columns([row for _, row in first], describe(source)), chain(first, rows)
+
+
+def _template(template: str | None, columns: Columns) -> Callable[[Prompt, Row], Prompt]:
+    """Fills `{prompt}` and `{column}` in one pass, and leaves other braces, as in LaTeX, alone."""
+    if template is None:
+        return lambda prompt, _: prompt
+    names = {"prompt", *columns.names}
+    if not names & set(_PLACEHOLDER.findall(template)):
+        raise UserError(f"data.prompt_template has no {{prompt}}, nor another column in braces. {columns}.")
+
+    def fill(text: str, row: Row) -> str:
+        values = row | {"prompt": text}
+        return _PLACEHOLDER.sub(
+            lambda m: (as_typed(values.get(m[1])) or "") if m[1] in names else m[0], template
+        )
+
+    def apply(prompt: Prompt, row: Row) -> Prompt:
+        if isinstance(prompt, str):
+            return fill(prompt, row)
+        last = max((index for index, message in enumerate(prompt) if message["role"] == "user"), default=None)
+        return [m | {"content": fill(m["content"], row)} if i == last else m for i, m in enumerate(prompt)]
+
+    return apply
+
+
+class _Reader:
+    def __init__(self, data: Data, needs: Needs, lengths: LengthCheck) -> None:
+        self._data, self._needs, self._lengths = data, needs, lengths
+        self._is_readable = has_exact_gold if needs.gold == "exact_match" else gold_answer
+        self._splits: dict[str, str] = {}  # Id of each prompt seen -> its split.
+
+    def _kept(
+        self, result: PromptSet, split: str, rows: Rows, template: Callable[[Prompt, Row], Prompt]
+    ) -> Iterator[tuple[Any, ...]]:
+        layout = result.layout
+        for place, row in rows:
+            try:
+                as_read, answer, solution = layout.read(row)
+                result.rows += 1
+                if result.rows <= PREVIEW_ROWS:
+                    result.preview.append({"prompt": as_read, "answer": answer})
+                if not any(message["content"].strip() for message in as_messages(as_read)):
+                    result.note("empty", place)
+                    continue
+                prompt = template(as_read, row)
+                identity = prompt_id(prompt)
+                # What has a column of its own is not stored twice. `PromptTable` puts it back.
+                stored = {layout.prompt: prompt, layout.answer: answer}
+                others = _ENCODE(
+                    {
+                        k: v
+                        for k, v in row.items()
+                        if k != "prompt" and (k not in stored or stored[k] != v or v is None)
+                    }
+                )
+                text = prompt if isinstance(prompt, str) else _ENCODE(prompt)
+                if len(text) + len(others) + len(f"{answer}{solution}".encode()) > 6 * MAX_ROW_CHARACTERS:
+                    raise RowError("is too large. Shorten or remove the row")
+            except UnicodeError as error:
+                raise UserError(
+                    f"{result.source}, {place} has half of a surrogate pair. Mend the text."
+                ) from error
+            except RowError as error:
+                raise UserError(f"{result.source}, {place} {error}.") from error
+            if identity in self._splits:
+                result.note("duplicate" if self._splits[identity] == split else "in_test_set", place)
+                continue
+            is_unreadable = layout.answer is not None and not self._is_readable(answer)
+            if is_unreadable:
+                result.note("unreadable_gold", place)
+            if not self._lengths.fits(prompt):
+                result.note("too_long", place)
+            elif not is_unreadable or self._needs.keeps_unreadable:
+                self._splits[identity] = split
+                yield identity, text, not isinstance(prompt, str), answer, solution, others
+
+    def read(self, source: Source, split: str) -> PromptSet:
+        data = self._data
+        columns, rows = first_rows(source, split, data.prompt_column, data.answer_column)
+        layout = Layout.of(columns, data.prompt_column, data.answer_column, self._needs.needs_gold)
+        result = PromptSet(describe(source), layout, columns.names)
+        kept = self._kept(result, split, rows, _template(data.prompt_template, columns))
+        while chunk := list(islice(kept, _CHUNK_ROWS)):
+            result.batches.append(pa.record_batch(list(zip(*chunk, strict=True)), schema=_SCHEMA))
+        return result
+
+
+@dataclass
+class PromptSets:
+    train: PromptSet
+    test: PromptSet | None
+    held_out: bool  # Whether the test set was split off the training prompts.
+    max_prompt_tokens: int
+    longest_prompt: int
+    shortage: str | None  # Why training cannot start with so few prompts.
+
+    def describe(self) -> Iterator[str]:
+        for split, prompts in (("Train", self.train), ("Test", self.test)):
+            if prompts is not None:
+                origin = (
+                    "held out of" if split == "Test" and self.held_out else f"from {prompts.rows:,} rows of"
+                )
+                problems = f" Found {prompts.describe_problems()}." if prompts.problems else ""
+                yield f"{split}: {prompts.table.num_rows:,} prompts {origin} {prompts.source}.{problems}"
+
+
+def _hold_out(train: PromptSet, count: int) -> PromptSet:
+    """The prompts with the highest ids: as good as random, and the same wherever a prompt stands."""
+    ids = train.table["prompt_id"]
+    threshold = pc.min(ids.take(pc.top_k_unstable(ids, count)))
+    test = PromptSet(train.source, train.layout, train.columns, rows=count)
+    for index, batch in enumerate(train.batches):
+        is_test = pc.greater_equal(batch["prompt_id"], threshold)
+        test.batches.append(batch.filter(is_test))
+        train.batches[index] = batch.filter(pc.invert(is_test))
+    return test
+
+
+def load_prompt_sets(data: Data, needs: Needs, renderer: Renderer, context_length: int) -> PromptSets:
+    limit = min(data.max_prompt_tokens, context_length - needs.max_new_tokens)
+    if limit < 1:
+        raise UserError(f"The model's context is {context_length} tokens. Lower sampling.max_new_tokens.")
+    lengths = LengthCheck(renderer, limit)
+    reader = _Reader(data, needs, lengths)
+    test = reader.read(data.test, "test") if data.test else None
+    train = reader.read(data.train, "train")
+    table = train.table
+    if needs.needs_solutions and pc.coalesce(table["solution"], table["answer"]).null_count:
+        raise UserError(
+            f"`sft` needs a solution or answer for every prompt of {train.source}. Add them, or set sft=null."
+        )
+
+    shortage = None
+    for prompts in (train, test if needs.evaluation_prompts else None):
+        if prompts is not None and not prompts.batches:
+            shortage = (
+                f"{prompts.source} has no usable prompt: {prompts.describe_problems()}. "
+                f"Prompts may have {limit} tokens (data.max_prompt_tokens), "
+                "and golds that are not maths need the exact_match reward."
+            )
+    held_out = bool(test is None and needs.evaluation_prompts and not shortage)
+    if held_out and table.num_rows < 2:
+        shortage = (
+            "One prompt is too few to hold any out. "
+            "Add prompts, give data.test, or set evaluation.max_prompts=0."
+        )
+    elif held_out:
+        count = min(needs.evaluation_prompts, max(1, table.num_rows // 10))
+        del table  # So that each batch is freed as it is split.
+        test = _hold_out(train, count)
+    return PromptSets(train, test, held_out and not shortage, limit, lengths.longest, shortage)

@@ -1,0 +1,121 @@
+"""Inside a worker: loading a user's function, and calling it as TRL or verl would."""
+
+import asyncio
+import importlib
+import inspect
+import random
+import sys
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from functools import cache
+from importlib.machinery import SourceFileLoader
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any, NamedTuple
+
+_function: Callable[..., Any]
+_parameters: Mapping[str, inspect.Parameter]
+_loop = cache(asyncio.new_event_loop)  # One for good, since a function may keep a client that is bound to it.
+
+
+class NotANumber(NamedTuple):
+    """Stands for a returned object, which the parent might not be able to unpickle."""
+
+    text: str
+
+
+class _FreshLoader(SourceFileLoader):
+    """Ignores cached bytecode, which misses an edit within a second that keeps the file's size."""
+
+    def get_code(self, fullname: str) -> CodeType:
+        return self.source_to_code(self.get_data(self.path), self.path)
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Under the name it has in its package, if any, so that it can import its neighbours."""
+    root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
+    sys.path[:0] = [str(root), str(path.parent)] if root != path.parent else [str(root)]
+    name = ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
+    if name in sys.modules:
+        name = f"user_{name}"
+    spec = spec_from_file_location(name, path, loader=_FreshLoader(name, str(path)))
+    assert spec is not None and spec.loader is not None
+    sys.modules[name] = module = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def load(location: str, name: str) -> list[str]:
+    """Returns the names of the parameters that have no default."""
+    global _function, _parameters
+    sys.path.append(str(Path.cwd()))
+    module = _import_file(Path(location)) if location.endswith(".py") else importlib.import_module(location)
+    if not callable(getattr(module, name, None)):
+        found = [
+            key
+            for key, value in vars(module).items()
+            if getattr(value, "__module__", None) == module.__name__
+        ]
+        raise LookupError(f"there is no function `{name}`, only: {', '.join(found) or 'none'}")
+    _function = getattr(module, name)
+    _parameters = inspect.signature(_function).parameters
+    return [
+        key
+        for key, parameter in _parameters.items()
+        if parameter.default is parameter.empty
+        and parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+    ]
+
+
+def _invoke(arguments: dict[str, Any], constants: dict[str, Any]) -> Any:
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in _parameters.values())
+    return _function(
+        **{key: value for key, value in arguments.items() if takes_any or key in _parameters} | constants
+    )
+
+
+def _awaited(results: list[Any]) -> list[Any]:
+    async def settle(result: Any) -> Any:
+        return await result if isinstance(result, Awaitable) else result
+
+    async def settle_all() -> list[Any]:
+        return await asyncio.gather(*map(settle, results))
+
+    is_async = any(isinstance(result, Awaitable) for result in results)
+    return _loop().run_until_complete(settle_all()) if is_async else results
+
+
+def _plain(value: Any) -> float | NotANumber | None:
+    if isinstance(value, dict) and "score" in value:  # verl's way to return more than the score.
+        value = value["score"]
+    try:
+        if value is None or not isinstance(value, str | bytes):
+            return None if value is None else float(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        pass
+    return NotANumber(repr(value)[:80])
+
+
+def _ignore(*_: Any, **__: Any) -> None:
+    """Stands for TRL's logging callbacks."""
+
+
+def call(
+    trl: dict[str, Any], verl: dict[str, list[Any]], constants: dict[str, Any], seed: int
+) -> list[float | NotANumber | None] | NotANumber:
+    random.seed(seed)
+    if "numpy" in sys.modules:
+        sys.modules["numpy"].random.seed(seed % 2**32)
+    if "torch" in sys.modules:
+        sys.modules["torch"].manual_seed(seed)
+    if "solution_str" in _parameters:
+        rows = [dict(zip(verl, row, strict=True)) for row in zip(*verl.values(), strict=True)]
+        result: Any = _awaited([_invoke(row, constants) for row in rows])
+    elif "solution_strs" in _parameters:  # verl's batch form.
+        (result,) = _awaited([_invoke({f"{key}s": values for key, values in verl.items()}, constants)])
+    else:
+        (result,) = _awaited([_invoke(trl | {"log_extra": _ignore, "log_metric": _ignore}, constants)])
+    result = result.tolist() if hasattr(result, "tolist") else result
+    if isinstance(result, str | bytes | dict) or not isinstance(result, Iterable):
+        return NotANumber(repr(result)[:80])
+    return [_plain(value) for value in result]

@@ -1,0 +1,138 @@
+"""Calling a user's function on a batch of rollouts, and pinning a failure on one of them."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from grpo_flow.grpo_stages.config import Function
+from grpo_flow.grpo_stages.rewards.function_host import NotANumber
+from grpo_flow.grpo_stages.rewards.outputs import Output
+from grpo_flow.grpo_stages.rewards.worker import Worker, WorkerError
+from grpo_flow.storage.errors import UserError
+
+_HOST = "grpo_flow.grpo_stages.rewards.function_host"
+_VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
+# What a function can ask for besides the data's columns.
+GIVEN = {"prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric"}
+GIVEN |= {*_VERL, *(f"{name}s" for name in _VERL)}
+
+
+class Value(NamedTuple):
+    number: float | None  # None where the function does not apply, or failed.
+    error: str | None = None
+
+
+NAN = Value(None, "returned NaN")  # Counted as an error, but otherwise taken as None, as TRL does.
+
+
+class Progress(NamedTuple):
+    seed: int
+    global_step: int
+    max_steps: int
+
+
+def _trl_arguments(outputs: Sequence[Output], progress: Progress) -> dict[str, Any]:
+    names = dict.fromkeys(name for output in outputs for name in output.columns)
+    return {
+        name: [output.columns.get(name) for output in outputs] for name in names if name != "completion"
+    } | {
+        "prompts": [output.prompt for output in outputs],
+        "completions": [
+            output.text if isinstance(output.prompt, str) else [{"role": "assistant", "content": output.text}]
+            for output in outputs
+        ],
+        "completion_ids": [output.ids for output in outputs],
+        "trainer_state": SimpleNamespace(global_step=progress.global_step, max_steps=progress.max_steps),
+    }
+
+
+def _verl_arguments(outputs: Sequence[Output]) -> dict[str, list[Any]]:
+    def ground_truth(output: Output) -> Any:
+        layout = output.columns.get("reward_model")
+        return layout.get("ground_truth") if isinstance(layout, dict) else output.gold
+
+    return {
+        "data_source": [output.columns.get("data_source") for output in outputs],
+        "solution_str": [output.text for output in outputs],
+        "ground_truth": [ground_truth(output) for output in outputs],
+        "extra_info": [output.columns.get("extra_info", output.columns) for output in outputs],
+    }
+
+
+def _checked(value: float | NotANumber | None) -> Value:
+    if isinstance(value, NotANumber):
+        return Value(None, f"returned {value.text}, which is not a number")
+    if value is not None and math.isinf(value):
+        return Value(None, f"returned {value}, which is not finite")
+    return Value(value)
+
+
+class UserFunction:
+    def __init__(self, settings: Function) -> None:
+        self._settings = settings
+        self._worker = Worker(
+            settings.memory_mb, (f"{_HOST}:load", settings.location, settings.function_name)
+        )
+
+    def start(self) -> set[str]:
+        """Returns the columns that the function cannot do without."""
+        try:
+            return set(self._worker.start()) - GIVEN - set(self._settings.kwargs)
+        except WorkerError as error:
+            raise UserError(f"Loading {self._settings.path} {error}. Mend it and run again.") from error
+
+    def _failure(self, problem: str) -> UserError:
+        limits = ", or raise its `timeout_seconds` or `memory_mb`," if "more than" in problem else ""
+        return UserError(
+            f"The function {self._settings.path} {problem}.\n"
+            f"Mend it{limits} and run the same command again: no committed rollout is lost. "
+            "With `on_error: skip`, a rollout on which it fails is left unscored."
+        )
+
+    def _call(self, outputs: Sequence[Output], progress: Progress) -> list[Value]:
+        self.start()
+        arguments = (
+            _trl_arguments(outputs, progress),
+            _verl_arguments(outputs),
+            self._settings.kwargs,
+            progress.seed,
+        )
+        values = self._worker.call(f"{_HOST}:call", *arguments, seconds=self._settings.timeout_seconds)
+        if isinstance(values, NotANumber) or len(values) != len(outputs):
+            returned = values.text if isinstance(values, NotANumber) else f"{len(values)} values"
+            raise UserError(
+                f"The function {self._settings.path} returned {returned} for the {len(outputs)} rollouts "
+                f"from {outputs[0].rollout_id} on. Make it return a list with one number, or None, for each "
+                "completion, and run the same command again: no committed rollout is lost."
+            )
+        return list(map(_checked, values))
+
+    def _one_by_one(self, outputs: Sequence[Output], progress: Progress) -> Iterator[Value]:
+        for output in outputs:
+            try:
+                yield from self._call([output], progress)
+            except WorkerError as error:
+                yield Value(None, str(error))
+
+    def __call__(self, outputs: Sequence[Output], progress: Progress) -> list[Value]:
+        batch_error = None
+        try:
+            results: Iterable[Value] = self._call(outputs, progress) if outputs else []
+        except WorkerError as error:
+            batch_error, results = error, self._one_by_one(outputs, progress)
+        values = []
+        for output, value in zip(outputs, results, strict=True):
+            if value.error and self._settings.on_error == "stop":
+                raise self._failure(f"{value.error} on rollout {output.rollout_id}: {output.text[:200]!r}")
+            is_nan = value.number is not None and math.isnan(value.number)
+            values.append(NAN if is_nan else value)
+        if batch_error and self._settings.on_error == "stop":
+            raise self._failure(
+                f"{batch_error} on the {len(outputs)} rollouts from {outputs[0].rollout_id} on, "
+                "though on none alone"
+            )
+        return values
+
+    def close(self) -> None:
+        self._worker.stop()

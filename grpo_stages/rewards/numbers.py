@@ -1,0 +1,102 @@
+"""Plain numbers as people and models write them, read exactly."""
+
+import re
+import unicodedata
+from fractions import Fraction
+from typing import NamedTuple
+
+_CHARACTERS = {
+    **{code: chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)},  # Full-width ASCII.
+    **dict.fromkeys(map(ord, "\u2212\u2013\u2012"), "-"),
+    **dict.fromkeys(map(ord, "\u00a0\u2009\u202f\u3000"), " "),
+    **{
+        ord(fraction): " " + unicodedata.normalize("NFKC", fraction).replace("\u2044", "/")
+        for fraction in "½⅓⅔¼¾⅕⅖⅗⅘⅙⅚⅛⅜⅝⅞"
+    },
+    ord("\u2019"): "'",
+    ord("\u3002"): ". ",
+    ord("\u00d7"): r"\times ",
+    ord("π"): r"\pi ",
+    ord("√"): r"\sqrt ",
+}
+_SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
+_GROUPING = re.compile(r"(?<=\d)(?:,\\! ?|\{,\}|\\[,;! ] ?)(?=\d{3}(?!\d))")
+
+_INTEGER = r"(?:\d{1,3}(?:,\d{3}){1,300}(?!,?\d)|\d{1,3}(?:[ ]\d{3}){1,300}(?!\d)|\d{1,1000}(?!\d))"
+_DECIMAL = rf"(?:{_INTEGER}(?:\.\d{{1,1000}}(?!\d))?|\.\d{{1,1000}}(?!\d))"
+_SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+NUMBER = re.compile(
+    rf"""(?<![A-Za-z\d_^.])(?<!\^\{{)(?<!\^-)(?<!\^\{{-)
+    (?P<sign>(?<![)\]}}])-)?(?:\\?[$€£¥₹]\ ?)?(?P<late_sign>(?<=[$€£¥₹])-)?
+    (?: (?P<whole>\d{{1,30}}\ ?)?\\[dt]?frac\{{(?P<top>-?{_DECIMAL})\}}\{{(?P<bottom>{_DECIMAL})\}}
+      | (?P<mixed>\d{{1,30}})\ +(?P<part>\d{{1,30}})/(?P<parts>\d{{1,30}})(?!\d)
+      | (?P<value>{_DECIMAL})
+        (?: /(?P<divisor>{_DECIMAL})
+          | (?:[eE]|\ *(?:\\times|\\cdot|[x*])\ *10\^\{{?)(?P<exponent>[-+]?\d{{1,3}})(?!\d)\}}? )? )
+    (?:\ (?P<scale>{"|".join(_SCALES)})\b)?
+    (?P<percent>\ ?(?:\\?%|percent\b))?""",
+    re.VERBOSE,
+)
+_TEXT_COMMAND = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox|textrm)\s*\{([^{}]*)\}")
+_ASSIGNMENT = re.compile(r"^[A-Za-z]\w{0,20} ?= ?")
+# Words of two letters or more, a degree mark, or a one-letter unit that no one takes for a variable.
+_UNITS = re.compile(
+    r"(?:\^\{?\\circ\}?[CF]?|°[CF]?"
+    r"|[ /]*+(?!(?:pi|sqrt|or|not|squared|cubed|factorial)\b)[^\W\d_]{2,}+|[ /]++[mgslLhCF]\b"
+    r"|(?<=[a-z])\^\{?[23]\}?|[ .$€£])*+"
+)
+
+
+class Number(NamedTuple):
+    value: Fraction
+    is_percent: bool
+
+    def matches(self, other: "Number") -> bool:
+        """Where only one has a percent sign, it may be a unit (35% and 35) or a factor (35% and 0.35)."""
+        if self.value == other.value or self.is_percent == other.is_percent:
+            return self.value == other.value
+        percent, plain = (self, other) if self.is_percent else (other, self)
+        return percent.value == 100 * plain.value
+
+
+def normalise(text: str) -> str:
+    """One spelling for signs, digits and digit groups, and no markdown."""
+    if not text.isascii():
+        text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+", lambda power: f"^{{{power[0].translate(_SUPERSCRIPTS)}}}", text)
+        text = text.translate(_CHARACTERS)
+    if "**" in text:
+        text = re.sub(r"(?<=\d)\*\*(?=\d)", "^", text).replace("**", "")
+    return _GROUPING.sub(",", text).replace("`", "").replace("__", "")
+
+
+def without_text_commands(text: str) -> str:
+    return _TEXT_COMMAND.sub(r" \1", text)
+
+
+def value_of(match: re.Match[str]) -> Number | None:
+    """Of a match of `NUMBER`. None for a division by zero."""
+
+    def part(name: str, default: str = "0") -> Fraction:
+        return Fraction((match[name] or default).replace(",", "").replace(" ", ""))
+
+    try:
+        if match["value"]:
+            value = part("value") / part("divisor", "1") * Fraction(10) ** int(match["exponent"] or 0)
+        elif match["top"]:
+            value = part("whole") + part("top") / part("bottom")
+        else:
+            value = part("mixed") + part("part") / part("parts")
+    except ZeroDivisionError:
+        return None
+    value *= _SCALES.get(match["scale"], 1)
+    return Number(-value if match["sign"] or match["late_sign"] else value, bool(match["percent"]))
+
+
+def plain_number(text: str) -> Number | None:
+    """The value of a text that is one number, apart from `x =`, a currency sign and units."""
+    if text.isascii() and text.isdigit() and len(text) <= 1000:
+        return Number(Fraction(int(text)), False)
+    text = re.sub(r"(?:\\[,;! ]|[\s~])+", " ", without_text_commands(text)).strip()
+    text = _ASSIGNMENT.sub("", text).removeprefix("+")
+    match = NUMBER.match(text)
+    return value_of(match) if match and _UNITS.fullmatch(text, match.end()) else None

@@ -1,0 +1,16 @@
+"""A rollout together with its prompt's row: all that any reward looks at."""
+
+from typing import Any, NamedTuple
+
+from grpo_flow.grpo_stages.data.rendering import Prompt
+
+
+class Output(NamedTuple):
+    rollout_id: str
+    prompt: Prompt
+    gold: str | None
+    columns: dict[str, Any]
+    text: str
+    ids: list[int]
+    finished: bool  # False where the token limit cut it off.
+    opens_think: bool  # The chat template ended the prompt with `<think>`.

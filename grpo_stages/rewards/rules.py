@@ -1,0 +1,36 @@
+"""The built-in rewards that need no checker."""
+
+import re
+
+from grpo_flow.grpo_stages.rewards.extraction import tagged_answers, visible_part
+from grpo_flow.grpo_stages.rewards.outputs import Output
+
+_INSIDE = r"(?:(?!</?(?:think|answer)>).)*+"
+_FORMAT = re.compile(
+    rf"\s*<think>{_INSIDE}</think>\s*<answer>(?!\s*</answer>){_INSIDE}</answer>\s*", re.DOTALL
+)
+
+
+def has_exact_gold(gold: str | None) -> bool:
+    return bool(gold and gold.strip())
+
+
+def exact_match(output: Output, ignore_case: bool) -> bool | None:
+    """What follows the thinking, or its one `<answer>`, is the gold, apart from runs of white space."""
+    if output.gold is None or not has_exact_gold(output.gold):
+        return None
+    visible = visible_part(output.text, output.opens_think)
+    answers = tagged_answers(visible) or ([visible] if output.finished else [])
+    given, gold = (
+        {" ".join((t.casefold() if ignore_case else t).split()) for t in side}
+        for side in (answers, [output.gold])
+    )
+    return given == gold
+
+
+def has_format(output: Output) -> bool:
+    return _FORMAT.fullmatch("<think>" * output.opens_think + output.text) is not None
+
+
+def length_reward(output: Output, target: int, max_new_tokens: int) -> float:
+    return -abs(len(output.ids) - target) / max_new_tokens

@@ -1,0 +1,47 @@
+"""Symbolic equivalence by math-verify. It can hang, so only a worker process imports this."""
+
+import logging
+import re
+from typing import Any
+
+import sympy
+from math_verify import LatexExtractionConfig, parse, verify
+
+logging.getLogger("math_verify").setLevel(logging.ERROR)  # It warns that the time limit is ours to keep.
+
+
+def _parse(text: str) -> Any:
+    text = re.sub(r"(?<!\\)\bsqrt\(([^()]*)\)", r"\\sqrt{\1}", text)
+    text = re.sub(r"\\sqrt (\d+)", r"\\sqrt{\1}", text)
+    text = re.sub(r"(?<![\\A-Za-z])pi\b", r"\\pi ", text)
+    # The first match only, which is the whole text: any other would be a part of the answer.
+    found = parse(
+        f"\\boxed{{{text}}}",
+        [LatexExtractionConfig(boxed_match_priority=0)],
+        fallback_mode="no_fallback",
+        extraction_mode="first_match",
+        parsing_timeout=None,
+    )
+    return found[0] if found else None
+
+
+def _differ_in_value(gold: Any, answer: Any) -> bool:
+    """math-verify rounds to six places and compares absolutely, which makes all tiny numbers equal."""
+    if not all(isinstance(side, sympy.Expr) and side.is_number and side.is_finite for side in (gold, answer)):
+        return False
+    if gold.has(sympy.UnevaluatedExpr) or answer.has(sympy.UnevaluatedExpr):  # Its form of a percentage.
+        return False
+    a, b = sympy.N(gold, 60), sympy.N(answer, 60)
+    tolerance = 1e-12 if gold.has(sympy.Float) or answer.has(sympy.Float) else 1e-50
+    return bool(abs(a - b) > tolerance * max(abs(a), abs(b)))
+
+
+def equivalent(gold: str, answer: str) -> bool:
+    expected, given = _parse(gold), _parse(answer)
+    if expected is None:
+        raise ValueError("math-verify cannot read the gold")
+    if given is None:
+        return False
+    return verify(expected, given, timeout_seconds=None, raise_on_error=True) and not _differ_in_value(
+        expected, given
+    )
