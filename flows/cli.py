@@ -1,6 +1,7 @@
 """The `grpo-flow` command. Each subcommand imports what it needs, so `status` and `--help` are quick."""
 
 import argparse
+import io
 import json
 import logging
 import os
@@ -112,6 +113,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     # Prefect would print every task between the bars, and a traceback for each of our own errors.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(
+            errors="backslashreplace"
+        )  # A prompt may have what the terminal's encoding lacks.
     log = logging.getLogger("grpo_flow")
     log.handlers, log.propagate = [NoticeHandler()], False
     log.setLevel(logging.INFO)

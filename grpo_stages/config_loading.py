@@ -43,6 +43,8 @@ _Loader.add_implicit_resolver(
 
 
 def _parse(text: str, origin: str) -> Any:
+    # Text copied from a web page has no-break spaces where YAML needs plain ones.
+    text = re.sub(r"(?m)^[ \xa0-]+|:\xa0", lambda found: found[0].replace("\xa0", " "), text)
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:

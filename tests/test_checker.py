@@ -160,7 +160,8 @@ def test_thinking_that_the_template_opened_counts_as_open(checker):
 
 
 @pytest.mark.parametrize(
-    "gold", [None, "", " ", "n/a", "???", "see the appendix", "####", r"\boxed{}", r"\frac{1}{2"]
+    "gold",
+    [None, "", " ", "n/a", "???", "#DIV/0!", "7-", "see the appendix", "####", r"\boxed{}", r"\frac{1}{2"],
 )
 def test_an_unreadable_gold_is_known_at_load_and_earns_nothing(checker, gold):
     assert gold_answer(gold) is None

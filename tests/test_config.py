@@ -30,7 +30,7 @@ def test_deepseekmath_has_the_papers_settings():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_minimal_config_has_defaults_and_paths_relative_to_itself(tmp_path, encoding):
     (tmp_path / "job.yaml").write_text(
-        f"# café\n{MINIMAL}optimizer: {{learning_rate: 1e-5}}", encoding=encoding
+        f"# café\n{MINIMAL}optimizer: {{learning_rate:\xa01e-5}}", encoding=encoding
     )
     config = load_config(tmp_path / "job.yaml")
     assert (config.data.train.path, config.model.name) == (str(tmp_path / "train.jsonl"), "some/model")

@@ -216,6 +216,11 @@ def test_usual_layouts_need_no_setting(tmp_path, row, prompt, answer):
     assert read(write_jsonl(tmp_path / "a.jsonl", [row])) == [(prompt, answer)]
 
 
+def test_a_decimal_comma_is_reported(tmp_path):
+    (tmp_path / "a.csv").write_text("question;answer\np;1,5\nq;1.234,5\nr;1,234\n")
+    assert load(tmp_path / "a.csv").train.problems == {"comma_gold": 2}
+
+
 def test_other_columns_keep_their_types(tmp_path):
     (tmp_path / "a.csv").write_text("question,answer,words,code\np,1/2,30,007\nq,3,40,8\n")
     train = load(tmp_path / "a.csv").train

@@ -26,6 +26,7 @@ PREVIEW_ROWS = 20
 _CHUNK_ROWS = 8192
 _SCHEMA = SCHEMAS["prompts"]["train"]
 _PLACEHOLDER = re.compile(r"(?<![\\{])\{([^\W\d]\w*)\}")
+_DECIMAL_COMMA = re.compile(r"\s*-?[\d. \xa0]*\d,(\d\d?|\d{4,})\s*")
 _ENCODE = json.JSONEncoder(default=str).encode
 PROBLEMS = {
     "empty": "empty",
@@ -33,6 +34,7 @@ PROBLEMS = {
     "in_test_set": "also in the test set",
     "too_long": "too long",
     "unreadable_gold": "with an unreadable gold",
+    "comma_gold": "with a gold such as 1,5, which is kept and read as a list, not as a decimal",
 }
 
 
@@ -170,6 +172,8 @@ class _Reader:
             is_unreadable = layout.answer is not None and not self._is_readable(answer)
             if is_unreadable:
                 result.note("unreadable_gold", place)
+            elif answer and self._needs.gold == "math_answer" and _DECIMAL_COMMA.fullmatch(answer):
+                result.note("comma_gold", place)
             if not self._lengths.fits(prompt):
                 result.note("too_long", place)
             elif not is_unreadable or self._needs.keeps_unreadable:

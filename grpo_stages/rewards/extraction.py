@@ -44,7 +44,8 @@ _OR = r"\b(?:or|maybe|perhaps|possibly|alternatively|(?:could|might|may)(?: also
 _ALTERNATIVE = re.compile(rf"\D{{0,30}}{_OR}\D{{0,20}}", re.I)
 _LISTED = re.compile(r"[ $*]*(?:[,;|/-]|,? ?and|to)?[ $*]*")
 _OPERATOR = re.compile(r" ?(?:[-+*/^÷]|\\times|\\cdot|\\div|x ) ?")
-_NOT_GOLD = {"n/a", "na", "nan", "none", "null", "?"}
+# Missing values, a spreadsheet's errors, and an accountant's negative number.
+_NOT_GOLD = re.compile(r"n/?a|nan|none|null|#\S+|[\d.,]+-", re.I)
 
 
 class _Answer(NamedTuple):
@@ -240,7 +241,7 @@ def gold_answer(gold: str | None) -> str | None:
             answer = final_answer(text, finished=False)
     if boxes:
         answer = boxes[-1].text
-    if not answer or answer.lower() in _NOT_GOLD or len(answer) > MAX_ANSWER_CHARACTERS:
+    if not answer or _NOT_GOLD.fullmatch(answer) or len(answer) > MAX_ANSWER_CHARACTERS:
         return None
     braces = _BRACE.findall(answer)
     return answer if braces.count("{") == braces.count("}") and re.search(r"[^\W_]", answer) else None
