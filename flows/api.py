@@ -47,9 +47,11 @@ def train(
     return read_status(run)
 
 
-def advance(run: str | Path, rounds: int | None = None, *, direct: bool = False) -> Status:
+def advance(
+    run: str | Path, rounds: int | None = None, overrides: Sequence[str] = (), *, direct: bool = False
+) -> Status:
     """Train `rounds` more rounds with the run's own settings, or finish those that are planned."""
-    with open_to_advance(run, rounds) as opened:
+    with open_to_advance(run, rounds, overrides) as opened:
         if direct or opened.folder.record().outcome == "finished":
             _run_directly(opened)
         else:
@@ -57,5 +59,5 @@ def advance(run: str | Path, rounds: int | None = None, *, direct: bool = False)
             from grpo_flow.flows.training import advance_flow
 
             with prefect_backend():
-                advance_flow(str(opened.folder.path), rounds)
+                advance_flow(str(opened.folder.path), rounds, list(overrides))
     return read_status(run)

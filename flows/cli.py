@@ -24,7 +24,7 @@ def _train(arguments: argparse.Namespace) -> None:
 def _advance(arguments: argparse.Namespace) -> None:
     from grpo_flow.flows.api import advance
 
-    print_status(advance(arguments.run, arguments.rounds, direct=arguments.direct))
+    print_status(advance(arguments.run, arguments.rounds, arguments.set, direct=arguments.direct))
 
 
 def _status(arguments: argparse.Namespace) -> None:
@@ -87,6 +87,7 @@ def _parser() -> argparse.ArgumentParser:
         subparser.add_argument(
             "config", metavar="CONFIG", help="a YAML file, or tiny, quickstart, gsm8k, deepseekmath"
         )
+    for subparser in (train, check, advance):
         subparser.add_argument(
             "--set",
             nargs="+",

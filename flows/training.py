@@ -79,7 +79,7 @@ def train_flow(config: str, run: str, overrides: list[str] | None = None) -> Sta
 
 
 @flow(name="advance", flow_run_name=_name_after_folder, persist_result=False)
-def advance_flow(run: str, rounds: int | None = None) -> Status:
+def advance_flow(run: str, rounds: int | None = None, overrides: list[str] | None = None) -> Status:
     """Train `rounds` more rounds, or finish those that are planned."""
-    with open_to_advance(run, rounds) as opened:
+    with open_to_advance(run, rounds, overrides or ()) as opened:
         return _run(opened)

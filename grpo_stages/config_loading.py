@@ -1,6 +1,7 @@
 """From a YAML file or a bundled name, plus KEY=VALUE overrides, to a checked `Config`."""
 
 import difflib
+import json
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,7 @@ from pydantic import ValidationError
 from grpo_flow.grpo_stages.config import Config, Section, Source
 from grpo_flow.grpo_stages.data.text_files import open_text
 from grpo_flow.storage.errors import UserError
+from grpo_flow.storage.run_folder import RunFolder
 
 _BUNDLED = resources.files("grpo_flow.configs")
 _SOURCE_KEY = re.compile(r"(data\.train|data\.test|reward_model\.pairs)(?P<path>\.path)?")
@@ -42,11 +44,21 @@ _Loader.add_implicit_resolver(
 )
 
 
+def _integer(loader: yaml.SafeLoader, node: yaml.ScalarNode) -> int:
+    """YAML 1.1 reads 010 as 8."""
+    return int(node.value) if node.value.isdigit() else loader.construct_yaml_int(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _integer)
+
+
 def _parse(text: str, origin: str) -> Any:
     # Text copied from a web page has no-break spaces where YAML needs plain ones.
     text = re.sub(r"(?m)^[ \xa0-]+|:\xa0", lambda found: found[0].replace("\xa0", " "), text)
     try:
-        return yaml.load(text, _Loader)
+        value = yaml.load(text, _Loader)
+        json.dumps(value, default=str, skipkeys=True)  # Refuses an alias that contains itself.
+        return value
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{origin}{line}: {error.problem}. Correct the YAML there.") from error
@@ -188,11 +200,19 @@ def _explain(error: ValidationError) -> Iterator[str]:
 
 
 def load_config(config: str | Path, overrides: Sequence[str] = ()) -> Config:
-    settings = _read(config)
+    return _build(_read(config), f"The config {config}", overrides)
+
+
+def stored_config(folder: RunFolder, overrides: Sequence[str] = ()) -> Config:
+    """Settings that are newer than the run get their defaults."""
+    return _build(folder.record().config, f"The config of {folder.path}", overrides)
+
+
+def _build(settings: dict[str, Any], origin: str, overrides: Sequence[str]) -> Config:
     for override in overrides:
         _override(settings, override)
     try:
         return Config.model_validate(settings)
     except ValidationError as error:
         problems = "".join(f"\n  {line}" for line in _explain(error))
-        raise UserError(f"The config {config} cannot be used:{problems}") from error
+        raise UserError(f"{origin} cannot be used:{problems}") from error

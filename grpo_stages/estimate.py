@@ -1,4 +1,4 @@
-"""Memory and disk, worked out from the models' shapes. docs/measurements.md holds it against a measured run."""
+"""Memory and disk, worked out from the models' shapes."""
 
 from pathlib import Path
 from typing import Any

@@ -2,8 +2,9 @@
 
 import logging
 import platform
-from collections.abc import Callable
-from contextlib import suppress
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
@@ -42,6 +43,22 @@ def _versions() -> dict[str, str]:
         with suppress(PackageNotFoundError):
             versions[package] = version(package)
     return versions
+
+
+@contextmanager
+def _explain_out_of_memory(address: Address) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, RuntimeError) and not re.search(
+            "out of memory|can't allocate memory", str(error)
+        ):
+            raise
+        raise GrpoFlowError(
+            f"{address} ran out of memory. Nothing committed is lost. Resume with a lower "
+            "learner.token_budget or sampling.vllm.gpu_memory_utilization, "
+            "or with learner.activation_checkpointing=true."
+        ) from error
 
 
 @dataclass(frozen=True)
@@ -104,7 +121,7 @@ class Executor:
             [stage.version, {name: link.id for name, link in links.items()}, meaning, seed]
         )
         self.resident.begin_stage()
-        with self._folder.draft(job.address) as draft:
+        with _explain_out_of_memory(job.address), self._folder.draft(job.address) as draft:
             summary = stage.run(
                 Work(job.address, seed, draft, self.resident, self._runtime), settings, **job.inputs
             )
@@ -191,5 +208,5 @@ class Executor:
             raise
         finally:
             self.resident.close()
-        if rounds >= self._folder.record().rounds:
-            self._folder.amend_record(outcome="finished")
+        is_finished = rounds >= self._folder.record().rounds
+        self._folder.amend_record(outcome="finished" if is_finished else None, advancing=None)

@@ -4,7 +4,8 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from grpo_flow.grpo_stages.config import Config, Runtime
+from grpo_flow.grpo_stages.config import Runtime
+from grpo_flow.grpo_stages.config_loading import stored_config
 from grpo_flow.grpo_stages.resident import Resident
 from grpo_flow.grpo_stages.stage import NotReproducibleError
 from grpo_flow.grpo_stages.stages.update import replay
@@ -37,22 +38,34 @@ def _policy_after(folder: RunFolder, at: str | None) -> Artifact:
     ][-1]
 
 
+def _write_policy(resident: Resident, policy: Artifact, target: Path) -> None:
+    shutil.copytree(resident.model.folder("tokenizer"), target)
+    stored = resident.stored(policy)
+    if stored is not None and stored.has_folder("policy"):  # No model is loaded, on a GPU that may be busy.
+        shutil.copytree(stored.folder("policy"), target, dirs_exist_ok=True)
+    else:
+        resident.learner(policy).save_weights(target)
+    for file in target.glob("*.safetensors"):
+        shutil.copymode(target / "config.json", file)  # safetensors ignores the umask.
+
+
 def export(run: str | Path, out: str | Path, at: str | None = None) -> str:
     """Write the weights after the stage `at` (by default the newest) to `out`. Returns their address."""
-    folder, out = RunFolder(run), Path(out).expanduser().absolute()
-    config = Config.model_validate(folder.record().config)
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} already exists. Export to a new or empty folder.")
+    folder, out = RunFolder(run), Path(out).absolute()
+    config = stored_config(folder)
+    if config.learner.device == "cuda":  # The machine that exports may have none.
+        config = stored_config(folder, ["learner.device=auto"])
+    folder.check_lineage()
     policy = _policy_after(folder, at)
     resident = Resident(folder, Runtime.of(config), replay)
     try:
         with explain_full_disk(out):
+            if out.exists() and (not out.is_dir() or any(out.iterdir())):
+                raise UserError(f"{out} already exists. Export to a new or empty folder.")
             out.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=out.parent, prefix=".export-") as scratch:
-                model = Path(scratch, "model")
-                shutil.copytree(resident.model.folder("tokenizer"), model)
-                resident.learner(policy).save_weights(model)
-                model.replace(out)
+                _write_policy(resident, policy, Path(scratch, "model"))
+                Path(scratch, "model").replace(out)
     except NotReproducibleError as error:
         raise GrpoFlowError(f"{error} Export a round's end instead, whose weights are stored.") from error
     except OSError as error:

@@ -1,12 +1,13 @@
 """Opening a run for writing: create it, or check that the settings let it resume."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from grpo_flow.grpo_stages.config import Config
+from grpo_flow.grpo_stages.config_loading import stored_config
 from grpo_flow.grpo_stages.data.local_files import contents_digest
 from grpo_flow.grpo_stages.plan import last_stage_of_round
 from grpo_flow.grpo_stages.rewards.function_source import functions_of
@@ -66,7 +67,9 @@ def _check_resumable(folder: RunFolder, stored: Config, config: Config, changes:
     for artifact in [*folder.artifacts("model"), *folder.artifacts("prompts")]:
         for key, pinned in artifact.summary["local_sources"].items():
             path = Path(_setting(config, key) or "")
-            if path.is_absolute() and path.exists():
+            if key in changes and changes[key][0] == str(path.absolute()):
+                refused.pop(key, None)  # A folder that has gone, whose bare name now reads as a hub id.
+            elif path.is_absolute() and path.exists():
                 refused.pop(key, None)
                 if contents_digest(path) != pinned:
                     refused[key] = f"{path} does not hold what the run began with"
@@ -85,39 +88,57 @@ def _set_target(folder: RunFolder, rounds: int) -> None:
         folder.amend_record(rounds=rounds, outcome=None, error=None)
 
 
+def _adopt(folder: RunFolder, config: Config) -> None:
+    """Make `config` the run's, if it may be, and record what changed."""
+    folder.check_lineage()
+    stored, settings = stored_config(folder), config.model_dump(mode="json")
+    changes = _differences(stored.model_dump(mode="json"), settings)
+    _check_resumable(folder, stored, config, changes)
+    if changes:
+        folder.amend_record(Event(kind="settings_changed", details=changes), config=settings)
+
+
 @contextmanager
 def open_to_train(run: str | Path, config: Config) -> Iterator[OpenRun]:
-    folder, settings = RunFolder(run), config.model_dump(mode="json")
+    folder = RunFolder(run)
     with folder.locked():
         # Until its prompts are pinned a run has done no work, and a mended config simply replaces the old.
-        if not folder.exists() or not folder.addresses("prompts"):
-            if not folder.exists() or folder.record().config != settings or folder.record().outcome:
-                for address in folder.addresses():
-                    folder.remove(address)
-            last_stage = last_stage_of_round(config).name
+        if all(address.stage == "model" for address in folder.addresses()):
+            for address in folder.addresses():
+                folder.remove(address)
+            settings, last_stage = config.model_dump(mode="json"), last_stage_of_round(config).name
             folder.write_record(RunRecord(config=settings, rounds=config.rounds, round_ends_with=last_stage))
         record = folder.record()
-        stored = Config.model_validate(record.config)  # Fills in settings that are newer than the run.
-        changes = _differences(stored.model_dump(mode="json"), settings)
-        _check_resumable(folder, stored, config, changes)
+        _adopt(folder, config)
         # A round that has begun is completed, and rounds that `advance` added stay planned.
         begun = max((address.round for address in folder.addresses()), default=0)
-        rounds = max(config.rounds, begun, record.rounds if record.rounds > stored.rounds else 0)
+        rounds = max(config.rounds, begun, record.rounds if record.rounds > record.config["rounds"] else 0)
         _set_target(folder, rounds)
-        if changes:
-            folder.amend_record(Event(kind="settings_changed", details=changes), config=settings)
         yield OpenRun(folder, config, rounds)
 
 
 @contextmanager
-def open_to_advance(run: str | Path, more_rounds: int | None) -> Iterator[OpenRun]:
+def open_to_advance(
+    run: str | Path, more_rounds: int | None, overrides: Sequence[str] = ()
+) -> Iterator[OpenRun]:
     """With the run's own settings. None finishes the rounds that are planned."""
     folder = RunFolder(run)
     folder.record()  # Before the lock, which would create the folder.
     if more_rounds is not None and more_rounds < 1:
         raise UserError(f"Cannot advance by {more_rounds} rounds. Give 1 or more.")
     with folder.locked():
+        config = stored_config(folder, overrides)
+        if overrides:
+            _adopt(folder, config)
+        else:
+            folder.check_lineage()
         record = folder.record()
-        rounds = record.rounds if more_rounds is None else rounds_done(folder) + more_rounds
+        if more_rounds is None:
+            rounds = max(record.rounds, config.rounds)
+        elif record.advancing and record.advancing[0] == more_rounds:
+            rounds = record.advancing[1]  # The same command again resumes, and adds nothing.
+        else:
+            rounds = rounds_done(folder) + more_rounds
+            folder.amend_record(advancing=(more_rounds, rounds))
         _set_target(folder, max(rounds, record.rounds))
-        yield OpenRun(folder, Config.model_validate(record.config), rounds)
+        yield OpenRun(folder, config, rounds)

@@ -51,7 +51,13 @@ class Resident:
     def compute(self) -> "Compute":
         from grpo_flow.grpo_stages.engines.compute import Compute
 
-        return Compute.choose(self._runtime.learner)
+        compute = Compute.choose(self._runtime.learner)
+        is_gpu = compute.device.type == "cuda"
+        if is_gpu and compute.deterministic and choose_engine(self._runtime.engine, "cuda")[0] == "vllm":
+            from grpo_flow.grpo_stages.engines.vllm_sampler import use_batch_invariant_kernels
+
+            use_batch_invariant_kernels()
+        return compute
 
     @cached_property
     def engine(self) -> str:
@@ -112,7 +118,7 @@ class Resident:
 
         return CausalModel(load_causal_model(self._source(artifact)), self.compute)
 
-    def _stored(self, policy: Artifact) -> Artifact | None:
+    def stored(self, policy: Artifact) -> Artifact | None:
         """The artifact that holds this policy's weights, if one does."""
         if policy.address.stage != "update":
             return policy
@@ -129,7 +135,7 @@ class Resident:
             self._sampler = None  # It is a view of the model that is about to go.
         self._policy = self._learner = None
         updates = []
-        while (stored := self._stored(policy)) is None:
+        while (stored := self.stored(policy)) is None:
             updates.append(policy)
             policy = self._folder.input_of(policy, "policy")
         self._policy = self._load_policy(stored)

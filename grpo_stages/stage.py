@@ -1,13 +1,14 @@
 """What a stage is: a slice of the config, and a function from artifacts to the contents of a new one."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from grpo_flow.grpo_stages.config import Config, Runtime, Section
 from grpo_flow.storage.address import Address
 from grpo_flow.storage.artifact import Artifact, Draft
-from grpo_flow.storage.errors import GrpoFlowError
+from grpo_flow.storage.errors import GrpoFlowError, UserError
 
 if TYPE_CHECKING:
     from grpo_flow.grpo_stages.resident import Resident
@@ -40,6 +41,14 @@ class Stage:
     locations: dict[str, Any] | None = (
         None  # Settings that only say where files are, as pydantic's `exclude`.
     )
+
+
+def require_finite(values: Iterable[float], address: Address, section: str) -> None:
+    if not all(map(math.isfinite, values)):
+        raise UserError(
+            f"{address} diverged: its numbers are no longer finite. "
+            f"Start a run with a lower {section}.learning_rate."
+        )
 
 
 class UnusableArtifactError(GrpoFlowError):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from grpo_flow.storage.errors import UserError
 
-_PATTERN = re.compile(r"round-(\d{3,})(?:/step-(\d{4,}))?/([a-z_]+)")
+ADDRESS = re.compile(r"round-(\d{3,})(?:/step-(\d{4,}))?/([a-z_]+)")
 
 
 class Address(NamedTuple):
@@ -16,7 +16,7 @@ class Address(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Address":
-        match = _PATTERN.fullmatch(text.strip("/"))
+        match = ADDRESS.fullmatch(text.strip("/"))
         if match is None:
             raise UserError(
                 f"{text!r} is not an address. Write it as round-001/step-0003/update or round-001/checkpoint."

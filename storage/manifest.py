@@ -78,6 +78,7 @@ class RunRecord(Document):
     created_at: datetime = Field(default_factory=now)
     config: dict[str, Any]
     rounds: int  # The target: the config's, or more after `advance`.
+    advancing: tuple[int, int] | None = None  # An unfinished `advance`: by how many rounds, and to which.
     round_ends_with: str  # The stage whose commit completes a round.
     functions: dict[str, str] = {}  # Setting of a user's function -> name@sha256 when last used.
     outcome: Literal["finished", "failed"] | None = None

@@ -1,5 +1,6 @@
 """A run folder. Anyone may read it; only the holder of its lock changes it, one rename at a time."""
 
+import os
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import Any
 
-from grpo_flow.storage.address import Address
+from grpo_flow.storage.address import ADDRESS, Address
 from grpo_flow.storage.artifact import MANIFEST, Artifact, Draft
 from grpo_flow.storage.errors import DamagedRunError, UserError, explain_full_disk
 from grpo_flow.storage.files import flush, move
@@ -22,10 +23,10 @@ SUPERSEDED = "superseded"
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path's raises on ~nobody)
 
     def exists(self) -> bool:
-        return (self.path / RECORD).is_file()
+        return os.path.isfile(self.path / RECORD)  # noqa: PTH113 (Path's raises on a long name)
 
     def record(self) -> RunRecord:
         if not self.exists():
@@ -56,15 +57,25 @@ class RunFolder:
 
     def addresses(self, pattern: str = "*") -> list[Address]:
         """The committed addresses whose stage matches a glob pattern, by round and step."""
-        found = [
-            Address.parse(path.parent.relative_to(self.path).as_posix())
+        names = [
+            path.parent.relative_to(self.path).as_posix()
             for place in ("round-*", "round-*/step-*")
             for path in self.path.glob(f"{place}/{pattern}/{MANIFEST}")
         ]
+        found = [Address.parse(name) for name in names if ADDRESS.fullmatch(name)]
         return sorted(found, key=lambda address: address.position)
 
     def artifacts(self, pattern: str = "*") -> list[Artifact]:
         return [artifact for address in self.addresses(pattern) if (artifact := self.find(address))]
+
+    def check_lineage(self) -> None:
+        """Refuse a run with a hole in it, which going on would fill with something else."""
+        artifacts = self.artifacts()
+        ids = {str(artifact.address): artifact.id for artifact in artifacts}
+        for artifact in artifacts:
+            for name, link in artifact.manifest.inputs.items():
+                if ids.get(link.address) != link.id:
+                    self.input_of(artifact, name)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -114,6 +125,8 @@ class RunFolder:
     def commit(self, draft: Draft, manifest: Manifest) -> Artifact:
         manifest.write(draft.path / MANIFEST)
         for path in [*draft.path.rglob("*"), draft.path]:
+            if path.is_file():
+                shutil.copymode(draft.path / MANIFEST, path)  # safetensors ignores the umask.
             flush(path)
         move(draft.path, self.path / manifest.address)  # Fails, not overwrites, if the address is taken.
         return Artifact(self.path / manifest.address)

@@ -1,10 +1,14 @@
 """Reading a run as a user would: with pandas and json."""
 
 import json
+from contextlib import contextmanager
 from pathlib import Path
 
 import pandas as pd
 import pytest
+
+from grpo_flow.flows.api import train
+from grpo_flow.grpo_stages.execute import Executor
 
 GSM8K = Path(__file__).parents[2] / "shared" / "data" / "gsm8k"
 needs_gsm8k = pytest.mark.skipif(not GSM8K.is_dir(), reason="no local copy of GSM8K")
@@ -42,11 +46,9 @@ class Stop(KeyboardInterrupt):
     pass
 
 
-def train_until(address, run, overrides, config="tiny"):
-    """Train, and interrupt the run just before the stage at `address`."""
-    from grpo_flow.flows.api import train
-    from grpo_flow.grpo_stages.execute import Executor
-
+@contextmanager
+def stopping_before(address):
+    """Interrupts the run inside it just before the stage at `address`."""
     perform = Executor.perform
 
     def stopping(self, job):
@@ -56,4 +58,9 @@ def train_until(address, run, overrides, config="tiny"):
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Stop):
         patch.setattr(Executor, "perform", stopping)
-        train(config, run, overrides, direct=True)
+        yield
+
+
+def train_until(address, run, overrides):
+    with stopping_before(address):
+        train("tiny", run, overrides, direct=True)

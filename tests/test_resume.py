@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from runs import ids, manifest, manifests, table, tables, train_until, write_jsonl
+from runs import ids, manifest, manifests, stopping_before, table, tables, train_until, write_jsonl
 
 from grpo_flow.flows.api import advance, export, train
 from grpo_flow.grpo_stages.config_loading import load_config
@@ -196,6 +196,38 @@ def test_a_changed_byte_is_refused_rather_than_trained_on(tiny_copy):
     weights.write_bytes(content)
     with pytest.raises(GrpoFlowError, match=r"optimizer\.safetensors is missing, or has changed"):
         advance(tiny_copy, 1, direct=True)
+
+
+@pytest.mark.parametrize("address", ["round-000/model", "round-000/prompts", "round-001/checkpoint"])
+def test_a_run_with_a_hole_is_refused_and_left_alone(tiny_copy, cli, address):
+    shutil.rmtree(tiny_copy / address)
+    before = manifests(tiny_copy)
+    for command in (["train", "tiny", "--run", tiny_copy], ["advance", tiny_copy, "--rounds", 1]):
+        code, _, error = cli(*command, "--direct")
+        assert code == 1
+        assert f"{address}, which is missing" in error
+    assert manifests(tiny_copy) == before
+
+
+def test_repeating_an_interrupted_advance_finishes_it(small, tmp_path, cli):
+    train("tiny", tmp_path, [*small, "rounds=0"], direct=True)
+    with stopping_before("round-002/step-0002/score"):
+        advance(tmp_path, 2, direct=True)
+    assert cli("advance", tmp_path, "--rounds", 2, "--direct", "--set", "seed=1")[0] == 2
+    assert advance(tmp_path, 2, ["learner.token_budget=64"], direct=True).rounds_done == 2
+    assert advance(tmp_path, 2, direct=True).rounds_done == 4
+
+
+@pytest.mark.parametrize("section", ["sft", "reward_model", "optimizer"])
+def test_divergence_stops_the_run_and_names_the_setting(small, tmp_path, section):
+    with pytest.raises(UserError, match=rf"diverged.*{section}\.learning_rate"):
+        train("tiny", tmp_path, [*small, f"{section}.learning_rate=1e12"], direct=True)
+
+
+def test_running_out_of_memory_names_the_settings_that_help(small, tmp_path, monkeypatch):
+    monkeypatch.setattr(TorchLearner, "backward", lambda *_: torch.empty(2**50))
+    with pytest.raises(GrpoFlowError, match=r"update ran out of memory.*learner\.token_budget"):
+        train("tiny", tmp_path, small, direct=True)
 
 
 def test_a_run_from_a_newer_release_asks_for_an_upgrade(tiny_copy):

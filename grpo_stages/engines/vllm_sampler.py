@@ -23,8 +23,15 @@ def _set_environment(compute: Compute) -> None:
     if compute.device.type == "cpu":
         os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "2")
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-    elif compute.deterministic:
-        os.environ.setdefault("VLLM_BATCH_INVARIANT", "1")
+
+
+def use_batch_invariant_kernels() -> None:
+    """They replace torch's for the whole process, so a replay must have them before any engine starts."""
+    os.environ.setdefault("VLLM_BATCH_INVARIANT", "1")
+    _set_environment(Compute(torch.device("cuda")))
+    from vllm.model_executor.determinism.batch_invariant import init_batch_invariance
+
+    init_batch_invariance()
 
 
 def _is_news(record: logging.LogRecord) -> bool:

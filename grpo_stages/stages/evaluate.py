@@ -1,11 +1,15 @@
 """Greedy accuracy on the held-out prompts, by the verifier."""
 
+import logging
+
 from grpo_flow.grpo_stages.config import Config, Section
 from grpo_flow.grpo_stages.judging import VERIFIER_LOCATIONS, judge
 from grpo_flow.grpo_stages.rewards.verifier import Verifier
 from grpo_flow.grpo_stages.rollouts import Groups, length_summary, mean, sample_groups
 from grpo_flow.grpo_stages.stage import Stage, Summary, Work
 from grpo_flow.storage.artifact import Artifact
+
+log = logging.getLogger("grpo_flow")
 
 
 class Settings(Section):
@@ -31,6 +35,8 @@ def run(work: Work, settings: Settings, *, policy: Artifact, prompts: Artifact) 
         table,
         settings.verifier,
     )
+    if any(not 0 <= (row["label"] or 0) <= 1 for row in rollouts):
+        log.warning("The judge grades outside 0 to 1. Accuracy counts every grade from 0.5 up as correct.")
     summary = {
         "accuracy": mean(row["correct"] for row in rollouts),
         "prompts": len(rollouts),

@@ -8,7 +8,7 @@ from grpo_flow.grpo_stages.algorithms.ranking import auc, pair_accuracy
 from grpo_flow.grpo_stages.config import Config, Section
 from grpo_flow.grpo_stages.data.rendering import stored_prompt
 from grpo_flow.grpo_stages.rollouts import by_group
-from grpo_flow.grpo_stages.stage import Stage, Summary, Work
+from grpo_flow.grpo_stages.stage import Stage, Summary, Work, require_finite
 from grpo_flow.storage.artifact import Artifact, Row
 
 log = logging.getLogger("grpo_flow")
@@ -51,6 +51,7 @@ def run(
     def measure(when: str) -> Summary:
         for row, score in zip(heldout, model.score([encode(row) for row in heldout], budget), strict=True):
             row[f"score_{when}"] = score
+        require_finite((row[f"score_{when}"] for row in heldout), work.address, "reward_model")
         return _quality(heldout, when)
 
     pairwise = settings.loss == "pairwise"
@@ -69,6 +70,7 @@ def run(
         epochs = [generator.sample(usable, len(usable)) for _ in range(settings.epochs)]
         batches = [epoch[start : start + size] for epoch in epochs for start in range(0, len(epoch), size)]
         steps = model.fit(batches, settings.learning_rate, budget)
+        require_finite((norm for _, norm in steps), work.address, "reward_model")
         losses = [
             {"step": step, "loss": loss, "grad_norm": norm} for step, (loss, norm) in enumerate(steps, 1)
         ]

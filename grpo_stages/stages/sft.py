@@ -5,7 +5,7 @@ from grpo_flow.grpo_stages.config import Optimizer, Sft
 from grpo_flow.grpo_stages.data.order import batch_rows
 from grpo_flow.grpo_stages.data.rendering import stored_prompt
 from grpo_flow.grpo_stages.engines.protocols import Episode
-from grpo_flow.grpo_stages.stage import Stage, Summary, Work
+from grpo_flow.grpo_stages.stage import Stage, Summary, Work, require_finite
 from grpo_flow.storage.artifact import Artifact, Row
 
 
@@ -35,6 +35,7 @@ def run(work: Work, settings: Sft, *, policy: Artifact, prompts: Artifact) -> Su
         logprobs = learner.backward(batch, loss, 1.0, work.runtime.learner.token_budget)
         rate = learning_rate(optimizer, step)
         grad_norm = learner.step(optimizer, rate)
+        require_finite([grad_norm], work.address, "sft")
         metrics.append(
             {"step": step + 1, "loss": loss(logprobs).item(), "grad_norm": grad_norm, "learning_rate": rate}
         )

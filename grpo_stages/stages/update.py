@@ -9,7 +9,14 @@ from grpo_flow.grpo_stages.algorithms.schedule import learning_rate
 from grpo_flow.grpo_stages.config import Algorithm, Config, Optimizer, Section
 from grpo_flow.grpo_stages.engines.protocols import Learner
 from grpo_flow.grpo_stages.rollouts import episodes, joined, mean
-from grpo_flow.grpo_stages.stage import NotReproducibleError, Stage, Summary, UnusableArtifactError, Work
+from grpo_flow.grpo_stages.stage import (
+    NotReproducibleError,
+    Stage,
+    Summary,
+    UnusableArtifactError,
+    Work,
+    require_finite,
+)
 from grpo_flow.storage.address import Address
 from grpo_flow.storage.artifact import Artifact, Row
 from grpo_flow.storage.run_folder import RunFolder
@@ -70,7 +77,8 @@ def _optimise(
         if update == 1:
             loss = replace(loss, old_logprobs=logprobs)
         row: Row = loss.metrics(logprobs)
-        if not row["logprob_gap"] <= max_gap:
+        require_finite([row["logprob_gap"]], address, "optimizer")
+        if row["logprob_gap"] > max_gap:
             raise UnusableArtifactError(
                 address._replace(stage="sample"),
                 f"The sampler's log-probs are {row['logprob_gap']:.3g} a token from the learner's, above "
