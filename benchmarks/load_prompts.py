@@ -19,8 +19,9 @@ def problems(count: int) -> Iterator[dict[str, str]]:
     """About the size of a GSM8K question, with a short worked solution."""
     for number in range(count):
         yield {
-            "question": f"A warehouse holds {number} crates at the start of the week. On Monday a lorry brings 17 "
-            "more, and on each of the next two days the staff ship out 4 of them to shops in the nearby towns. "
+            "question": f"A warehouse holds {number} crates at the start of the week. On Monday a lorry "
+            "brings 17 more, and on each of the next two days the staff ship out 4 of them to shops in the "
+            "nearby towns. "
             "How many crates does the warehouse hold on Wednesday evening?",
             "answer": f"It gains 17 - 2 * 4 = 9 crates, so it holds {number} + 9.\n#### {number + 9}",
             "source": "generated",

@@ -74,6 +74,7 @@ def test_overrides_are_yaml_replace_sections_and_are_relative_to_the_working_fol
         ("model={}", "model.name: required"),
         ("rounds", "KEY=VALUE"),
         ("rounds=[", "Correct the YAML"),
+        ("rounds=&a [*a]", "not valid YAML"),
     ],
 )
 def test_a_bad_setting_is_named(override, words):

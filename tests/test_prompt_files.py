@@ -221,6 +221,25 @@ def test_a_decimal_comma_is_reported(tmp_path):
     assert load(tmp_path / "a.csv").train.problems == {"comma_gold": 2}
 
 
+@pytest.mark.parametrize("orient", ["columns", "index", "split", "records", "table"])
+def test_every_json_that_pandas_writes_with_names(tmp_path, orient):
+    pd.DataFrame(CLEAN, columns=["question", "answer"], index=[5, 7, 8, 9]).to_json(
+        tmp_path / "a.json", orient=orient
+    )
+    assert read(tmp_path / "a.json") == CLEAN
+
+
+def test_parquet_types_and_messages_that_pandas_printed(tmp_path):
+    pd.DataFrame({"prompt": [b"p"], "answer": pd.Series([0.1], dtype="float32")}).to_parquet(
+        tmp_path / "a.parquet"
+    )
+    assert read(tmp_path / "a.parquet") == [("p", "0.1")]
+    chat = [{"role": "system", "content": "s"}, {"role": "user", "content": "p"}]
+    pd.DataFrame({"prompt": [chat], "answer": [1]}).to_parquet(tmp_path / "b.parquet")
+    pd.read_parquet(tmp_path / "b.parquet").to_csv(tmp_path / "b.csv")
+    assert read(tmp_path / "b.csv") == [("s\n\np", "1")]
+
+
 def test_other_columns_keep_their_types(tmp_path):
     (tmp_path / "a.csv").write_text("question,answer,words,code\np,1/2,30,007\nq,3,40,8\n")
     train = load(tmp_path / "a.csv").train
@@ -293,11 +312,13 @@ def test_rendering(chat):
 
 def test_the_template_fills_columns_once_and_leaves_latex_alone(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [{"question": "Is {unit} \\1?", "unit": "kg", "answer": 1}])
-    train = load(path, r"data.prompt_template='{prompt} In {unit}, as \boxed{} or \frac{a}{b}.'").train
-    assert train.table["prompt"].to_pylist() == [r"Is {unit} \1? In kg, as \boxed{} or \frac{a}{b}."]
+    train = load(path, r"data.prompt_template='{prompt} In {unit}, as \boxed{answer} or \frac{a}{b}.'").train
+    assert train.table["prompt"].to_pylist() == [r"Is {unit} \1? In kg, as \boxed{answer} or \frac{a}{b}."]
     assert train.preview[0]["prompt"] == "Is {unit} \\1?"
     with pytest.raises(UserError, match=r"has no \{prompt\}"):
         load(path, "data.prompt_template='{questoin}'")
+    with pytest.raises(UserError, match="show the model the gold"):
+        load(path, "data.prompt_template='{prompt} {answer}'")
 
 
 def test_check_shows_a_prompt_as_text_and_an_estimate(tmp_path, cli):

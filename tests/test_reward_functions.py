@@ -47,13 +47,14 @@ def f(prompts, completions, completion_ids, level, trainer_state, log_metric, sc
 @pytest.mark.parametrize(
     "source",
     [
-        "def f(completions): return (len(c) for c in completions)",
+        "def f(completions): return (len(c[0]['content']) for c in completions)",
         "import asyncio\nasync def f(completions, **_):\n await asyncio.sleep(0)\n return [1, 2]",
         "import numpy\ndef f(**_): return numpy.array([1, 2], 'float32')",
         "class F:\n def __call__(self, completions, **_): return [True, 2]\nf = F()",
         "def f(data_source, solution_str, ground_truth, extra_info=None):\n"
         " assert (data_source, ground_truth, extra_info) == ('gsm8k', [4], {'index': 0})\n"
         " return {'score': len(solution_str), 'note': 'more'}",
+        "def f(solution_str, ground_truth, **rest): return len(solution_str) + 9 * ('prompts' in rest)",
         "async def f(solution_str, ground_truth): return len(solution_str)",
         (
             "def f(data_sources, solution_strs, ground_truths, extra_infos): return list(map(len, "
@@ -135,7 +136,7 @@ def test_functions_are_found_beside_the_config_and_in_installed_modules(tmp_path
     for name, text in {
         "pack/__init__.py": "",
         "pack/near.py": "ONE = 1",
-        "pack/rewards.py": "from .near import ONE\nprint('noise')\ndef f(completions, level): pass",
+        "pack/rewards.py": "from .near import ONE\nprint('noise')\ndef f(completions, ground_truth): pass",
         "verl_style.py": "import pack.near\ndef compute_score(solution_str): pass",
         "job.yaml": "model: scratch:32x1\ndata: {train: {task: sums}}\nrewards:\n"
         "- {kind: function, path: 'pack.rewards:f'}\n- {kind: function, path: verl_style.py}\n"
@@ -144,7 +145,7 @@ def test_functions_are_found_beside_the_config_and_in_installed_modules(tmp_path
         (tmp_path / "job" / name).write_text(text)
     report = check(tmp_path / "job/job.yaml", ["rewards.2.path=json.decoder:py_scanstring"])
     assert report["rewards"] == ["f", "compute_score", "py_scanstring"]
-    assert "rewards.py:f needs level, which" in report["warnings"][0]
+    assert "rewards.py:f needs ground_truth, which" in report["warnings"][0]
 
 
 def test_a_mended_function_lets_the_run_go_on_and_is_recorded(small, tmp_path, cli):
@@ -233,8 +234,9 @@ def test_a_kill_leaves_no_worker_and_nothing_that_it_started(small, tmp_path):
     )
     wait_for(marker.exists, process)
     children = psutil.Process(process.pid).children(recursive=True)
+    assert "sleep" in [child.name() for child in children]
     process.kill()
-    assert (finish(process), len(children)) == (-signal.SIGKILL, 3)
+    assert finish(process) == -signal.SIGKILL
     assert all(child.status() == psutil.STATUS_ZOMBIE for child in psutil.wait_procs(children, timeout=3)[1])
 
 
@@ -302,8 +304,13 @@ def test_think_opened_by_the_prompt_reaches_the_rewards(small, tmp_path):
 def test_the_documented_unit_test_reward(tmp_path):
     page = (Path(__file__).parents[1] / "docs/rewards.md").read_text()
     source = page.partition("## Example: unit tests")[2].split("```python\n")[1].partition("\n```\n")[0]
-    replies = ["def add(a, b): return a + b", "def add(a, b): return a - b", "import sys; sys.exit(0)"]
-    outputs = [
-        output(f"```python\n{reply}\n```", columns={"tests": "assert add(1, 2) == 3"}) for reply in replies
+    replies = [
+        "def add(a, b): return a + b",
+        "def add(a, b): return a - b",
+        "import sys; sys.exit(0)",
+        "if 0: \\",
     ]
-    assert call(tmp_path, source, outputs, name="passes_tests") == [1, 0, 0]
+    outputs = [
+        output(f"```python\n{reply}\n```", columns={"tests": ["assert add(1, 2) == 3"]}) for reply in replies
+    ]
+    assert call(tmp_path, source, outputs, name="passes_tests") == [1, 0, 0, 0]

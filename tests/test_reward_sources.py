@@ -73,7 +73,9 @@ def test_a_judge_labels_the_reward_data_where_there_is_no_gold(no_golds, tmp_pat
 @pytest.mark.parametrize("loss", ["pairwise", "pointwise"])
 def test_preference_pairs_are_round_zeros_data_and_are_replayed(no_golds, tmp_path, loss):
     rows = [{"prompt": f"{n}+1=", "chosen": f"#### {n + 1}", "rejected": "no idea"} for n in range(20)]
-    (tmp_path / "judge.py").write_text("def judge(completions): return ['4' in c for c in completions]")
+    (tmp_path / "judge.py").write_text(
+        "def judge(completions): return [sum(c.encode()) for c in completions]"
+    )
     overrides = [
         *no_golds,
         f"reward_model.pairs={write_jsonl(tmp_path / 'p.jsonl', rows)}",
@@ -85,7 +87,10 @@ def test_preference_pairs_are_round_zeros_data_and_are_replayed(no_golds, tmp_pa
     assert list(first.query("correct").completion) == [row["chosen"] for row in rows]
 
     train(
-        "tiny", tmp_path / "judged", [*overrides, f"judge={tmp_path}/judge.py:judge", "rounds=1"], direct=True
+        "tiny",
+        tmp_path / "judged",
+        [*overrides, f"judge={tmp_path}/judge.py:judge", "rounds=1", "reward_model.replay_of=history"],
+        direct=True,
     )
     replayed = table(tmp_path / "judged", "round-001/reward_data/examples").query("replayed")
     assert len(replayed) > 0

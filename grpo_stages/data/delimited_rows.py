@@ -2,6 +2,7 @@
 
 import csv
 import io
+import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -13,6 +14,8 @@ from typing import Any, TextIO
 from grpo_flow.grpo_stages.data.json_rows import Rows, TypedFloat, too_large
 from grpo_flow.grpo_stages.data.text_files import MAX_ROW_CHARACTERS, open_text
 from grpo_flow.storage.errors import UserError
+
+log = logging.getLogger("grpo_flow")
 
 HEADER_WITHIN_ROWS = 50
 _NUMBER = re.compile(r"-?(?:0|[1-9]\d{0,17})(\.\d+)?")
@@ -53,7 +56,8 @@ def _records(path: Path, file: TextIO, delimiter: str, quoted: bool) -> Iterator
         if "field limit" in str(error):
             raise too_large(f"{path}, line {line}") from error
         raise UserError(
-            f'{path}, line {line} has an unbalanced quote ({error}). Within a quoted cell, write " as "".'
+            f"{path}, line {line} has an unbalanced quote, or text after a closing one ({error}). "
+            'Within a quoted cell, write " as "".'
         ) from error
 
 
@@ -105,4 +109,8 @@ def delimited_rows(path: Path, is_known: IsKnown, encoding: str | None = None) -
             quoted = False  # Many programs write tab-separated text with no quoting at all.
             numeric = _numeric_columns(_table(path, _records(path, file, delimiter, quoted), header_row))
         for place, row in _table(path, _records(path, file, delimiter, quoted), header_row):
+            if delimiter == "\t" and any(cell and "\t" in cell and "\n" in cell for cell in row.values()):
+                log.warning(
+                    "%s, %s: a quote joins several lines into one cell. Check that it should.", path, place
+                )
             yield place, row | {name: _number(row[name]) for name in numeric}

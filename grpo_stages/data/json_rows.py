@@ -123,8 +123,13 @@ class _Parser:
 
 
 def _rows_of_document(document: dict[str, Any]) -> list[dict[str, Any]] | None:
-    """Of {"data": [rows]}, or of columns as pandas and `datasets` write them. None for a single row."""
+    """Of {"data": [rows]}, or of a table as pandas and `datasets` write it. None for a single row."""
     values = list(document.values())
+    if "".join(document).isdigit() and all(isinstance(row, dict) for row in values):
+        return values
+    names, data = document.get("columns"), document.get("data")
+    if isinstance(names, list) and isinstance(data, list) and all(isinstance(row, list) for row in data):
+        return [dict(zip(map(str, names), row, strict=False)) for row in data]
     tables = [
         v
         for v in values
@@ -132,7 +137,9 @@ def _rows_of_document(document: dict[str, Any]) -> list[dict[str, Any]] | None:
     ]
     if len(tables) == 1 and not any(key.lower() in ("prompt", "question", "problem") for key in document):
         return tables[0]
-    if values and all(isinstance(v, dict) and v.keys() == values[0].keys() and "0" in v for v in values):
+    if values and all(
+        isinstance(v, dict) and v.keys() == values[0].keys() and "".join(v).isdigit() for v in values
+    ):
         values = [list(column.values()) for column in values]
     is_columns = all(isinstance(v, list) and v and len(v) == len(values[0]) for v in values)
     if values and is_columns and not isinstance(values[0][0], dict):

@@ -20,6 +20,7 @@ ANSWER_NAMES = [
 ]
 SOLUTION_NAMES = [("solution",), ("completion",), ("response",), ("output",)]
 _USUAL = {name for tiers in (PROMPT_NAMES, ANSWER_NAMES, SOLUTION_NAMES) for tier in tiers for name in tier}
+_PRINTED_MESSAGES = re.compile(r"""\[\s*\{\s*['"](role|content)['"].*\]\s*$""", re.DOTALL)
 Row = dict[str, Any]
 
 
@@ -59,12 +60,13 @@ def _message(message: Any) -> dict[str, Any]:
 def as_prompt(value: Any) -> Prompt:
     """Text, or chat messages, which a spreadsheet's cell holds as JSON or as Python printed them."""
     if isinstance(value, str):
-        if not (value.startswith("[{") and re.match(r"""\[\{\s*['"](role|content)['"]""", value)):
+        if not _PRINTED_MESSAGES.match(value):
             return value
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
+        # NumPy, and so pandas, prints a list without commas.
+        for parse in (json.loads, lambda text: ast.literal_eval(re.sub(r"\}\s+\{(?=['\"])", "}, {", text))):
+            with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
                 return as_prompt(list(parse(value)))
-        return value
+        raise RowError("begins like chat messages, but cannot be read as them. Write them as JSON")
     if isinstance(value, list):
         return [_message(message) for message in value]
     if isinstance(value, dict):
@@ -156,7 +158,7 @@ class Layout(NamedTuple):
             isinstance(prompt, list)
             and prompt
             and prompt[-1]["role"] == "assistant"
-            and self.prompt != "prompt"
+            and _folded(self.prompt) != "prompt"
         ):
             prompt, solution = prompt[:-1], prompt[-1:]  # A whole conversation, whose reply is no prompt.
         return prompt, answer, None if self.solution == self.answer is not None else reply_text(solution)

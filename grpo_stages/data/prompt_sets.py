@@ -25,7 +25,7 @@ from grpo_flow.storage.schemas import SCHEMAS
 PREVIEW_ROWS = 20
 _CHUNK_ROWS = 8192
 _SCHEMA = SCHEMAS["prompts"]["train"]
-_PLACEHOLDER = re.compile(r"(?<![\\{])\{([^\W\d]\w*)\}")
+_PLACEHOLDER = re.compile(r"\\[A-Za-z]+(?:\{\w*\})+|\{([^\W\d]\w*)\}")  # A LaTeX command's braces are none.
 _DECIMAL_COMMA = re.compile(r"\s*-?[\d. \xa0]*\d,(\d\d?|\d{4,})\s*")
 _ENCODE = json.JSONEncoder(default=str).encode
 PROBLEMS = {
@@ -104,13 +104,18 @@ def first_rows(source: Source, split: str, *chosen: str | None) -> tuple[Columns
     return Columns([row for _, row in first], describe(source)), chain(first, rows)
 
 
-def _template(template: str | None, columns: Columns) -> Callable[[Prompt, Row], Prompt]:
+def _template(template: str | None, columns: Columns, gold: str | None) -> Callable[[Prompt, Row], Prompt]:
     """Fills `{prompt}` and `{column}` in one pass, and leaves other braces, as in LaTeX, alone."""
     if template is None:
         return lambda prompt, _: prompt
     names = {"prompt", *columns.names}
     if not names & set(_PLACEHOLDER.findall(template)):
         raise UserError(f"data.prompt_template has no {{prompt}}, nor another column in braces. {columns}.")
+
+    if gold in _PLACEHOLDER.findall(template):
+        raise UserError(
+            f"data.prompt_template has {{{gold}}}, which would show the model the gold. Remove it."
+        )
 
     def fill(text: str, row: Row) -> str:
         values = row | {"prompt": text}
@@ -185,7 +190,7 @@ class _Reader:
         columns, rows = first_rows(source, split, data.prompt_column, data.answer_column)
         layout = Layout.of(columns, data.prompt_column, data.answer_column, self._needs.needs_gold)
         result = PromptSet(describe(source), layout, columns.names)
-        kept = self._kept(result, split, rows, _template(data.prompt_template, columns))
+        kept = self._kept(result, split, rows, _template(data.prompt_template, columns, layout.answer))
         while chunk := list(islice(kept, _CHUNK_ROWS)):
             result.batches.append(pa.record_batch(list(zip(*chunk, strict=True)), schema=_SCHEMA))
         return result

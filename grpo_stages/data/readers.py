@@ -1,6 +1,7 @@
 """Rows from any source: a file, a saved or hub data set, or a generated task."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +26,22 @@ def _numbered(rows: Iterable[dict[str, Any]]) -> Rows:
     return ((f"row {number}", row) for number, row in enumerate(rows, 1))
 
 
+def _python_rows(batch: pa.RecordBatch | pa.Table) -> list[dict[str, Any]]:
+    """With text that was stored as bytes as text, and a float32 0.1 as 0.1, not 0.10000000149."""
+    for index, field in enumerate(batch.schema):
+        if field.type in (pa.float32(), pa.binary(), pa.large_binary()):
+            with suppress(pa.ArrowInvalid):
+                text = batch[index].cast(pa.large_string())
+                batch = batch.set_column(
+                    index, field.name, text.cast(pa.float64()) if field.type == pa.float32() else text
+                )
+    return batch.to_pylist()
+
+
 def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
     try:
         for batch in pq.ParquetFile(path).iter_batches(_BATCH_ROWS):
-            yield from batch.to_pylist()
+            yield from _python_rows(batch)
     except (OSError, pa.ArrowException) as error:
         raise UserError(
             f"Cannot read {path} as Parquet: {first_line(error)} Copy or write it again."
@@ -56,7 +69,7 @@ def _dataset_rows(source: Source, split: str) -> Iterator[dict[str, Any]]:
             raise UserError(f"{describe(source)} has the splits {', '.join(data)}. Pick one with `split`.")
         data = data[split]
     for batch in data.with_format("arrow").iter(_BATCH_ROWS):
-        yield from batch.to_pylist()
+        yield from _python_rows(batch)
 
 
 def _folder_rows(source: Source, path: Path, split: str) -> Iterator[dict[str, Any]]:

@@ -11,7 +11,13 @@ from grpo_flow.grpo_stages.rewards.worker import Worker, WorkerError
 CHECK_SECONDS = 5.0
 CHECK_MEMORY_MB = 1024
 _SYMBOLIC = "grpo_flow.grpo_stages.rewards.symbolic"
+_SEVERAL = re.compile(r"(?<!\\)[,;]|\b(?:or|and|not)\b|\\(?:pm|mp|neq?|lor|vee|[lg]eq?)\b|[<>]")
 _TOWER = re.compile(r"\^[{(\s]*\d+\s*\^[{(\s]*\d+\s*\^")
+
+
+def _variables(text: str) -> set[str]:
+    """Letters that are written against a number."""
+    return set() if plain_number(text) else set(re.findall(r"(?<=\d)[a-z]{2,}(?![a-z(])", text))
 
 
 class Verdict(NamedTuple):
@@ -51,8 +57,11 @@ class AnswerChecker:
         if not re.search(r"\d", expected) and is_words(without_text_commands(expected)):
             return Verdict(comparable(expected).casefold() == comparable(answer).casefold())
         # Against one number, math-verify would accept an equation or a list by a part of it.
-        if expected_number and re.search(r"(?<!\\)[,;]|\b(?:or|and|not)\b|\\pm|\\neq?\b|[<>]", answer):
+        sides = [side for side in map(plain_number, answer.split("=")) if side]
+        if expected_number and (_SEVERAL.search(answer) or not all(map(expected_number.matches, sides))):
             return Verdict(False)
+        if _variables(expected) != _variables(answer) and (expected_number or number):
+            return Verdict(False)  # math-verify would take the `ab` of `2ab` for a unit.
         return self._symbolic(expected, answer)
 
     def close(self) -> None:

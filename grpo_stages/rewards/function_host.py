@@ -11,10 +11,17 @@ from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import CodeType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 _function: Callable[..., Any]
 _parameters: Mapping[str, inspect.Parameter]
+_convention: Literal["trl", "verl", "verl batch"]
+_VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
+_GIVEN = {  # Besides, for TRL, the data's columns.
+    "trl": ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric"),
+    "verl": _VERL,
+    "verl batch": tuple(f"{name}s" for name in _VERL),
+}
 _loop = cache(asyncio.new_event_loop)  # One for good, since a function may keep a client that is bound to it.
 
 
@@ -46,8 +53,8 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def load(location: str, name: str) -> list[str]:
-    """Returns the names of the parameters that have no default."""
-    global _function, _parameters
+    """Returns the columns that the function cannot do without."""
+    global _function, _parameters, _convention
     sys.path.append(str(Path.cwd()))
     module = _import_file(Path(location)) if location.endswith(".py") else importlib.import_module(location)
     if not callable(getattr(module, name, None)):
@@ -59,10 +66,14 @@ def load(location: str, name: str) -> list[str]:
         raise LookupError(f"there is no function `{name}`, only: {', '.join(found) or 'none'}")
     _function = getattr(module, name)
     _parameters = inspect.signature(_function).parameters
+    # A decorator may hide the signature, and then the name is all there is to go by.
+    is_verl = "solution_str" in _parameters or (name == "compute_score" and "completions" not in _parameters)
+    _convention = "verl batch" if "solution_strs" in _parameters else "verl" if is_verl else "trl"
     return [
         key
         for key, parameter in _parameters.items()
-        if parameter.default is parameter.empty
+        if key not in _GIVEN[_convention]
+        and parameter.default is parameter.empty
         and parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
     ]
 
@@ -108,10 +119,10 @@ def call(
         sys.modules["numpy"].random.seed(seed % 2**32)
     if "torch" in sys.modules:
         sys.modules["torch"].manual_seed(seed)
-    if "solution_str" in _parameters:
+    if _convention == "verl":
         rows = [dict(zip(verl, row, strict=True)) for row in zip(*verl.values(), strict=True)]
         result: Any = _awaited([_invoke(row, constants) for row in rows])
-    elif "solution_strs" in _parameters:  # verl's batch form.
+    elif _convention == "verl batch":
         (result,) = _awaited([_invoke({f"{key}s": values for key, values in verl.items()}, constants)])
     else:
         (result,) = _awaited([_invoke(trl | {"log_extra": _ignore, "log_metric": _ignore}, constants)])

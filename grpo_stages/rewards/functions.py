@@ -6,16 +6,13 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from grpo_flow.grpo_stages.config import Function
+from grpo_flow.grpo_stages.rewards.extraction import gold_answer
 from grpo_flow.grpo_stages.rewards.function_host import NotANumber
 from grpo_flow.grpo_stages.rewards.outputs import Output
 from grpo_flow.grpo_stages.rewards.worker import Worker, WorkerError
 from grpo_flow.storage.errors import UserError
 
 _HOST = "grpo_flow.grpo_stages.rewards.function_host"
-_VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
-# What a function can ask for besides the data's columns.
-GIVEN = {"prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric"}
-GIVEN |= {*_VERL, *(f"{name}s" for name in _VERL)}
 
 
 class Value(NamedTuple):
@@ -50,7 +47,10 @@ def _trl_arguments(outputs: Sequence[Output], progress: Progress) -> dict[str, A
 def _verl_arguments(outputs: Sequence[Output]) -> dict[str, list[Any]]:
     def ground_truth(output: Output) -> Any:
         layout = output.columns.get("reward_model")
-        return layout.get("ground_truth") if isinstance(layout, dict) else output.gold
+        if isinstance(layout, dict):
+            return layout.get("ground_truth")
+        is_worked = output.gold is not None and ("####" in output.gold or "\\boxed" in output.gold)
+        return gold_answer(output.gold) if is_worked else output.gold
 
     return {
         "data_source": [output.columns.get("data_source") for output in outputs],
@@ -78,7 +78,7 @@ class UserFunction:
     def start(self) -> set[str]:
         """Returns the columns that the function cannot do without."""
         try:
-            return set(self._worker.start()) - GIVEN - set(self._settings.kwargs)
+            return set(self._worker.start()) - set(self._settings.kwargs)
         except WorkerError as error:
             raise UserError(f"Loading {self._settings.path} {error}. Mend it and run again.") from error
 

@@ -7,33 +7,43 @@ from typing import NamedTuple
 
 _CHARACTERS = {
     **{code: chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)},  # Full-width ASCII.
-    **dict.fromkeys(map(ord, "\u2212\u2013\u2012"), "-"),
+    **dict.fromkeys(map(ord, "\u2212\u2010\u2011\u2012\u2013\ufe63"), "-"),
     **dict.fromkeys(map(ord, "\u00a0\u2009\u202f\u3000"), " "),
     **{
         ord(fraction): " " + unicodedata.normalize("NFKC", fraction).replace("\u2044", "/")
         for fraction in "½⅓⅔¼¾⅕⅖⅗⅘⅙⅚⅛⅜⅝⅞"
     },
     ord("\u2019"): "'",
+    ord("\u2044"): "/",
     ord("\u3002"): ". ",
     ord("\u00d7"): r"\times ",
     ord("π"): r"\pi ",
     ord("√"): r"\sqrt ",
 }
 _SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
+_DECORATION = re.compile(r"`|__|\b_([^_\n]{1,40})_\b|\b(?:USD?|EUR|GBP|Rs\.?) ?(?=\$?\d)")
+_MINUS = re.compile(r"\b(?:[Nn]egative |((?:is|was|be|equals|of) )(?:minus|-) )(?=\d)")
 _GROUPING = re.compile(r"(?<=\d)(?:,\\! ?|\{,\}|\\[,;! ] ?)(?=\d{3}(?!\d))")
 
 _INTEGER = r"(?:\d{1,3}(?:,\d{3}){1,300}(?!,?\d)|\d{1,3}(?:[ ]\d{3}){1,300}(?!\d)|\d{1,1000}(?!\d))"
 _DECIMAL = rf"(?:{_INTEGER}(?:\.\d{{1,1000}}(?!\d))?|\.\d{{1,1000}}(?!\d))"
-_SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_SCALES = {
+    "dozen": 12,
+    "hundred": 10**2,
+    "thousand": 10**3,
+    "million": 10**6,
+    "billion": 10**9,
+    "trillion": 10**12,
+}
 NUMBER = re.compile(
-    rf"""(?<![A-Za-z\d_^.])(?<!\^\{{)(?<!\^-)(?<!\^\{{-)
+    rf"""(?<![A-Za-z\d_^])(?<![^.]\.)(?<!^\.)(?<!\^\{{)(?<!\^-)(?<!\^\{{-)
     (?P<sign>(?<![)\]}}])-)?(?:\\?[$€£¥₹]\ ?)?(?P<late_sign>(?<=[$€£¥₹])-)?
     (?: (?P<whole>\d{{1,30}}\ ?)?\\[dt]?frac\{{(?P<top>-?{_DECIMAL})\}}\{{(?P<bottom>{_DECIMAL})\}}
       | (?P<mixed>\d{{1,30}})\ +(?P<part>\d{{1,30}})/(?P<parts>\d{{1,30}})(?!\d)
       | (?P<value>{_DECIMAL})
-        (?: /(?P<divisor>{_DECIMAL})
+        (?: \ ?/\ ?(?P<divisor>{_DECIMAL})
           | (?:[eE]|\ *(?:\\times|\\cdot|[x*])\ *10\^\{{?)(?P<exponent>[-+]?\d{{1,3}})(?!\d)\}}? )? )
-    (?:\ (?P<scale>{"|".join(_SCALES)})\b)?
+    (?:\ (?P<scale>(?i:{"|".join(_SCALES)}))\b)?
     (?P<percent>\ ?(?:\\?%|percent\b))?""",
     re.VERBOSE,
 )
@@ -41,9 +51,15 @@ _TEXT_COMMAND = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox|textrm)\s*\{([^
 _ASSIGNMENT = re.compile(r"^[A-Za-z]\w{0,20} ?= ?")
 # Words of two letters or more, a degree mark, or a one-letter unit that no one takes for a variable.
 _UNITS = re.compile(
-    r"(?:\^\{?\\circ\}?[CF]?|°[CF]?"
-    r"|[ /]*+(?!(?:pi|sqrt|or|not|squared|cubed|factorial)\b)[^\W\d_]{2,}+|[ /]++[mgslLhCF]\b"
-    r"|(?<=[a-z])\^\{?[23]\}?|[ .$€£])*+"
+    r"(?:\^\{?\\circ\}?[CF]?|°[CF]?|[ /]*+(?!(?:or|not)\b)[^\W\d_]{2,}+|[ /]*+[mgslLhCFNVWJK](?![A-Za-z])"
+    r"|(?<=[a-z])\^?\{?[23]\}?|[ .$€£])*+"
+)
+# What makes a number only the start of a value: a variable or function written against it, or such words.
+GOES_ON = re.compile(
+    r"(?!(?:[kmc]?[mglL][23]?|mph|kph|ft|in|yd|mi|lbs?|oz|hrs?|mins?|sec|s|h|[ap]m|st|nd|rd|th)\b)[A-Za-z]"
+    r"|\^(?!\{?\\circ)| ?\\(?:pi|sqrt)"
+    r"| +(?:pi|sqrt|squared|cubed|factorial|and a (?:half|third|quarter)"
+    r"|halves|thirds|fourths|fifths|tenths)\b"
 )
 
 
@@ -66,7 +82,8 @@ def normalise(text: str) -> str:
         text = text.translate(_CHARACTERS)
     if "**" in text:
         text = re.sub(r"(?<=\d)\*\*(?=\d)", "^", text).replace("**", "")
-    return _GROUPING.sub(",", text).replace("`", "").replace("__", "")
+    text = _MINUS.sub(r"\1-", _DECORATION.sub(r"\1", text))
+    return _GROUPING.sub(",", text)
 
 
 def without_text_commands(text: str) -> str:
@@ -88,7 +105,7 @@ def value_of(match: re.Match[str]) -> Number | None:
             value = part("mixed") + part("part") / part("parts")
     except ZeroDivisionError:
         return None
-    value *= _SCALES.get(match["scale"], 1)
+    value *= _SCALES.get((match["scale"] or "").lower(), 1)
     return Number(-value if match["sign"] or match["late_sign"] else value, bool(match["percent"]))
 
 
@@ -99,4 +116,8 @@ def plain_number(text: str) -> Number | None:
     text = re.sub(r"(?:\\[,;! ]|[\s~])+", " ", without_text_commands(text)).strip()
     text = _ASSIGNMENT.sub("", text).removeprefix("+")
     match = NUMBER.match(text)
-    return value_of(match) if match and _UNITS.fullmatch(text, match.end()) else None
+    return (
+        value_of(match)
+        if match and _UNITS.fullmatch(text, match.end()) and not GOES_ON.match(text, match.end())
+        else None
+    )
