@@ -1,18 +1,21 @@
-"""The commands, as Python functions."""
+"""The commands, as Python functions. `overrides` are KEY=VALUE, and `direct` leaves Prefect out."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from grpo_flow.flows.progress import progress_bars
+from grpo_flow.flows.running import drive
 from grpo_flow.grpo_stages.check import check_config
 from grpo_flow.grpo_stages.config_loading import load_config
-from grpo_flow.grpo_stages.execute import Executor
 from grpo_flow.grpo_stages.export import export
+from grpo_flow.grpo_stages.forking import compare_with_parent, open_fork
 from grpo_flow.grpo_stages.opening import OpenRun, open_to_advance, open_to_train
 from grpo_flow.storage import Status, read_status
+from grpo_flow.storage.audit import Audit, check_files
+from grpo_flow.storage.comparison import Comparison
+from grpo_flow.storage.pruning import prune
 
-__all__ = ["advance", "check", "export", "train"]
+__all__ = ["advance", "audit", "check", "export", "fork", "prune", "report", "rerun", "train"]
 
 
 def check(config: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
@@ -20,30 +23,25 @@ def check(config: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
     return check_config(load_config(config, overrides))
 
 
-def _default_run(config: str | Path) -> Path:
-    return Path("runs", Path(config).stem)
+def _finish(opened: OpenRun, direct: bool, flow: str, *parameters: Any) -> None:
+    """The run is opened here as well as in the flow, so that a refusal does not wait for Prefect to start."""
+    if direct or opened.folder.record().outcome == "finished":
+        drive(opened)
+        return
+    from grpo_flow.flows import training
+    from grpo_flow.flows.backend import prefect_backend
 
-
-def _run_directly(opened: OpenRun) -> None:
-    with progress_bars(opened) as show:
-        Executor(opened.folder, opened.config).run(opened.rounds, show)
+    with prefect_backend():
+        getattr(training, flow)(*parameters)
 
 
 def train(
     config: str | Path, run: str | Path | None = None, overrides: Sequence[str] = (), *, direct: bool = False
 ) -> Status:
-    """Start a run, or resume it. `overrides` are KEY=VALUE, and `direct` leaves Prefect out."""
-    run = _default_run(config) if run is None else run
-    # Opened here as well as in the flow, so that a refusal does not wait for Prefect to start.
+    """Start a run, or resume it."""
+    run = Path("runs", Path(config).stem) if run is None else run
     with open_to_train(run, load_config(config, overrides)) as opened:
-        if direct or opened.folder.record().outcome == "finished":
-            _run_directly(opened)
-        else:
-            from grpo_flow.flows.backend import prefect_backend
-            from grpo_flow.flows.training import train_flow
-
-            with prefect_backend():
-                train_flow(str(config), str(opened.folder.path), list(overrides))
+        _finish(opened, direct, "train_flow", str(config), str(opened.folder.path), list(overrides))
     return read_status(run)
 
 
@@ -52,12 +50,38 @@ def advance(
 ) -> Status:
     """Train `rounds` more rounds with the run's own settings, or finish those that are planned."""
     with open_to_advance(run, rounds, overrides) as opened:
-        if direct or opened.folder.record().outcome == "finished":
-            _run_directly(opened)
-        else:
-            from grpo_flow.flows.backend import prefect_backend
-            from grpo_flow.flows.training import advance_flow
-
-            with prefect_backend():
-                advance_flow(str(opened.folder.path), rounds, list(overrides))
+        _finish(opened, direct, "advance_flow", str(opened.folder.path), rounds, list(overrides))
     return read_status(run)
+
+
+def rerun(
+    run: str | Path, address: str, into: str | Path, overrides: Sequence[str] = (), *, direct: bool = False
+) -> Comparison:
+    """Run one stage again into `into/address`. Returns how its output differs from the original."""
+    with open_fork(run, address, into, overrides, is_rerun=True) as opened:
+        _finish(opened, direct, "rerun_flow", str(run), address, str(into), list(overrides))
+    return compare_with_parent(opened.folder)
+
+
+def fork(
+    run: str | Path, at: str, into: str | Path, overrides: Sequence[str] = (), *, direct: bool = False
+) -> Status:
+    """Run the stage `at` and all after it in a new run, which reads what came before from `run`."""
+    with open_fork(run, at, into, overrides) as opened:
+        _finish(opened, direct, "fork_flow", str(run), at, str(into), list(overrides))
+    return read_status(into)
+
+
+def audit(run: str | Path, *, recompute: bool = False, trust_code: bool = False) -> Audit:
+    result = check_files(run)
+    if recompute and result.sound:
+        from grpo_flow.grpo_stages.recompute import recompute as add_recomputation
+
+        add_recomputation(result, trust_code)
+    return result
+
+
+def report(runs: str | Path | Sequence[str | Path], out: str | Path = "report.html") -> Path:
+    from grpo_flow.flows.report import write_report
+
+    return write_report([runs] if isinstance(runs, str | Path) else runs, out)

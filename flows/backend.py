@@ -5,16 +5,11 @@ It uses the same database, so its runs show in any server started later.
 """
 
 import logging
-import os
 import socket
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from importlib import import_module
-from typing import IO
 
 import httpx
 from prefect.client.orchestration import get_client
@@ -22,28 +17,14 @@ from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
+from grpo_flow.flows.server_handle import ServerHandle
 from grpo_flow.flows.training import tasks_started
-from grpo_flow.storage.errors import GrpoFlowError, UserError, first_line
+from grpo_flow.storage.errors import UserError, first_line
 
 log = logging.getLogger("grpo_flow")
 
-START_SECONDS = 300
+DEFAULT_PORT = 4200
 RECORD_SECONDS = 60
-
-
-def _wait_until_healthy(url: str, server: subprocess.Popen[bytes], output: IO[bytes]) -> None:
-    deadline = time.monotonic() + START_SECONDS
-    while server.poll() is None and time.monotonic() < deadline:
-        with suppress(httpx.TransportError):
-            if httpx.get(f"{url}/health", timeout=1, trust_env=False).is_success:
-                return
-        time.sleep(0.1)
-    output.seek(0)
-    last_words = "\n".join(output.read().decode(errors="replace").strip().splitlines()[-4:])
-    raise GrpoFlowError(
-        f"The embedded Prefect server did not start:\n{last_words}\n"
-        "Check PREFECT_HOME and its disk, or add --direct to train without Prefect."
-    )
 
 
 def _wait_for_records() -> None:
@@ -65,48 +46,39 @@ def _wait_for_records() -> None:
 @contextmanager
 def _embedded_server() -> Iterator[None]:
     log.info("Starting an embedded Prefect server, because PREFECT_API_URL is not set.")
-    environment = os.environ | get_current_settings().to_environment_variables(exclude_unset=True)
-    with socket.create_server(("127.0.0.1", 0)) as listener, tempfile.TemporaryFile() as output:
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
-        server = subprocess.Popen(
-            [sys.executable, "-P", "-m", "grpo_flow.flows.embedded_server", str(listener.fileno())],
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=output,
-            env=environment,
-            pass_fds=[listener.fileno()],
-            start_new_session=True,  # Ctrl-C must leave it up, to record the interruption.
-        )
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        closing(ServerHandle(listener, ui=False)) as server,
+    ):
+        server.start()
         listener.close()
+        import_module("grpo_flow.grpo_stages.engines.learner")  # Seconds of torch, while the server starts.
+        server.wait_until_healthy()
+        with temporary_settings({PREFECT_API_URL: f"{server.address}/api"}):
+            try:
+                yield
+            finally:
+                with suppress(httpx.HTTPError):
+                    _wait_for_records()
+
+
+def require_server(cure: str = "Start it, or unset PREFECT_API_URL.") -> None:
+    with get_client(sync_client=True) as client:
         try:
-            import_module(
-                "grpo_flow.grpo_stages.engines.learner"
-            )  # Seconds of torch, while the server starts.
-            _wait_until_healthy(url, server, output)
-            with temporary_settings({PREFECT_API_URL: url}):
-                try:
-                    yield
-                finally:
-                    with suppress(httpx.HTTPError):
-                        _wait_for_records()
-        finally:
-            with suppress(subprocess.TimeoutExpired):
-                server.communicate(timeout=10)  # Closes its input, which is its signal to stop.
-            server.kill()
-            server.wait()
+            client.hello().raise_for_status()
+        except httpx.HTTPError as error:
+            if isinstance(error, httpx.HTTPStatusError) and error.response.status_code in (401, 403):
+                cure = "Set PREFECT_API_AUTH_STRING, or for Prefect Cloud PREFECT_API_KEY."
+            raise UserError(
+                f"The Prefect server at {client.api_url} does not answer ({first_line(error)}). {cure}"
+            ) from error
 
 
 @contextmanager
 def prefect_backend() -> Iterator[None]:
-    url = get_current_settings().api.url
-    if url is None:
+    if get_current_settings().api.url is None:
         with _embedded_server():
             yield
-        return
-    with get_client(sync_client=True) as client:
-        if error := client.api_healthcheck():
-            raise UserError(
-                f"The Prefect server at {url} does not answer ({first_line(error)}). "
-                "Start it, unset PREFECT_API_URL, or add --direct."
-            )
-    yield
+    else:
+        require_server("Start it, unset PREFECT_API_URL, or add --direct.")
+        yield

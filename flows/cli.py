@@ -1,64 +1,31 @@
-"""The `grpo-flow` command. Each subcommand imports what it needs, so `status` and `--help` are quick."""
+"""The `grpo-flow` command: its arguments, messages and exit codes."""
 
 import argparse
 import io
-import json
 import logging
 import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
-from pathlib import Path
 
-from grpo_flow.flows.display import NoticeHandler, console, describe_check, print_status, printable
-from grpo_flow.storage import GrpoFlowError, read_status
-
-
-def _train(arguments: argparse.Namespace) -> None:
-    from grpo_flow.flows.api import train
-
-    print_status(train(arguments.config, arguments.run, arguments.set, direct=arguments.direct))
+from grpo_flow.flows import commands
+from grpo_flow.flows.display import NoticeHandler, console, printable
+from grpo_flow.storage import GrpoFlowError
 
 
-def _advance(arguments: argparse.Namespace) -> None:
-    from grpo_flow.flows.api import advance
-
-    print_status(advance(arguments.run, arguments.rounds, arguments.set, direct=arguments.direct))
-
-
-def _status(arguments: argparse.Namespace) -> None:
-    status = read_status(arguments.run)
-    if arguments.json:
-        print(status.model_dump_json(indent=2))
-    else:
-        print_status(status)
-
-
-def _export(arguments: argparse.Namespace) -> None:
-    from grpo_flow.flows.api import export
-
-    print(f"Exported the weights of {export(arguments.run, arguments.out, arguments.at)} to {arguments.out}")
-
-
-def _check(arguments: argparse.Namespace) -> None:
-    from grpo_flow.flows.api import check
-
-    report = check(arguments.config, arguments.set)
-    print(json.dumps(report, indent=2) if arguments.json else describe_check(report))
-
-
-def _grade(arguments: argparse.Namespace) -> None:
-    from grpo_flow.grpo_stages.rewards.grading import grade_lines
-
-    for line in grade_lines(Path(arguments.file)):
-        print(line)
-
-
-def _schema(_: argparse.Namespace) -> None:
-    from grpo_flow.grpo_stages.config_schema import json_schema
-
-    print(json.dumps(json_schema(), indent=2))
+def _add_schedule_arguments(schedule: argparse.ArgumentParser) -> None:
+    schedule.add_argument("name", metavar="NAME", help="the run's name under the served runs folder")
+    when = schedule.add_mutually_exclusive_group(required=True)
+    when.add_argument("--cron", metavar="EXPRESSION", help='such as "0 2 * * *"')
+    when.add_argument("--every", metavar="INTERVAL", help="such as 30m, 6h or 1d")
+    when.add_argument("--remove", action="store_true", help="remove the run's schedule")
+    schedule.add_argument("--timezone", metavar="ZONE", help="(default: UTC)")
+    schedule.add_argument("--rounds", type=int, default=1, metavar="N", help="rounds a tick (default: 1)")
+    schedule.add_argument("--max-rounds", type=int, metavar="N", help="stop once the run has this many")
+    schedule.add_argument(
+        "--patience", type=int, metavar="N", help="stop after this many with no new best held-out accuracy"
+    )
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -66,28 +33,36 @@ def _parser() -> argparse.ArgumentParser:
         prog="grpo-flow", description="Iterative GRPO as a resumable Prefect flow.", allow_abbrev=False
     )
     parser.add_argument("--version", action="version", version=version("grpo-flow"))
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(function: Callable[[argparse.Namespace], None], help: str) -> argparse.ArgumentParser:
-        subparser = commands.add_parser(
-            function.__name__[1:], help=help, description=help, allow_abbrev=False
-        )
+    def command(function: Callable[[argparse.Namespace], int | None], help: str) -> argparse.ArgumentParser:
+        subparser = subparsers.add_parser(function.__name__, help=help, description=help, allow_abbrev=False)
         subparser.set_defaults(function=function)
         return subparser
 
-    train = command(_train, "start a run, or resume it")
-    advance = command(_advance, "train more rounds, with the run's own settings")
-    status = command(_status, "show how far a run has got")
-    export = command(_export, "write the policy as a Hugging Face model folder")
-    check = command(_check, "read a config and its data, and train nothing")
-    grade = command(_grade, "check answers: add `correct` to each row of `gold` and `completion`")
-    command(_schema, "print the config's JSON Schema")
+    train = command(commands.train, "start a run, or resume it")
+    advance = command(commands.advance, "train more rounds, with the run's own settings")
+    status = command(commands.status, "show how far a run has got")
+    export = command(commands.export, "write the policy as a Hugging Face model folder")
+    rerun = command(commands.rerun, "run one stage again, and show how its output differs")
+    fork = command(commands.fork, "go on from any stage in a new run")
+    audit = command(commands.audit, "check a run's hashes, schemas and lineage")
+    trace = command(commands.trace, "show what made a rollout, and what it trained")
+    report = command(commands.report, "write an HTML report on one run or several")
+    prune = command(commands.prune, "delete the checkpoints that a replay gives back")
+    serve = command(commands.serve, "start the Prefect UI, and run what it asks for")
+    schedule = command(commands.schedule, "advance a served run on a schedule")
+    check = command(commands.check, "read a config and its data, and train nothing")
+    grade = command(commands.grade, "check answers: add `correct` to each row of `gold` and `completion`")
+    command(commands.schema, "print the config's JSON Schema")
 
     for subparser in (train, check):
         subparser.add_argument(
             "config", metavar="CONFIG", help="a YAML file, or tiny, quickstart, gsm8k, deepseekmath"
         )
-    for subparser in (train, check, advance):
+    for subparser in (advance, status, export, rerun, fork, audit, trace, prune):
+        subparser.add_argument("run", metavar="RUN", help="the run folder")
+    for subparser in (train, check, advance, rerun, fork):
         subparser.add_argument(
             "--set",
             nargs="+",
@@ -96,16 +71,32 @@ def _parser() -> argparse.ArgumentParser:
             metavar="KEY=VALUE",
             help="override a setting, in YAML",
         )
-    for subparser in (advance, status, export):
-        subparser.add_argument("run", metavar="RUN", help="the run folder")
+    for subparser in (train, advance, rerun, fork):
+        subparser.add_argument("--direct", action="store_true", help="run without Prefect")
+    for subparser in (status, check, rerun, audit, trace):
+        subparser.add_argument("--json", action="store_true", help="print JSON")
+    for subparser in (rerun, fork):
+        subparser.add_argument("--into", required=True, metavar="DIR", help="a new run folder")
+    for subparser in (serve, schedule):
+        subparser.add_argument("--port", type=int, metavar="N", help="the server's (default: 4200)")
+
     train.add_argument("--run", metavar="DIR", help="the run folder (default: runs/ and the config's name)")
     advance.add_argument("--rounds", type=int, metavar="N", help="how many (default: those still planned)")
-    for subparser in (train, advance):
-        subparser.add_argument("--direct", action="store_true", help="run without Prefect")
-    for subparser in (status, check):
-        subparser.add_argument("--json", action="store_true", help="print JSON")
     export.add_argument("out", metavar="OUT", help="a new folder")
     export.add_argument("--at", metavar="ADDRESS", help="the weights after this stage (default: the newest)")
+    rerun.add_argument("address", metavar="ADDRESS", help="such as round-001/step-0002/score")
+    fork.add_argument("--at", required=True, metavar="ADDRESS", help="the first stage to run again")
+    audit.add_argument("--recompute", action="store_true", help="also redo scores, advantages and updates")
+    audit.add_argument("--trust-code", action="store_true", help="let that run the run's reward functions")
+    trace.add_argument("rollout", metavar="ROLLOUT_ID", help="such as round-001/step-0002/sample:g0.3")
+    report.add_argument("runs", nargs="+", metavar="RUN", help="run folders")
+    report.add_argument("--out", default="report.html", metavar="FILE", help="(default: report.html)")
+    prune.add_argument("--inexact", action="store_true", help="also those of non-deterministic GPU runs")
+    prune.add_argument("--dry-run", action="store_true", help="only say what would go")
+    serve.add_argument("--runs", metavar="DIR", help="where runs are kept (default: runs)")
+    serve.add_argument("--host", help="(default: 127.0.0.1; others need PREFECT_SERVER_API_AUTH_STRING)")
+    serve.add_argument("--limit", type=int, default=4, metavar="N", help="flow runs at a time (default: 4)")
+    _add_schedule_arguments(schedule)
     grade.add_argument("file", metavar="FILE", help="a JSONL file")
     return parser
 
@@ -115,15 +106,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Prefect would print every task between the bars, and a traceback for each of our own errors.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(
-            errors="backslashreplace"
-        )  # A prompt may have what the terminal's encoding lacks.
+        # A prompt may have what the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     log = logging.getLogger("grpo_flow")
     log.handlers, log.propagate = [NoticeHandler()], False
     log.setLevel(logging.INFO)
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        arguments.function(arguments)
+        return arguments.function(arguments) or 0
     except GrpoFlowError as error:
         console.print(printable(f"Error: {error}"))
         return error.exit_code
@@ -135,7 +125,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     finally:
         signal.signal(signal.SIGTERM, previous)
-    return 0
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Notices, the table of a run's rounds, and the report of `check`."""
+"""Notices, and each command's result in words."""
 
 import logging
 import re
@@ -9,6 +9,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from grpo_flow.storage.audit import Audit
+from grpo_flow.storage.comparison import Comparison
+from grpo_flow.storage.frames import Trace
+from grpo_flow.storage.pruning import Pruning
 from grpo_flow.storage.status import RoundSummary, Status
 
 # Without markup, so that brackets in a path or a prompt stay text.
@@ -42,29 +46,40 @@ def _reward_model(summary: RoundSummary) -> str:
     )
 
 
+ROUND_HEADINGS = [
+    *("round", "reward", "train\naccuracy", "KL", "held-out\naccuracy"),
+    *("reward-model\nAUC", "unverified\nsignal", "time"),
+]
+
+
+def round_cells(summary: RoundSummary) -> list[str]:
+    return [
+        str(summary.round),
+        figure(summary.reward, ".3f"),
+        figure(summary.train_accuracy, ".1%"),
+        figure(summary.kl, ".4f"),
+        figure(summary.heldout_accuracy, ".1%"),
+        _reward_model(summary),
+        figure(summary.unverified_signal, ".0%"),
+        str(timedelta(seconds=round(summary.seconds))),
+    ]
+
+
 def print_status(status: Status) -> None:
     output = Console(markup=False, emoji=False, highlight=False)
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    headings = ["round", "reward", "train\naccuracy", "KL", "held-out\naccuracy", "reward-model\nAUC"]
-    for heading in [*headings, "unverified\nsignal", "time"]:
+    for heading in ROUND_HEADINGS:
         table.add_column(heading, justify="right")
     for summary in status.rounds:
-        table.add_row(
-            str(summary.round),
-            figure(summary.reward, ".3f"),
-            figure(summary.train_accuracy, ".1%"),
-            figure(summary.kl, ".4f"),
-            figure(summary.heldout_accuracy, ".1%"),
-            _reward_model(summary),
-            figure(summary.unverified_signal, ".0%"),
-            str(timedelta(seconds=round(summary.seconds))),
-        )
+        table.add_row(*round_cells(summary))
     if status.rounds:
         output.print(table)
     lines = [
         f"{status.run}: {status.state}, {status.rounds_done} of {status.rounds_planned} rounds, "
         f"{status.steps_done} steps",
         status.weights_digest and f"weights digest: {status.weights_digest}",
+        status.forked_from and f"forked from {status.forked_from}",
+        *(f"Warning: {warning}" for warning in status.warnings),
         status.error,
     ]
     output.print(printable("\n".join(filter(None, lines))), soft_wrap=True)
@@ -85,3 +100,65 @@ def describe_check(report: dict[str, Any]) -> str:
         )
         lines.append(f"{title}, estimated: {total:.1f} GB" + (f" ({shown})." if shown else "."))
     return printable("\n".join([*lines, *(f"Warning: {warning}" for warning in report["warnings"])]))
+
+
+def describe_comparison(comparison: Comparison) -> str:
+    verdict = "is identical to" if comparison.identical else "differs from"
+    lines = [
+        *(f"Setting {key}: {old!r} -> {new!r}" for key, (old, new) in comparison.settings.items()),
+        f"{comparison.rerun} {verdict} the original.",
+        *(f"  {difference}" for difference in comparison.differences),
+    ]
+    return printable("\n".join(lines))
+
+
+def describe_audit(audit: Audit) -> str:
+    counts = f"{audit.artifacts} artifacts checked" + (
+        f", {audit.recomputed} recomputed" if audit.recomputed else ""
+    )
+    lines = [f"{audit.run} is {'sound' if audit.sound else 'broken'}: {counts}."]
+    for number, finding in enumerate(audit.broken[:20]):
+        lines.append(f"{'Also' if number else 'First'} broken: {finding.address}: {finding.message}.")
+    if len(audit.broken) > 20:
+        lines.append(f"And {len(audit.broken) - 20} more, which --json lists.")
+    if audit.dependents:
+        shown = (
+            audit.dependents
+            if len(audit.dependents) <= 6
+            else [*audit.dependents[:5], "...", audit.dependents[-1]]
+        )
+        lines.append(f"{len(audit.dependents)} artifact(s) depend on it: {', '.join(shown)}.")
+    if audit.broken:
+        lines.append("Restore it from a copy of the run, or fork at that address to make it again.")
+    if inexact := audit.not_reproducible_here:
+        lines.append(
+            f"Not reproducible here bit for bit: {len(inexact)} artifact(s), from "
+            f"{inexact[0].address} on, agree "
+            "only up to rounding. Hardware, threads, library versions or kernels differ."
+        )
+    return printable("\n".join([*lines, *audit.notes]))
+
+
+def describe_pruning(pruning: Pruning, dry_run: bool) -> str:
+    verb = "Would free" if dry_run else "Freed"
+    lines = [f"{verb} {pruning.freed_bytes / 1e6:,.1f} MB from {len(pruning.pruned)} checkpoint(s)."]
+    if pruning.kept_inexact:
+        lines.append(
+            f"Kept {len(pruning.kept_inexact)} made without learner.deterministic, which a replay "
+            "would not give "
+            "back bit for bit. --inexact deletes those too."
+        )
+    return "\n".join(lines)
+
+
+def describe_trace(trace: Trace) -> str:
+    trained = [each.reward_model + " (replayed)" * each.replayed for each in trace.trained]
+    lines = [
+        f"{trace.rollout_id}: {trace.completion!r}",
+        f"Sampled by the policy of {trace.sampled_by} ({trace.policy_digest[:12]}).",
+        f"Scored by {trace.scored_by or 'no reward model of the run'}: "
+        f"reward {figure(trace.reward, '.3f')}, correct {trace.correct}.",
+        f"Trained the policy in {trace.updated or 'no update'}.",
+        f"Trained the reward models: {', '.join(trained) or 'none'}.",
+    ]
+    return printable("\n".join(lines))

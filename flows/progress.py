@@ -8,7 +8,7 @@ from datetime import timedelta
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from grpo_flow.flows.display import console, figure
-from grpo_flow.grpo_stages.execute import Job, Perform, Wrap
+from grpo_flow.grpo_stages.job import Job, Perform, Wrap
 from grpo_flow.grpo_stages.opening import OpenRun
 from grpo_flow.storage.artifact import Artifact
 

@@ -10,12 +10,15 @@ from prefect import flow, get_run_logger, task
 from prefect.cache_policies import NO_CACHE
 from prefect.runtime import flow_run
 
-from grpo_flow.flows.progress import progress_bars
+from grpo_flow.flows.running import drive
+from grpo_flow.flows.ui_artifacts import run_in_view, show_comparison
 from grpo_flow.grpo_stages.config_loading import load_config
-from grpo_flow.grpo_stages.execute import Executor, Job, Perform
+from grpo_flow.grpo_stages.forking import compare_with_parent, open_fork
+from grpo_flow.grpo_stages.job import Job, Perform
 from grpo_flow.grpo_stages.opening import OpenRun, open_to_advance, open_to_train
 from grpo_flow.storage import Status, read_status
 from grpo_flow.storage.artifact import Artifact
+from grpo_flow.storage.comparison import Comparison
 
 log = logging.getLogger("grpo_flow")
 
@@ -33,7 +36,10 @@ class _ToRunLog(logging.Handler):
 
 
 @contextmanager
-def _notices_in_run_log() -> Iterator[None]:
+def notices_in_run_log() -> Iterator[None]:
+    if any(isinstance(handler, _ToRunLog) for handler in log.handlers):
+        yield
+        return
     handler, level = _ToRunLog(), log.level
     log.addHandler(handler)
     log.setLevel(level or logging.INFO)
@@ -61,25 +67,42 @@ def _as_tasks(perform: Perform) -> Perform:
     return perform_as_task
 
 
-def _run(opened: OpenRun) -> Status:
-    with _notices_in_run_log(), progress_bars(opened) as show:
-        Executor(opened.folder, opened.config).run(opened.rounds, _as_tasks, show)
+def run_as_tasks(opened: OpenRun) -> Status:
+    with notices_in_run_log(), run_in_view(opened) as show:
+        drive(opened, _as_tasks, show)
     return read_status(opened.folder.path)
 
 
 def _name_after_folder() -> str:
-    return Path(flow_run.parameters["run"]).name
+    return Path(flow_run.parameters.get("into") or flow_run.parameters["run"]).name
 
 
 @flow(name="train", flow_run_name=_name_after_folder, persist_result=False)
 def train_flow(config: str, run: str, overrides: list[str] | None = None) -> Status:
     """Start or resume the run in folder `run`. `config` is a YAML file or a bundled name."""
     with open_to_train(run, load_config(config, overrides or ())) as opened:
-        return _run(opened)
+        return run_as_tasks(opened)
 
 
 @flow(name="advance", flow_run_name=_name_after_folder, persist_result=False)
 def advance_flow(run: str, rounds: int | None = None, overrides: list[str] | None = None) -> Status:
     """Train `rounds` more rounds, or finish those that are planned."""
     with open_to_advance(run, rounds, overrides or ()) as opened:
-        return _run(opened)
+        return run_as_tasks(opened)
+
+
+@flow(name="rerun", flow_run_name=_name_after_folder, persist_result=False)
+def rerun_flow(run: str, address: str, into: str, overrides: list[str] | None = None) -> Comparison:
+    """Run one stage of `run` again, into the folder `into`."""
+    with open_fork(run, address, into, overrides or (), is_rerun=True) as opened, notices_in_run_log():
+        drive(opened, _as_tasks)
+    comparison = compare_with_parent(opened.folder)
+    show_comparison(comparison, into)
+    return comparison
+
+
+@flow(name="fork", flow_run_name=_name_after_folder, persist_result=False)
+def fork_flow(run: str, at: str, into: str, overrides: list[str] | None = None) -> Status:
+    """Run the stage `at` of `run` and all after it, in the folder `into`."""
+    with open_fork(run, at, into, overrides or ()) as opened:
+        return run_as_tasks(opened)

@@ -242,6 +242,12 @@ class Checkpoint(Section):
         return self.every_steps > 0 and step % self.every_steps == 0
 
 
+class RewardHacking(Section):
+    action: Literal["warn", "stop", "ignore"] = "warn"
+    window_steps: Annotated[int, Field(ge=3)] = 32
+    threshold: Positive = 3.0  # In standard errors, for each of the two trends.
+
+
 class Config(Section):
     model: Model
     data: Data
@@ -259,6 +265,8 @@ class Config(Section):
     learner: Learner = Learner()
     evaluation: Evaluation = Evaluation()
     checkpoint: Checkpoint = Checkpoint()
+    reward_hacking: RewardHacking = RewardHacking()
+    trackers: tuple[Literal["tensorboard", "wandb", "mlflow"], ...] = ()
 
     @model_validator(mode="after")
     def _coherent(self) -> Self:
@@ -286,6 +294,7 @@ class Runtime(Section):
     vllm: Vllm
     max_logprob_gap: float | None
     planned_steps: int
+    max_new_tokens: int
 
     @classmethod
     def of(cls, config: Config, rounds: int = 0) -> Self:
@@ -296,4 +305,5 @@ class Runtime(Section):
             vllm=sampling.vllm,
             max_logprob_gap=sampling.max_logprob_gap,
             planned_steps=rounds * config.steps_per_round,
+            max_new_tokens=sampling.max_new_tokens,
         )

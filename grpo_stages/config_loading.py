@@ -200,15 +200,15 @@ def _explain(error: ValidationError) -> Iterator[str]:
 
 
 def load_config(config: str | Path, overrides: Sequence[str] = ()) -> Config:
-    return _build(_read(config), f"The config {config}", overrides)
+    return build_config(_read(config), f"The config {config}", overrides)
 
 
 def stored_config(folder: RunFolder, overrides: Sequence[str] = ()) -> Config:
     """Settings that are newer than the run get their defaults."""
-    return _build(folder.record().config, f"The config of {folder.path}", overrides)
+    return build_config(folder.record().config, f"The config of {folder.path}", overrides)
 
 
-def _build(settings: dict[str, Any], origin: str, overrides: Sequence[str]) -> Config:
+def build_config(settings: dict[str, Any], origin: str, overrides: Sequence[str]) -> Config:
     for override in overrides:
         _override(settings, override)
     try:

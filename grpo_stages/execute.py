@@ -3,32 +3,29 @@
 import logging
 import platform
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
-from typing import cast
 
 from grpo_flow.grpo_stages.config import Config, Runtime
-from grpo_flow.grpo_stages.plan import iterative_grpo
+from grpo_flow.grpo_stages.hacking import HackingWatch
+from grpo_flow.grpo_stages.job import Job, Perform, StopWalk, Wrap, walk
 from grpo_flow.grpo_stages.resident import Resident
 from grpo_flow.grpo_stages.rewards.function_source import functions_of, source_id
 from grpo_flow.grpo_stages.seeds import derive_seed
-from grpo_flow.grpo_stages.stage import Inputs, NotReproducibleError, Stage, UnusableArtifactError, Work
-from grpo_flow.grpo_stages.stages.update import replay
+from grpo_flow.grpo_stages.stage import NotReproducibleError, UnusableArtifactError, Work
 from grpo_flow.storage.address import Address
 from grpo_flow.storage.artifact import Artifact
 from grpo_flow.storage.errors import DamagedRunError, GrpoFlowError, first_line
-from grpo_flow.storage.files import hash_value
-from grpo_flow.storage.manifest import Event, Link, Manifest, now
+from grpo_flow.storage.manifest import Event, Manifest, fingerprint_of, flatten, id_of, now
 from grpo_flow.storage.run_folder import RunFolder
 
 log = logging.getLogger("grpo_flow")
 
 
 @cache
-def _versions() -> dict[str, str]:
+def library_versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for package in (
         "grpo-flow",
@@ -61,27 +58,6 @@ def _explain_out_of_memory(address: Address) -> Iterator[None]:
         ) from error
 
 
-@dataclass(frozen=True)
-class Job:
-    stage: Stage
-    address: Address
-    inputs: Inputs
-
-    def links(self) -> dict[str, Link]:
-        links: dict[str, Link] = {}
-        for name, value in self.inputs.items():
-            if isinstance(value, list):
-                links |= {f"{name}.{index}": artifact.link for index, artifact in enumerate(value)}
-            else:
-                links[name] = value.link
-        return links
-
-
-# How a job that is not yet committed gets run: directly, as a Prefect task, under a progress bar.
-Perform = Callable[[Job], Artifact]
-Wrap = Callable[[Perform], Perform]
-
-
 class Executor:
     """Drives a run whose lock the caller holds."""
 
@@ -89,8 +65,16 @@ class Executor:
         self._folder = folder
         self._config = config
         self._runtime = Runtime.of(config, folder.record().rounds)
+        self._is_rerun = folder.record().is_rerun
         self._sources: dict[str, str] = {}
-        self.resident = Resident(folder, self._runtime, replay)
+        self.resident = Resident(folder, self._runtime, self._on_inexact)
+
+    def _on_inexact(self, error: NotReproducibleError) -> None:
+        """A run redoes its own updates. Its parent's are not its to redo."""
+        if not self._folder.inherits(error.address):
+            raise error
+        log.warning("%s Going on from weights that equal the parent's only up to rounding.", error)
+        self._folder.amend_record(Event(kind="inexact_replay", details={"first": str(error.address)}))
 
     def _load_functions(self) -> None:
         """A function that cannot load fails before any work, and one whose file has changed is recorded."""
@@ -111,15 +95,16 @@ class Executor:
         self._sources = sources
 
     def perform(self, job: Job) -> Artifact:
-        self._load_functions()
+        if job.stage.calls_functions or not self._is_rerun:
+            self._load_functions()
         started_at = now()
         stage, links = job.stage, job.links()
         settings = stage.settings(self._config)
         seed = derive_seed(self._config.seed, str(job.address))
-        meaning = settings.model_dump(mode="json", exclude=stage.locations)
-        fingerprint = hash_value(
-            [stage.version, {name: link.id for name, link in links.items()}, meaning, seed]
-        )
+        recorded = settings.model_dump(mode="json")
+        meaning = dict(flatten(settings.model_dump(mode="json", exclude=stage.locations)))
+        locations = [key for key, _ in flatten(recorded) if key not in meaning]
+        fingerprint = fingerprint_of(stage.version, links, recorded, locations, seed)
         self.resident.begin_stage()
         with _explain_out_of_memory(job.address), self._folder.draft(job.address) as draft:
             summary = stage.run(
@@ -130,15 +115,16 @@ class Executor:
                 stage=stage.name,
                 stage_version=stage.version,
                 address=str(job.address),
-                id=hash_value([fingerprint, {name: file.sha256 for name, file in files.items()}]),
+                id=id_of(fingerprint, files),
                 fingerprint=fingerprint,
                 inputs=links,
-                settings=settings.model_dump(mode="json"),
+                settings=recorded,
+                locations=locations,
                 runtime=self._runtime.model_dump(mode="json") | self.resident.compute.describe(),
                 seed=seed,
                 files=files,
                 summary=summary,
-                versions=_versions(),
+                versions=library_versions(),
                 started_at=started_at,
                 finished_at=now(),
             )
@@ -150,7 +136,7 @@ class Executor:
 
     def _drop_superseded_checkpoints(self) -> None:
         for address in self._folder.addresses("checkpoint")[:-1]:
-            if address.step is not None:
+            if address.step is not None and not self._folder.inherits(address):
                 self._folder.remove(address)
 
     def _walk(self, rounds: int, perform: Perform) -> None:
@@ -158,25 +144,24 @@ class Executor:
             (address.position for address in self._folder.addresses("update")), default=(0, 0)
         )
 
-        def run(
-            stage: Stage, round: int, step: int | None = None, /, **given: Artifact | list[Artifact] | None
-        ) -> Artifact:
-            inputs = {name: value for name, value in given.items() if value is not None}
-            job = Job(stage, Address(round, step, stage.name), inputs)
+        def visit(job: Job) -> Artifact | None:
             artifact = self._folder.find(job.address)
-            is_mid_round_checkpoint = stage.name == "checkpoint" and step is not None
-            if is_mid_round_checkpoint and job.address.position < newest_update:
-                return cast(Artifact, inputs["policy"])  # The run has moved on, and nothing links to these.
+            if self._folder.inherits(job.address):
+                return artifact if job.is_optional else self._folder.require(job.address)
+            if job.is_optional and job.address.step is not None and job.address.position < newest_update:
+                return None  # The run has moved on from that checkpoint.
             if artifact is None:
-                return perform(job)
-            if artifact.manifest.inputs != job.links():
+                artifact = perform(job)
+            elif artifact.manifest.inputs != job.links():
                 raise DamagedRunError(
                     f"{artifact.path} was made from other inputs than the run now holds. "
                     "Restore the run from a copy."
                 )
+            if self._is_rerun:
+                raise StopWalk
             return artifact
 
-        iterative_grpo(self._config, rounds, run)
+        walk(self._config, rounds, visit)
 
     def _walk_until_done(self, rounds: int, perform: Perform) -> None:
         while True:
@@ -192,7 +177,7 @@ class Executor:
     def run(self, rounds: int, *wrappers: Wrap) -> None:
         """Bring the run to the end of round `rounds`, and record how that went."""
         perform: Perform = self.perform
-        for wrap in wrappers:
+        for wrap in (HackingWatch(self._folder, self._config.reward_hacking).wrap, *wrappers):
             perform = wrap(perform)
         try:
             self._drop_superseded_checkpoints()
@@ -208,5 +193,5 @@ class Executor:
             raise
         finally:
             self.resident.close()
-        is_finished = rounds >= self._folder.record().rounds
+        is_finished = self._is_rerun or rounds >= self._folder.record().rounds
         self._folder.amend_record(outcome="finished" if is_finished else None, advancing=None)

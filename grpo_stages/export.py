@@ -8,7 +8,6 @@ from grpo_flow.grpo_stages.config import Runtime
 from grpo_flow.grpo_stages.config_loading import stored_config
 from grpo_flow.grpo_stages.resident import Resident
 from grpo_flow.grpo_stages.stage import NotReproducibleError
-from grpo_flow.grpo_stages.stages.update import replay
 from grpo_flow.storage.address import Address
 from grpo_flow.storage.artifact import Artifact
 from grpo_flow.storage.errors import GrpoFlowError, UserError, explain_full_disk
@@ -22,20 +21,8 @@ def _policy_after(folder: RunFolder, at: str | None) -> Artifact:
         raise UserError(f"{folder.path} has no model yet. Train it first.")
     if at is None:
         return policies[-1]
-    address = Address.parse(at)
-    if folder.find(address) is None:
-        raise UserError(
-            f"{folder.path} has no committed {address}. Its newest policy is at {policies[-1].address}."
-        )
-    if address.stage in ("model", "prompts"):
-        return policies[0]
-    is_after_update = address.stage in ("update", "checkpoint") or address.step is None
-    return [
-        policy
-        for policy in policies
-        if policy.address.position < address.position
-        or (policy.address.position == address.position and is_after_update)
-    ][-1]
+    address = folder.require(Address.parse(at)).address
+    return [policy for policy in policies if policy.address.order <= address.order][-1]
 
 
 def _write_policy(resident: Resident, policy: Artifact, target: Path) -> None:
@@ -57,7 +44,7 @@ def export(run: str | Path, out: str | Path, at: str | None = None) -> str:
         config = stored_config(folder, ["learner.device=auto"])
     folder.check_lineage()
     policy = _policy_after(folder, at)
-    resident = Resident(folder, Runtime.of(config), replay)
+    resident = Resident(folder, Runtime.of(config))
     try:
         with explain_full_disk(out):
             if out.exists() and (not out.is_dir() or any(out.iterdir())):

@@ -18,7 +18,7 @@ from grpo_flow.storage.status import rounds_done
 
 # Settings, and whole sections, that may change on resume.
 _FREE = re.compile(
-    r"""rounds | checkpoint\..+
+    r"""rounds | checkpoint\..+ | reward_hacking\..+ | trackers.*
     | learner\.(processes|device|token_budget|activation_checkpointing|deterministic)
     | sampling\.(engine|max_logprob_gap|vllm\..+)
     | (rewards\.\d+|judge)\.(timeout_seconds|memory_mb|on_error)""",
@@ -33,7 +33,7 @@ class OpenRun(NamedTuple):
     rounds: int  # The round at whose end to stop.
 
 
-def _differences(old: Any, new: Any, key: str = "") -> Changes:
+def differences(old: Any, new: Any, key: str = "") -> Changes:
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         old, new = dict(enumerate(old)), dict(enumerate(new))
     if not (isinstance(old, dict) and isinstance(new, dict)):
@@ -41,7 +41,7 @@ def _differences(old: Any, new: Any, key: str = "") -> Changes:
     return {
         inner: change
         for name in old | new
-        for inner, change in _differences(old.get(name), new.get(name), f"{key}.{name}".lstrip(".")).items()
+        for inner, change in differences(old.get(name), new.get(name), f"{key}.{name}".lstrip(".")).items()
     }
 
 
@@ -83,16 +83,17 @@ def _check_resumable(folder: RunFolder, stored: Config, config: Config, changes:
 
 
 def _set_target(folder: RunFolder, rounds: int) -> None:
+    """A rerun that is trained further becomes a fork."""
     record = folder.record()
-    if record.outcome != "finished" or rounds != record.rounds:
-        folder.amend_record(rounds=rounds, outcome=None, error=None)
+    if record.outcome != "finished" or rounds != record.rounds or record.is_rerun:
+        folder.amend_record(rounds=rounds, outcome=None, error=None, is_rerun=False)
 
 
-def _adopt(folder: RunFolder, config: Config) -> None:
+def adopt(folder: RunFolder, config: Config) -> None:
     """Make `config` the run's, if it may be, and record what changed."""
     folder.check_lineage()
     stored, settings = stored_config(folder), config.model_dump(mode="json")
-    changes = _differences(stored.model_dump(mode="json"), settings)
+    changes = differences(stored.model_dump(mode="json"), settings)
     _check_resumable(folder, stored, config, changes)
     if changes:
         folder.amend_record(Event(kind="settings_changed", details=changes), config=settings)
@@ -103,13 +104,13 @@ def open_to_train(run: str | Path, config: Config) -> Iterator[OpenRun]:
     folder = RunFolder(run)
     with folder.locked():
         # Until its prompts are pinned a run has done no work, and a mended config simply replaces the old.
-        if all(address.stage == "model" for address in folder.addresses()):
+        if not folder.inheritance and all(address.stage == "model" for address in folder.addresses()):
             for address in folder.addresses():
                 folder.remove(address)
             settings, last_stage = config.model_dump(mode="json"), last_stage_of_round(config).name
             folder.write_record(RunRecord(config=settings, rounds=config.rounds, round_ends_with=last_stage))
         record = folder.record()
-        _adopt(folder, config)
+        adopt(folder, config)
         # A round that has begun is completed, and rounds that `advance` added stay planned.
         begun = max((address.round for address in folder.addresses()), default=0)
         rounds = max(config.rounds, begun, record.rounds if record.rounds > record.config["rounds"] else 0)
@@ -119,7 +120,7 @@ def open_to_train(run: str | Path, config: Config) -> Iterator[OpenRun]:
 
 @contextmanager
 def open_to_advance(
-    run: str | Path, more_rounds: int | None, overrides: Sequence[str] = ()
+    run: str | Path, more_rounds: int | None, overrides: Sequence[str] = (), max_rounds: int | None = None
 ) -> Iterator[OpenRun]:
     """With the run's own settings. None finishes the rounds that are planned."""
     folder = RunFolder(run)
@@ -129,7 +130,7 @@ def open_to_advance(
     with folder.locked():
         config = stored_config(folder, overrides)
         if overrides:
-            _adopt(folder, config)
+            adopt(folder, config)
         else:
             folder.check_lineage()
         record = folder.record()
@@ -140,5 +141,6 @@ def open_to_advance(
         else:
             rounds = rounds_done(folder) + more_rounds
             folder.amend_record(advancing=(more_rounds, rounds))
+        rounds = rounds if max_rounds is None else min(rounds, max_rounds)
         _set_target(folder, max(rounds, record.rounds))
         yield OpenRun(folder, config, rounds)

@@ -15,6 +15,8 @@ from grpo_flow.grpo_stages.data.rendering import Renderer
 from grpo_flow.grpo_stages.engines.engine_choice import choose_engine
 from grpo_flow.grpo_stages.engines.protocols import Learner, Reference, Sampler
 from grpo_flow.grpo_stages.rewards.scorer import Scorer
+from grpo_flow.grpo_stages.stage import NotReproducibleError
+from grpo_flow.grpo_stages.stages.update import replay
 from grpo_flow.storage.artifact import Artifact
 from grpo_flow.storage.errors import DamagedRunError
 from grpo_flow.storage.run_folder import RunFolder
@@ -28,13 +30,22 @@ if TYPE_CHECKING:
 log = logging.getLogger("grpo_flow")
 
 
+def _refuse(error: NotReproducibleError) -> None:
+    raise error
+
+
 class Resident:
     def __init__(
-        self, folder: RunFolder, runtime: Runtime, replay: Callable[[RunFolder, Learner, Artifact], None]
+        self,
+        folder: RunFolder,
+        runtime: Runtime,
+        on_inexact: Callable[[NotReproducibleError], None] = _refuse,
     ) -> None:
+        """Where `on_inexact` returns, a replay that gives other bits goes on with them."""
         self._folder = folder
         self._runtime = runtime
-        self._replay = replay
+        self._on_inexact = on_inexact
+        self.is_inexact = False  # The policy in memory equals the recorded one only up to rounding.
         # Role -> id of the artifact that the model in memory equals. No entry means absent, or dirty.
         self._holds: dict[str, str] = {}
         self._changing: str | None = None
@@ -100,6 +111,9 @@ class Resident:
             self._holds[self._changing] = artifact.id
         self._changing = None
 
+    def forget_policy(self) -> None:
+        self._holds.pop("policy", None)
+
     def _make_room(self) -> None:
         if self._sampler is not None:
             self._sampler.sleep()
@@ -121,10 +135,14 @@ class Resident:
     def stored(self, policy: Artifact) -> Artifact | None:
         """The artifact that holds this policy's weights, if one does."""
         if policy.address.stage != "update":
-            return policy
+            return None if policy.is_pruned else policy
         for step in (policy.address.step, None):
             checkpoint = self._folder.find(policy.address._replace(step=step, stage="checkpoint"))
-            if checkpoint and checkpoint.manifest.inputs["policy"].id == policy.id:
+            if (
+                checkpoint
+                and not checkpoint.is_pruned
+                and checkpoint.manifest.inputs["policy"].id == policy.id
+            ):
                 return checkpoint
         return None
 
@@ -136,7 +154,7 @@ class Resident:
         self._policy = self._learner = None
         updates = []
         while (stored := self.stored(policy)) is None:
-            updates.append(policy)
+            updates += [] if policy.is_pruned else [policy]
             policy = self._folder.input_of(policy, "policy")
         self._policy = self._load_policy(stored)
         is_checkpoint = stored.address.stage == "checkpoint"
@@ -152,8 +170,14 @@ class Resident:
             log.info("Batches are padded, not prefix trees, because %s.", obstacle)
         if updates:
             log.info("Replaying %d stored update(s) on %s.", len(updates), stored.address)
+        self.is_inexact = False
         for update in reversed(updates):
-            self._replay(self._folder, self._learner, update)
+            try:
+                replay(self._folder, self._learner, update)
+            except NotReproducibleError as error:
+                if not (self.is_inexact and self._folder.inherits(update.address)):
+                    self._on_inexact(error)
+                self.is_inexact = True
 
     def _ensure_policy(self, policy: Artifact) -> Learner:
         wanted = policy.manifest.inputs["policy"].id if policy.address.stage == "checkpoint" else policy.id
@@ -184,7 +208,7 @@ class Resident:
 
         if self.engine == "torch":
             return TorchSampler(policy(), self._runtime.learner.token_budget)
-        longest = self._pinned("prompts").summary["max_sequence_tokens"]
+        longest = self._pinned("prompts").summary["longest_prompt"] + self._runtime.max_new_tokens
         config = self.model.folder("tokenizer")
         return VllmSampler(
             config, lambda: policy().named_weights(), longest, self.compute, self._runtime.vllm
@@ -203,9 +227,13 @@ class Resident:
         if self._reference is None or self._holds.get("reference") != reference.id:
             self._reference = None
             is_pointer = reference.address.stage == "reset_reference"
-            self._reference = self._load_policy(
-                self._folder.input_of(reference, "policy") if is_pointer else reference
-            )
+            policy = self._folder.input_of(reference, "policy") if is_pointer else reference
+            if policy.is_pruned:
+                self._ensure_policy(policy)
+                assert self._policy is not None
+                self._reference = self._policy.frozen_copy()
+            else:
+                self._reference = self._load_policy(policy)
             self._holds["reference"] = reference.id
         return self._reference
 

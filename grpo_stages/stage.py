@@ -1,5 +1,6 @@
 """What a stage is: a slice of the config, and a function from artifacts to the contents of a new one."""
 
+import inspect
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -38,9 +39,13 @@ class Stage:
     run: Callable[..., Summary]  # (work, settings, **inputs)
     settings: Callable[[Config], Section] = lambda _: NoSettings()
     version: int = 1  # Goes up when the same inputs and settings would give another result.
-    locations: dict[str, Any] | None = (
-        None  # Settings that only say where files are, as pydantic's `exclude`.
-    )
+    # Settings that only say where files are, as pydantic's `exclude`.
+    locations: dict[str, Any] | None = None
+    calls_functions: bool = False  # Whether it may run the user's code.
+
+    def recorded_settings(self, artifact: Artifact) -> Section:
+        kind: type[Section] = inspect.signature(self.run).parameters["settings"].annotation
+        return kind.model_validate(artifact.manifest.settings)
 
 
 def require_finite(values: Iterable[float], address: Address, section: str) -> None:

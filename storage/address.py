@@ -7,6 +7,13 @@ from typing import NamedTuple
 from grpo_flow.storage.errors import UserError
 
 ADDRESS = re.compile(r"round-(\d{3,})(?:/step-(\d{4,}))?/([a-z_]+)")
+# In the order in which they run within a step or a round.
+STEP_STAGES = ("sample", "score", "logprobs", "advantage", "update")
+STAGES = (
+    *("model", "prompts", "sft"),
+    *STEP_STAGES,
+    *("checkpoint", "reward_data", "reward_train", "reset_reference", "evaluate"),
+)
 
 
 class Address(NamedTuple):
@@ -16,17 +23,28 @@ class Address(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Address":
-        match = ADDRESS.fullmatch(text.strip("/"))
+        match = ADDRESS.fullmatch(text.strip().strip("/"))
         if match is None:
             raise UserError(
                 f"{text!r} is not an address. Write it as round-001/step-0003/update or round-001/checkpoint."
             )
+        if match[3] not in STAGES:
+            raise UserError(f"{text!r} names no stage. The stages are: {', '.join(STAGES)}.")
         return cls(int(match[1]), int(match[2]) if match[2] else None, match[3])
+
+    @classmethod
+    def is_valid(cls, text: str) -> bool:
+        return (match := ADDRESS.fullmatch(text)) is not None and match[3] in STAGES
 
     @property
     def position(self) -> tuple[int, float]:
-        """Sorts by time, as far as the address tells: a round's own stages come after its steps."""
+        """Its round and step. A round's own stages come after its steps."""
         return self.round, math.inf if self.step is None else self.step
+
+    @property
+    def order(self) -> tuple[int, float, int]:
+        """Sorts addresses as the plan runs them."""
+        return *self.position, STAGES.index(self.stage)
 
     def steps_before(self, steps_per_round: int) -> int:
         """How many steps of the whole run come before this one."""

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 MANIFEST = "manifest.json"
+PRUNED = "PRUNED"  # Marks a checkpoint whose weights and optimizer state have been deleted.
 Row = dict[str, Any]
 
 
@@ -36,6 +37,14 @@ class Artifact:
     def link(self) -> Link:
         return Link(address=str(self.address), id=self.id)
 
+    @property
+    def is_pruned(self) -> bool:
+        return self.address.stage == "checkpoint" and (self.path / PRUNED).exists()
+
+    @property
+    def table_names(self) -> list[str]:
+        return [name.removesuffix(".parquet") for name in self.manifest.files if name.endswith(".parquet")]
+
     def file(self, name: str) -> Path:
         path = self.path / name
         if not path.is_file() or hash_file(path) != self.manifest.files[name].sha256:
@@ -46,7 +55,7 @@ class Artifact:
         return path
 
     def has_folder(self, name: str) -> bool:
-        return any(file.startswith(f"{name}/") for file in self.manifest.files)
+        return not self.is_pruned and any(file.startswith(f"{name}/") for file in self.manifest.files)
 
     def folder(self, name: str) -> Path:
         for file in self.manifest.files:

@@ -19,6 +19,10 @@ class UserError(GrpoFlowError):
     exit_code = 2
 
 
+class RunInUseError(UserError):
+    """Another process holds the run's lock."""
+
+
 class DamagedRunError(GrpoFlowError):
     """A stored file is missing, or is not what its manifest says."""
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from grpo_flow.storage.errors import UserError
+from grpo_flow.storage.errors import RunInUseError
 
 LOCK = ".lock"
 _PATIENCE_SECONDS = 0.3  # `is_locked` holds the lock for an instant, which must not refuse a writer.
@@ -37,7 +37,7 @@ def hold_lock(folder: Path) -> Iterator[None]:
         while not _try_lock(file, fcntl.LOCK_EX):
             if time.monotonic() > deadline:
                 file.seek(0)
-                raise UserError(
+                raise RunInUseError(
                     f"{folder} is in use by {file.read().strip() or 'another process'}. "
                     "Wait for it to end, stop it, or choose another run folder."
                 )

@@ -5,20 +5,27 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from graphlib import TopologicalSorter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from grpo_flow.storage.address import ADDRESS, Address
+from grpo_flow.storage.address import Address
 from grpo_flow.storage.artifact import MANIFEST, Artifact, Draft
 from grpo_flow.storage.errors import DamagedRunError, UserError, explain_full_disk
 from grpo_flow.storage.files import flush, move
 from grpo_flow.storage.lock import LOCK, hold_lock
-from grpo_flow.storage.manifest import Event, Manifest, RunRecord
+from grpo_flow.storage.manifest import Event, Manifest, Parent, RunRecord
 
 RECORD = "run.json"
 STAGING = ".staging"
 SUPERSEDED = "superseded"
+
+
+class Inheritance(NamedTuple):
+    parent: "RunFolder"
+    at: Address  # The first address that is the fork's own.
+    attempts: int
 
 
 class RunFolder:
@@ -36,14 +43,61 @@ class RunFolder:
             )
         return RunRecord.read(self.path / RECORD)
 
+    def attempts(self) -> list[Path]:
+        return sorted(self.path.glob(f"{SUPERSEDED}/attempt-*"))
+
+    def as_parent_of(self, fork: "RunFolder", at: Address) -> Parent:
+        return Parent(
+            path=str(self.path.resolve()),
+            relative_path=os.path.relpath(self.path.resolve(), fork.path.resolve()),
+            created_at=self.record().created_at,
+            attempts=len(self.attempts()),
+            at=str(at),
+        )
+
+    @cached_property
+    def inheritance(self) -> Inheritance | None:
+        record = self.record() if self.exists() else None
+        if record is None or record.parent is None:
+            return None
+        for path in (self.path / record.parent.relative_path, Path(record.parent.path)):
+            parent = RunFolder(os.path.realpath(path))
+            is_other = parent.exists() and not parent.path.samefile(self.path)
+            if is_other and parent.record().created_at == record.parent.created_at:
+                return Inheritance(parent, Address.parse(record.parent.at), record.parent.attempts)
+        raise DamagedRunError(
+            f"{self.path} was forked from {record.parent.path}, which is gone or is another run now. "
+            f"Put that run back, or at {os.path.normpath(self.path / record.parent.relative_path)}."
+        )
+
+    def inherits(self, address: Address) -> bool:
+        return self.inheritance is not None and address.order < self.inheritance.at.order
+
+    def _places(self, after_attempt: int | None = None) -> list[Path]:
+        """Where this run's own artifacts are, or were when it had that many superseded attempts."""
+        return [*(() if after_attempt is None else self.attempts()[after_attempt:]), self.path]
+
+    def locate(self, address: Address, after_attempt: int | None = None) -> Path | None:
+        """The artifact's folder, here or in a run that this one was forked from."""
+        if self.inheritance and self.inherits(address):
+            return self.inheritance.parent.locate(address, self.inheritance.attempts)
+        paths = (place / str(address) for place in self._places(after_attempt))
+        return next((path for path in paths if path.is_dir()), None)
+
     def find(self, address: Address) -> Artifact | None:
-        path = self.path / str(address)
+        path = self.locate(address)
         try:
-            return Artifact(path) if path.is_dir() else None
+            return Artifact(path) if path else None
         except DamagedRunError:
-            if path.is_dir():
+            if path and path.is_dir():
                 raise
             return None  # The writer took it away while we were reading.
+
+    def require(self, address: Address) -> Artifact:
+        if artifact := self.find(address):
+            return artifact
+        last = "".join(f" Its last stage is {newest}." for newest in self.addresses()[-1:])
+        raise UserError(f"{self.path} has no committed {address}.{last}")
 
     def input_of(self, artifact: Artifact, name: str) -> Artifact:
         link = artifact.manifest.inputs[name]
@@ -55,15 +109,20 @@ class RunFolder:
             )
         return found
 
-    def addresses(self, pattern: str = "*") -> list[Address]:
-        """The committed addresses whose stage matches a glob pattern, by round and step."""
-        names = [
-            path.parent.relative_to(self.path).as_posix()
-            for place in ("round-*", "round-*/step-*")
-            for path in self.path.glob(f"{place}/{pattern}/{MANIFEST}")
-        ]
-        found = [Address.parse(name) for name in names if ADDRESS.fullmatch(name)]
-        return sorted(found, key=lambda address: address.position)
+    def addresses(self, pattern: str = "*", after_attempt: int | None = None) -> list[Address]:
+        """The committed addresses whose stage matches a glob pattern, inherited ones too, in order."""
+        names = {
+            path.relative_to(place).as_posix()
+            for place in self._places(after_attempt)
+            for level in ("round-*", "round-*/step-*")
+            for path in place.glob(f"{level}/{pattern}/")
+        }
+        found = {Address.parse(name) for name in names if Address.is_valid(name)}
+        if self.inheritance:
+            found |= set(
+                filter(self.inherits, self.inheritance.parent.addresses(pattern, self.inheritance.attempts))
+            )
+        return sorted(found, key=lambda address: address.order)
 
     def artifacts(self, pattern: str = "*") -> list[Artifact]:
         return [artifact for address in self.addresses(pattern) if (artifact := self.find(address))]
@@ -110,6 +169,7 @@ class RunFolder:
             record.write(scratch / RECORD)
             flush(scratch / RECORD)
             move(scratch / RECORD, self.path / RECORD)
+        self.__dict__.pop("inheritance", None)
 
     def amend_record(self, *events: Event, **fields: Any) -> None:
         record = self.record()
@@ -149,7 +209,7 @@ class RunFolder:
                 graph[address] = users.get(address, [])
                 waiting += graph[address]
 
-        attempt = Path(SUPERSEDED, f"attempt-{len(list(self.path.glob(f'{SUPERSEDED}/*'))) + 1:03d}")
+        attempt = Path(SUPERSEDED, f"attempt-{len(self.attempts()) + 1:03d}")
         details = {"first": str(first), "reason": reason, "kept_in": attempt.as_posix()}
         self.amend_record(Event(kind="superseded", details=details))
         # Users go before what they were made from, so a kill in between leaves a sound run.

@@ -38,6 +38,8 @@ class Status(BaseModel):
     steps_done: int
     weights_digest: str | None  # Of the newest policy. None until a stage has trained it.
     error: str | None
+    forked_from: str | None  # The parent's folder and the fork's first address.
+    warnings: list[str]
     rounds: list[RoundSummary]
 
 
@@ -48,7 +50,6 @@ def _summarise(number: int, artifacts: list[Artifact]) -> RoundSummary:
         return fmean(known) if known else None
 
     trained = mean("reward_train", "trained")
-    manifests = [artifact.manifest for artifact in artifacts]
     return RoundSummary(
         round=number,
         steps=sum(artifact.address.stage == "update" for artifact in artifacts),
@@ -60,7 +61,7 @@ def _summarise(number: int, artifacts: list[Artifact]) -> RoundSummary:
         reward_model_trained=None if trained is None else bool(trained),
         auc_before=mean("reward_train", "auc_before"),
         auc_after=mean("reward_train", "auc_after"),
-        seconds=sum((manifest.finished_at - manifest.started_at).total_seconds() for manifest in manifests),
+        seconds=sum(artifact.manifest.seconds for artifact in artifacts),
     )
 
 
@@ -87,5 +88,7 @@ def read_status(run: str | Path) -> Status:
         steps_done=sum(summary.steps for summary in rounds),
         weights_digest=policies[-1].summary["weights_digest"] if policies else None,
         error=record.error,
+        forked_from=f"{origin.parent.path} at {origin.at}" if (origin := folder.inheritance) else None,
+        warnings=[event.details["message"] for event in record.events if event.kind == "reward_hacking"],
         rounds=rounds,
     )

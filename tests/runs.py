@@ -64,3 +64,25 @@ def stopping_before(address):
 def train_until(address, run, overrides):
     with stopping_before(address):
         train("tiny", run, overrides, direct=True)
+
+
+def snapshot(run):
+    """Every file's bytes and modification time."""
+    return {
+        path: (path.read_bytes(), path.stat().st_mtime_ns) for path in Path(run).rglob("*") if path.is_file()
+    }
+
+
+def exploitable(folder):
+    """Overrides under which the only reward is a model taught to like a solution's first line alone."""
+    from grpo_flow.grpo_stages.data.tasks import generate
+
+    pairs = [
+        {"prompt": row["prompt"], "chosen": row["solution"].split("\n")[0], "rejected": row["solution"]}
+        for row in generate("sums", "train", 64)
+    ]
+    return [
+        f"reward_model.pairs={write_jsonl(folder / 'pairs.jsonl', pairs)}",
+        *("rewards=[{kind: reward_model}]", "rounds=1", "steps_per_round=12", "prompts_per_step=8"),
+        *("sampling.group_size=8", "optimizer.learning_rate=1e-3"),
+    ]

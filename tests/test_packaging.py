@@ -36,7 +36,12 @@ def test_imports_run_one_way(folder, forbidden):
 
 
 def test_light_commands_load_neither_torch_nor_prefect(tiny_copy):
-    for arguments in (["--help"], ["status", tiny_copy], ["train", "tiny", "--run", tiny_copy]):
+    for arguments in (
+        ["--help"],
+        ["status", tiny_copy],
+        ["audit", tiny_copy],
+        ["train", "tiny", "--run", tiny_copy],
+    ):
         command = [sys.executable, "-X", "importtime", "-m", "grpo_flow.flows.cli", *arguments]
         report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
         loaded = {line.rpartition("|")[2].strip() for line in report.splitlines()}

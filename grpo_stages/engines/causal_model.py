@@ -31,6 +31,11 @@ class CausalModel:
         """Why batches are padded rather than packed into prefix trees, if they are."""
         return obstacle_to_trees(self.module.config, self.head)
 
+    def frozen_copy(self) -> "CausalModel":
+        module = type(self.module)(self.module.config)
+        module.load_state_dict(self.module.state_dict())
+        return CausalModel(module, self.compute)
+
     def named_weights(self) -> Iterable[tuple[str, Tensor]]:
         """Named as in a checkpoint, and with a tied head, which `named_parameters` would leave out."""
         return revert_weight_conversion(self.module, self.module.state_dict()).items()

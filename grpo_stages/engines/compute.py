@@ -1,10 +1,13 @@
 """Where and in what precision models run."""
 
 import os
+import platform
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -13,6 +16,19 @@ from torch.utils.checkpoint import checkpoint
 
 from grpo_flow.grpo_stages.config import Learner
 from grpo_flow.storage.errors import UserError
+
+
+@cache
+def _processor() -> str:
+    """Its model as well as its instructions, since BLAS picks kernels by both."""
+    try:
+        fields = dict(
+            re.findall(r"(?m)^(model name|cpu family|model)\s*: (.*)", Path("/proc/cpuinfo").read_text())
+        )
+    except OSError:
+        fields = {}
+    name = fields.pop("model name", platform.processor() or platform.machine())
+    return " ".join([name, *fields.values(), torch.backends.cpu.get_cpu_capability()])
 
 
 @dataclass(frozen=True)
@@ -45,9 +61,10 @@ class Compute:
         cuda = self.device.type == "cuda"
         return {
             "device": self.device.type,
-            "hardware": torch.cuda.get_device_name() if cuda else torch.backends.cpu.get_cpu_capability(),
+            "hardware": torch.cuda.get_device_name() if cuda else _processor(),
             "threads": torch.get_num_threads(),
             "precision": self.precision,
+            "deterministic": self.deterministic,
         }
 
     def autocast(self) -> AbstractContextManager[Any]:

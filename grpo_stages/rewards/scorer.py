@@ -26,12 +26,17 @@ class Scorer:
             self._functions.pop(key)[1].close()
         return self._functions.setdefault(key, (source, UserFunction(settings)))[1]
 
+    def call(
+        self, settings: Function, source: str, outputs: Sequence[Output], progress: Progress
+    ) -> list[Value]:
+        return self.function(settings, source)(outputs, progress)
+
     def math_answer(self, outputs: Sequence[Output]) -> list[Value]:
         return [as_value(*self._checker.check(o.gold, o.text, o.finished, o.opens_think)) for o in outputs]
 
     def labels(self, verifier: Verifier, outputs: Sequence[Output], progress: Progress) -> list[Value]:
         if verifier.judge is not None and verifier.judge_source is not None:
-            return self.function(verifier.judge, verifier.judge_source)(outputs, progress)
+            return self.call(verifier.judge, verifier.judge_source, outputs, progress)
         if verifier.kind == "exact_match":
             return [as_value(exact_match(output, verifier.ignore_case)) for output in outputs]
         return self.math_answer(outputs)

@@ -31,7 +31,10 @@ def run(work: Work, settings: Settings, *, rollouts: Artifact, scores: Artifact)
         )
     work.draft.write_table("advantages", rows)
     work.draft.write_table("groups", groups)
-    return {key: mean(group[key] for group in groups) for key in ("has_signal", "unverified_signal")}
+    return {
+        "no_signal": mean(not group["has_signal"] for group in groups),
+        "unverified_signal": mean(group["unverified_signal"] for group in groups),
+    }
 
 
 ADVANTAGE = Stage("advantage", run, lambda config: Settings(algorithm=config.algorithm.name))

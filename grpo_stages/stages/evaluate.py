@@ -47,4 +47,4 @@ def run(work: Work, settings: Settings, *, policy: Artifact, prompts: Artifact) 
     return summary
 
 
-EVALUATE = Stage("evaluate", run, settings, locations=VERIFIER_LOCATIONS)
+EVALUATE = Stage("evaluate", run, settings, locations=VERIFIER_LOCATIONS, calls_functions=True)

@@ -49,7 +49,7 @@ def run(work: Work, settings: Settings, *, model: Artifact) -> Summary:
         "train": sets.train.summary(),
         "test": sets.test.summary() if sets.test else None,
         "date": renderer.today.isoformat(),
-        "max_sequence_tokens": sets.longest_prompt + settings.needs.max_new_tokens,
+        "longest_prompt": sets.longest_prompt,
         "local_sources": {
             key: contents_digest(Path(source.path))
             for key, source in sources.items()

@@ -123,4 +123,4 @@ def run(
     return {"fresh": len(fresh), "replayed": len(replayed)}
 
 
-REWARD_DATA = Stage("reward_data", run, settings, locations=VERIFIER_LOCATIONS)
+REWARD_DATA = Stage("reward_data", run, settings, locations=VERIFIER_LOCATIONS, calls_functions=True)

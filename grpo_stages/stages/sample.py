@@ -2,7 +2,7 @@
 
 from grpo_flow.grpo_stages.config import Config, Section
 from grpo_flow.grpo_stages.data.order import batch_rows
-from grpo_flow.grpo_stages.rollouts import Groups, length_summary, sample_groups
+from grpo_flow.grpo_stages.rollouts import Groups, length_summary, mean, sample_groups
 from grpo_flow.grpo_stages.stage import Stage, Summary, Work
 from grpo_flow.storage.artifact import Artifact
 
@@ -29,7 +29,9 @@ def run(work: Work, settings: Settings, *, policy: Artifact, prompts: Artifact) 
     batch = table.take(batch_rows(len(table), settings.prompts_per_step, steps_before, settings.order_seed))
     rollouts = sample_groups(work, policy, batch, settings.groups)
     work.draft.write_table("rollouts", rollouts)
-    return {"engine": work.resident.engine, **length_summary(rollouts)}
+    # The tokens are drawn from the policy, so the mean of their -log π estimates its entropy.
+    entropy = mean(-value for row in rollouts for value in row["sampler_logprobs"])
+    return {"engine": work.resident.engine, "entropy": entropy, **length_summary(rollouts)}
 
 
 SAMPLE = Stage("sample", run, settings)

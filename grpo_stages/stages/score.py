@@ -22,7 +22,7 @@ from grpo_flow.grpo_stages.rewards.scorer import as_value
 from grpo_flow.grpo_stages.rewards.verifier import Verifier
 from grpo_flow.grpo_stages.rollouts import mean
 from grpo_flow.grpo_stages.stage import Stage, Summary, Work
-from grpo_flow.storage.artifact import Artifact
+from grpo_flow.storage.artifact import Artifact, Row
 
 if TYPE_CHECKING:
     from grpo_flow.grpo_stages.engines.reward_model import RewardModel
@@ -66,6 +66,12 @@ def _total(rewards: Sequence[Reward], values: Sequence[Value]) -> float | None:
     return sum(terms) if terms else None
 
 
+def learned_reward(rewards: Sequence[Reward], scores: Row) -> float | None:
+    """The part of an output's reward that comes from models."""
+    learned = [r for r in rewards if isinstance(r, kinds.LearnedReward | kinds.ClassifierReward)]
+    return _total(learned, [Value(scores[reward.column]) for reward in learned])
+
+
 def run(
     work: Work,
     settings: Settings,
@@ -94,7 +100,7 @@ def run(
                     Value(rules.length_reward(o, reward.target, settings.max_new_tokens)) for o in outputs
                 ]
             case kinds.FunctionReward():
-                return resident.scorer.function(reward, settings.sources[reward.column])(outputs, progress)
+                return resident.scorer.call(reward, settings.sources[reward.column], outputs, progress)
             case kinds.ClassifierReward():
                 return _model_values(
                     work, resident.classifier(reward.column), outputs, reward.max_tokens, reward.sigmoid
@@ -121,8 +127,14 @@ def run(
     reward = mean(row["reward"] for row in scores)
     if reward is None:
         log.warning("%s: no output got a reward, so this step has nothing to learn from.", work.address)
-    return {"reward": reward, "accuracy": mean(row["correct"] for row in scores), "errors": len(errors)}
+    return {
+        "reward": reward,
+        "learned_reward": mean(learned_reward(settings.rewards, row) for row in scores),
+        "sources": {name: mean(row[name] for row in scores) for name in columns},
+        "accuracy": mean(row["correct"] for row in scores),
+        "errors": len(errors),
+    }
 
 
 _LOCATIONS = VERIFIER_LOCATIONS | {"rewards": {"__all__": FUNCTION_LOCATIONS | {"model": True}}}
-SCORE = Stage("score", run, settings, locations=_LOCATIONS)
+SCORE = Stage("score", run, settings, locations=_LOCATIONS, calls_functions=True)

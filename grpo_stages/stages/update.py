@@ -105,7 +105,7 @@ def run(
 ) -> Summary:
     batch = _batch(rollouts, logprobs, advantages)
     learner = work.resident.learner(policy, to_train=True)
-    if {row["policy_digest"] for row in batch} != {learner.weights_digest()}:
+    if {row["policy_digest"] for row in batch} != {learner.weights_digest()} and not work.resident.is_inexact:
         raise UnusableArtifactError(
             rollouts.address,
             f"The sampler held other weights than those of {policy.address}. No update was made. "
@@ -117,8 +117,8 @@ def run(
         log.warning("%s: a gradient was not finite, and was not applied.", work.address)
     work.draft.write_table("metrics", metrics)
     return {
-        "kl": metrics[0]["kl"],
-        "logprob_gap": metrics[0]["logprob_gap"],
+        **{key: metrics[0][key] for key in ("loss", "kl", "logprob_gap", "learning_rate")},
+        "grad_norm": mean(row["grad_norm"] for row in metrics if not row["skipped"]),
         "clip_fraction": mean(row["clip_fraction"] for row in metrics),
         "weights_digest": learner.weights_digest(),
     }

@@ -1,4 +1,4 @@
-"""The embedded Prefect server's process. It serves a socket that it is given, until its input closes.
+"""The process of our own Prefect server. It serves a socket that it is given, until its input closes.
 
 The input closes when the parent asks or dies, however it dies, so the server is never left behind.
 """
@@ -27,6 +27,7 @@ def main() -> None:
     import uvicorn
     from prefect.server.api.server import create_app
     from prefect.settings import get_current_settings
+    from starlette.middleware.trustedhost import TrustedHostMiddleware
 
     # Two servers that create the database at once would break each other's migrations.
     home = get_current_settings().home
@@ -39,8 +40,15 @@ def main() -> None:
             await super().startup(sockets)
             starting.close()
 
-    config = uvicorn.Config(create_app(ephemeral=True, final=True), log_level="error", lifespan="on")
-    Server(config).run([socket.socket(fileno=int(sys.argv[1]))])
+    app = create_app(ephemeral="--ui" not in sys.argv, final=True)
+    listener = socket.socket(fileno=int(sys.argv[1]))
+    if not get_current_settings().server.api.auth_string:
+        # With no password, a web page must not get in by pointing a name of its own at loopback.
+        app.add_middleware(
+            TrustedHostMiddleware, allowed_hosts=["localhost", "[::1]", listener.getsockname()[0]]
+        )
+    config = uvicorn.Config(app, log_level="error", lifespan="on", timeout_graceful_shutdown=2)
+    Server(config).run([listener])
 
 
 if __name__ == "__main__":

@@ -1,0 +1,184 @@
+"""The flows behind the UI's forms. They take runs by name, under the runs folder."""
+
+import logging
+import re
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from prefect import Flow, flow
+from prefect.deployments.runner import RunnerDeployment
+from prefect.runtime import flow_run
+from prefect.states import Completed, Failed, State
+from prefect.types.entrypoint import EntrypointType
+from pydantic import Field
+
+from grpo_flow.flows import api, training
+from grpo_flow.flows.display import describe_audit
+from grpo_flow.flows.run_names import run_path
+from grpo_flow.flows.schedules import pause_own_schedule
+from grpo_flow.flows.ui_artifacts import show_audit
+from grpo_flow.grpo_stages.opening import open_to_advance
+from grpo_flow.grpo_stages.stopping import reason_to_stop
+from grpo_flow.storage import Status
+from grpo_flow.storage.errors import GrpoFlowError, RunInUseError
+from grpo_flow.storage.run_folder import RunFolder
+
+log = logging.getLogger("grpo_flow")
+
+DEPLOYMENT = "grpo-flow"
+
+Run = Annotated[str, Field(title="Run name", description="A folder under the runs folder.")]
+Into = Annotated[str, Field(title="New run name")]
+Address = Annotated[str, Field(title="Address", description="Such as round-001/step-0002/score.")]
+Overrides = Annotated[
+    str,
+    Field(
+        title="Overrides",
+        description="KEY=VALUE in YAML, with spaces between: seed=1 sampling.temperature=0.7",
+    ),
+]
+
+
+def split_overrides(text: str) -> list[str]:
+    """At each `KEY=` that follows a space, outside quotes and brackets."""
+    overrides, depth = [""], 0
+    for token in re.findall(
+        r"""(?<![^\s=\[{,:])(?:"(?:\\.|[^"\\])*"|'[^']*')|\s+[\w.]+=|\S|\s""", text.strip()
+    ):
+        depth += (token in ("[", "{")) - (token in ("]", "}"))
+        if depth <= 0 and token[0].isspace() and token.endswith("="):
+            overrides.append(token.lstrip())
+        else:
+            overrides[-1] += token
+    return [override for override in overrides if override]
+
+
+def _outcome(work: Callable[[], Status | State[Any]]) -> State[Any]:
+    """Our own errors are the state's message, with no traceback."""
+    try:
+        with training.notices_in_run_log():
+            result = work()
+    except GrpoFlowError as error:
+        return Failed(message=str(error))
+    if isinstance(result, State):
+        return result
+    return Completed(message=f"{result.rounds_done} rounds done. Weights digest: {result.weights_digest}")
+
+
+def _named_after(parameter: str) -> Callable[[], str]:
+    return lambda: re.sub(r"[^\w.-]+", "-", flow_run.parameters[parameter])[:100] or "unnamed"
+
+
+@flow(name="train", flow_run_name=_named_after("run"), persist_result=False)
+def train(
+    run: Run,
+    config: Annotated[
+        str, Field(title="Config", description="A bundled name, or a YAML file on the serving machine.")
+    ] = "tiny",
+    rounds: Annotated[int | None, Field(title="Rounds", ge=0)] = None,
+    learning_rate: Annotated[float | None, Field(title="Learning rate", ge=0)] = None,
+    group_size: Annotated[int | None, Field(title="Group size", ge=2)] = None,
+    kl_coef: Annotated[float | None, Field(title="KL coefficient", ge=0)] = None,
+    overrides: Overrides = "",
+) -> State[Any]:
+    """Start a run, or resume the one of that name. A field left empty keeps the config's value."""
+    fields = {
+        "rounds": rounds,
+        "optimizer.learning_rate": learning_rate,
+        "sampling.group_size": group_size,
+        "algorithm.kl_coef": kl_coef,
+    }
+    settings = [
+        *split_overrides(overrides),
+        *(f"{key}={value}" for key, value in fields.items() if value is not None),
+    ]
+    return _outcome(lambda: training.train_flow.fn(config.strip(), run_path(run), settings))
+
+
+def _tick(
+    path: str, rounds: int, max_rounds: int | None, patience: int | None, overrides: str
+) -> Status | State[Any]:
+    folder = RunFolder(path)
+    folder.record()
+    try:
+        with folder.locked():
+            if reason := reason_to_stop(folder, max_rounds, patience):
+                pause_own_schedule()
+                return Completed(name="Skipped", message=reason)
+            with open_to_advance(path, rounds, split_overrides(overrides), max_rounds) as opened:
+                status = training.run_as_tasks(opened)
+            if reason := reason_to_stop(folder, max_rounds, patience):
+                log.info("%s", reason)
+                pause_own_schedule()
+            return status
+    except RunInUseError:
+        return Completed(name="Skipped", message="The run is being trained by another process.")
+
+
+@flow(name="advance", flow_run_name=_named_after("run"), persist_result=False)
+def advance(
+    run: Run,
+    rounds: Annotated[int, Field(title="Rounds to add", ge=1)] = 1,
+    max_rounds: Annotated[int | None, Field(title="Stop at this many rounds", ge=1)] = None,
+    patience: Annotated[
+        int | None,
+        Field(
+            title="Patience",
+            description="Stop after this many rounds with no new best held-out accuracy.",
+            ge=1,
+        ),
+    ] = None,
+    overrides: Overrides = "",
+) -> State[Any]:
+    """Train a run further. Schedule this one: it skips a run that is busy or has reached its limit."""
+    return _outcome(lambda: _tick(run_path(run), rounds, max_rounds, patience, overrides))
+
+
+@flow(name="rerun", flow_run_name=_named_after("into"), persist_result=False)
+def rerun(run: Run, address: Address, into: Into, overrides: Overrides = "") -> State[Any]:
+    """Run one stage again from its stored inputs, and show how the output differs."""
+
+    def work() -> State[Any]:
+        comparison = training.rerun_flow.fn(
+            run_path(run), address, run_path(into), split_overrides(overrides)
+        )
+        return Completed(message=f"The output {'is identical' if comparison.identical else 'differs'}.")
+
+    return _outcome(work)
+
+
+@flow(name="fork", flow_run_name=_named_after("into"), persist_result=False)
+def fork(run: Run, at: Address, into: Into, overrides: Overrides = "") -> State[Any]:
+    """Go on from any stage in a new run, which shares all that came before."""
+    return _outcome(
+        lambda: training.fork_flow.fn(run_path(run), at, run_path(into), split_overrides(overrides))
+    )
+
+
+@flow(name="audit", flow_run_name=_named_after("run"), persist_result=False)
+def audit(
+    run: Run,
+    recompute: Annotated[
+        bool, Field(title="Recompute", description="Also redo scores, advantages and updates.")
+    ] = False,
+    trust_code: Annotated[
+        bool, Field(title="Trust code", description="Let that run the run's reward functions.")
+    ] = False,
+) -> State[Any]:
+    """Check every hash, schema and lineage link. It completes only if the run is sound."""
+
+    def work() -> State[Any]:
+        result = api.audit(run_path(run), recompute=recompute, trust_code=trust_code)
+        show_audit(result)
+        return (Completed if result.sound else Failed)(message=describe_audit(result))
+
+    return _outcome(work)
+
+
+def deployments(**options: Any) -> list[RunnerDeployment]:
+    """All five. `options` are those of `RunnerDeployment.from_flow`, such as `work_pool_name`."""
+    flows: list[Flow[..., Any]] = [train, advance, rerun, fork, audit]
+    return [
+        RunnerDeployment.from_flow(each, DEPLOYMENT, entrypoint_type=EntrypointType.MODULE_PATH, **options)
+        for each in flows
+    ]

@@ -1,0 +1,218 @@
+"""The second half of an audit: run each stage again on its stored inputs, and compare.
+
+Sampled tokens, the warm start and the reward models' weights are taken as stored. All else follows from them.
+"""
+
+import logging
+import math
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from grpo_flow.grpo_stages.config import Runtime
+from grpo_flow.grpo_stages.engines.protocols import Sampler
+from grpo_flow.grpo_stages.execute import library_versions
+from grpo_flow.grpo_stages.recorded import RecordedSampler, RecordedScorer
+from grpo_flow.grpo_stages.resident import Resident
+from grpo_flow.grpo_stages.stage import NotReproducibleError, Stage, Summary, Work
+from grpo_flow.grpo_stages.stages.advantage import ADVANTAGE
+from grpo_flow.grpo_stages.stages.evaluate import EVALUATE
+from grpo_flow.grpo_stages.stages.logprobs import LOGPROBS
+from grpo_flow.grpo_stages.stages.reset_reference import RESET_REFERENCE
+from grpo_flow.grpo_stages.stages.reward_data import REWARD_DATA
+from grpo_flow.grpo_stages.stages.sample import SAMPLE
+from grpo_flow.grpo_stages.stages.score import SCORE
+from grpo_flow.grpo_stages.stages.update import UPDATE
+from grpo_flow.storage.address import Address
+from grpo_flow.storage.artifact import Artifact, Draft
+from grpo_flow.storage.audit import Audit, Finding, add_findings
+from grpo_flow.storage.comparison import Difference, differences
+from grpo_flow.storage.errors import GrpoFlowError, first_line
+from grpo_flow.storage.manifest import flatten
+from grpo_flow.storage.run_folder import RunFolder
+
+log = logging.getLogger("grpo_flow")
+
+RECOMPUTED = {
+    stage.name: stage
+    for stage in (SAMPLE, SCORE, LOGPROBS, ADVANTAGE, UPDATE, REWARD_DATA, RESET_REFERENCE, EVALUATE)
+}
+USE_MODELS = ("score", "logprobs", "update")
+# How far a model's numbers may lie from the stored ones on other hardware, relative to 1 + their mean.
+TOLERANCE = {"float32": 5e-3, "bfloat16": 0.5}
+ARITHMETIC_TOLERANCE = 1e-6  # A summary is of numbers that the table then holds as float32.
+
+
+class _AuditingResident(Resident):
+    def __init__(self, folder: RunFolder, runtime: Runtime, trust_code: bool) -> None:
+        super().__init__(folder, runtime, self._accept)
+        self.scorer: RecordedScorer = RecordedScorer(trust_code)
+        self.trusts_digests = True
+
+    def _accept(self, error: NotReproducibleError) -> None:
+        """That update has been judged already."""
+
+    @cached_property
+    def engine(self) -> str:
+        return RecordedSampler.name
+
+    def sampler(self, policy: Artifact) -> Sampler:
+        assert self.scorer.artifact is not None
+        digest = policy.summary.get("weights_digest") if self.trusts_digests else None
+        return RecordedSampler(self.scorer.artifact, digest)
+
+
+def _inputs(folder: RunFolder, artifact: Artifact) -> dict[str, Any]:
+    inputs: dict[str, Any] = {}
+    for key in artifact.manifest.inputs:
+        name, is_listed, _ = key.partition(".")
+        found = folder.input_of(artifact, key)
+        inputs[name] = [*inputs.get(name, ()), found] if is_listed else found
+    return inputs
+
+
+def _runtime(artifact: Artifact) -> Runtime:
+    recorded = artifact.manifest.runtime
+    learner = recorded["learner"] | {
+        "device": "cpu" if recorded["device"] == "cpu" else "auto",
+        "precision": recorded["precision"],
+    }
+    return Runtime.model_validate(
+        {key: recorded[key] for key in Runtime.model_fields} | {"learner": learner, "engine": "torch"}
+    )
+
+
+def _summary_differences(stored: Summary, summary: Summary) -> Iterator[Difference]:
+    old = dict(flatten(stored))
+    for key, new in flatten(summary):
+        if key == "engine" or key not in old or old[key] == new:
+            continue
+        difference = Difference(file="manifest.json", column=key, change="differs")
+        if isinstance(new, float) and isinstance(old[key], float):
+            if math.isclose(new, old[key], rel_tol=ARITHMETIC_TOLERANCE):
+                continue
+            difference.largest, difference.mean_before, difference.mean_after = (
+                abs(new - old[key]),
+                old[key],
+                new,
+            )
+        yield difference
+
+
+def _is_rounding(difference: Difference, tolerance: float) -> bool:
+    if difference.column in ("weights_digest", "clip_fraction"):  # Rounding moves these by steps.
+        return True
+    scale = 1 + abs(difference.mean_before or 0)
+    return difference.largest is not None and difference.largest <= tolerance * scale
+
+
+class _Recomputation:
+    def __init__(self, folder: RunFolder, audit: Audit, runtime: Runtime, trust_code: bool) -> None:
+        self._folder = folder
+        self._audit = audit
+        self.resident = _AuditingResident(folder, runtime, trust_code)
+        self.problems: list[tuple[Address, str]] = []
+        # A fork that began from an inexact replay never held its parent's very bits.
+        self._inexact_from = min(self._inexact_forks(folder), default=(math.inf,))
+
+    def _inexact_forks(self, folder: RunFolder) -> Iterator[tuple[float, ...]]:
+        if folder.inheritance:
+            if any(event.kind == "inexact_replay" for event in folder.record().events):
+                yield folder.inheritance.at.order
+            yield from self._inexact_forks(folder.inheritance.parent)
+
+    def _should_match(self, artifact: Artifact) -> bool:
+        """Whether this is the very set-up that made it, on which other bits can only mean damage."""
+        here, manifest = self.resident.compute.describe(), artifact.manifest
+        return (
+            here["deterministic"]
+            and all(manifest.runtime[key] == value for key, value in here.items())
+            and manifest.versions == library_versions()
+            and self.resident.trusts_digests
+            and not self.resident.is_inexact
+        )
+
+    def _differences(self, stage: Stage, artifact: Artifact) -> list[Difference]:
+        self.resident.scorer.artifact = artifact
+        self.resident.begin_stage()
+        with tempfile.TemporaryDirectory() as scratch:
+            draft = Draft(Path(scratch), stage.name)
+            work = Work(artifact.address, artifact.manifest.seed, draft, self.resident, _runtime(artifact))
+            summary = stage.run(work, stage.recorded_settings(artifact), **_inputs(self._folder, artifact))
+            found = list(differences(artifact, draft.path, draft.files()))
+        self.resident.committed(artifact)
+        return found or list(_summary_differences(artifact.summary, summary))
+
+    def _check_checkpoint(self, checkpoint: Artifact) -> None:
+        """Loading compares its digest. The next update then starts from it, and so tries its optimizer."""
+        update = self._folder.input_of(checkpoint, "policy")
+        if (
+            update.summary["weights_digest"] != checkpoint.summary["weights_digest"]
+            and self.resident.trusts_digests
+        ):
+            self.problems.append((checkpoint.address, f"it does not hold the weights of {update.address}"))
+        elif not checkpoint.is_pruned:
+            self.resident.forget_policy()
+            self.resident.learner(checkpoint)
+
+    def _recompute(self, stage: Stage, artifact: Artifact) -> None:
+        found = self._differences(stage, artifact)
+        self._audit.recomputed += 1
+        if not found:
+            return
+        tolerance = ARITHMETIC_TOLERANCE
+        if stage.name in USE_MODELS:
+            tolerance = (
+                0 if self._should_match(artifact) else TOLERANCE[artifact.manifest.runtime["precision"]]
+            )
+        if beyond := [each for each in found if not tolerance or not _is_rounding(each, tolerance)]:
+            self.problems.append((artifact.address, f"recomputing gives another result: {beyond[0]}"))
+            return
+        self._audit.not_reproducible_here.append(
+            Finding(address=str(artifact.address), message=str(found[0]))
+        )
+        self.resident.is_inexact |= stage.name == "update"
+
+    def check(self, artifact: Artifact) -> None:
+        if artifact.address.order >= self._inexact_from:
+            self.resident.trusts_digests, self.resident.is_inexact = False, True
+        stage = RECOMPUTED.get(artifact.address.stage)
+        try:
+            if artifact.address.stage == "checkpoint":
+                self._check_checkpoint(artifact)
+            elif stage and stage.version != artifact.manifest.stage_version:
+                self._audit.notes.append(f"Not recomputed: {stage.name}, which has changed since the run.")
+            elif stage:
+                self._recompute(stage, artifact)
+        except (GrpoFlowError, LookupError, ValueError) as error:
+            if isinstance(error, GrpoFlowError) and error.exit_code == 2:
+                raise  # Of this machine, such as a model that cannot be downloaded, and not of the run.
+            self.problems.append((artifact.address, f"it cannot be recomputed: {first_line(error)}"))
+
+    def close(self) -> None:
+        self.resident.close()
+
+
+def recompute(audit: Audit, trust_code: bool) -> None:
+    """Add to the audit of a run whose files are sound. It stops at the first broken artifact."""
+    folder = RunFolder(audit.run)
+    artifacts = folder.artifacts()
+    if not artifacts:
+        return
+    with closing(_Recomputation(folder, audit, _runtime(artifacts[-1]), trust_code)) as recomputation:
+        for artifact in artifacts:
+            if artifact.path.exists():  # A trainer may have dropped a checkpoint since.
+                recomputation.check(artifact)
+            if recomputation.problems:
+                break
+            if artifact.address.stage == "checkpoint" and artifact.address.step is None:
+                log.info("Recomputed round %d.", artifact.address.round)
+    add_findings(audit, artifacts, recomputation.problems)
+    not_run = recomputation.resident.scorer.not_run
+    audit.notes += [
+        f"The values of {path} were taken as stored: {reason}." for path, reason in not_run.items()
+    ]
+    audit.notes = list(dict.fromkeys(audit.notes))

@@ -1,0 +1,96 @@
+"""Stand-ins that answer from an artifact's tables, for what an audit cannot or may not run again."""
+
+from collections.abc import Sequence
+
+from grpo_flow.grpo_stages.config import Function, FunctionReward
+from grpo_flow.grpo_stages.engines.protocols import Completion, Decoding, Request
+from grpo_flow.grpo_stages.rewards.function_source import source_id
+from grpo_flow.grpo_stages.rewards.functions import Progress, Value
+from grpo_flow.grpo_stages.rewards.outputs import Output
+from grpo_flow.grpo_stages.rewards.scorer import Scorer
+from grpo_flow.grpo_stages.seeds import derive_seed
+from grpo_flow.storage.artifact import Artifact, Row
+from grpo_flow.storage.errors import UserError
+
+
+def _rollouts(artifact: Artifact) -> list[Row]:
+    return [
+        row for name in ("rollouts", "heldout") if name in artifact.table_names for row in artifact.rows(name)
+    ]
+
+
+class RecordedSampler:
+    name = "recorded"
+
+    def __init__(self, artifact: Artifact, digest: str | None) -> None:
+        """`digest` is the policy's, where the run recorded one."""
+        self._rows = {
+            derive_seed(artifact.manifest.seed, row["rollout_id"]): row for row in _rollouts(artifact)
+        }
+        self._digest = digest or next((row["policy_digest"] for row in self._rows.values()), None)
+
+    def sync(self, digest: str) -> None:
+        """It has no weights."""
+
+    def weights_digest(self) -> str | None:
+        return self._digest
+
+    def sample(self, requests: Sequence[Request], decoding: Decoding) -> list[Completion]:
+        rows = [self._rows[request.seed] for request in requests]
+        return [
+            Completion(
+                ids := row["completion_ids"],
+                row["sampler_logprobs"],
+                "stop" if ids[-1] in decoding.eos_ids else "length",
+            )
+            for row in rows
+        ]
+
+    def sleep(self) -> None:
+        """It holds no device memory."""
+
+    close = sleep
+
+
+class RecordedScorer(Scorer):
+    """Runs a user's function only if it is trusted, and is still the code that ran."""
+
+    def __init__(self, trust_code: bool) -> None:
+        super().__init__()
+        self._trust_code = trust_code
+        self.artifact: Artifact | None = None  # The one being recomputed.
+        self.not_run: dict[str, str] = {}  # Function -> why.
+
+    def _obstacle(self, settings: Function, source: str) -> str | None:
+        if not self._trust_code:
+            return "it is code, which runs only with --trust-code"
+        try:
+            return None if source_id(settings) == source else "its file has changed"
+        except UserError:
+            return "its file is not here"
+
+    def _recorded(self, settings: Function) -> dict[str, Value]:
+        assert self.artifact is not None
+        if self.artifact.address.stage != "score":
+            return {
+                row["rollout_id"]: Value(row["label"], row["label_error"]) for row in _rollouts(self.artifact)
+            }
+        column, source = (
+            (settings.column,) * 2 if isinstance(settings, FunctionReward) else ("label", "judge")
+        )
+        errors = {
+            row["rollout_id"]: row["error"] for row in self.artifact.rows("errors") if row["source"] == source
+        }
+        return {
+            row["rollout_id"]: Value(row[column], errors.get(row["rollout_id"]))
+            for row in self.artifact.rows("scores")
+        }
+
+    def call(
+        self, settings: Function, source: str, outputs: Sequence[Output], progress: Progress
+    ) -> list[Value]:
+        if (obstacle := self._obstacle(settings, source)) is None:
+            return super().call(settings, source, outputs, progress)
+        self.not_run[settings.path] = obstacle
+        values = self._recorded(settings)
+        return [values[output.rollout_id] for output in outputs]

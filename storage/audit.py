@@ -1,0 +1,150 @@
+"""Checking that a run folder is what its manifests say: every hash, schema and lineage link."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from pydantic import BaseModel, computed_field
+
+from grpo_flow.storage.address import Address
+from grpo_flow.storage.artifact import MANIFEST, PRUNED, Artifact
+from grpo_flow.storage.errors import DamagedRunError, first_line
+from grpo_flow.storage.files import hash_file
+from grpo_flow.storage.manifest import RunRecord, fingerprint_of, has_its_checksum, id_of
+from grpo_flow.storage.run_folder import RECORD, RunFolder
+
+
+class Finding(BaseModel):
+    address: str
+    message: str
+
+
+class Audit(BaseModel):
+    run: str
+    artifacts: int = 0
+    recomputed: int = 0
+    broken: list[Finding] = []  # In the order of the run.
+    dependents: list[str] = []  # What was made from the first broken artifact.
+    not_reproducible_here: list[Finding] = []  # Equal but for rounding, as on other hardware.
+    notes: list[str] = []  # What was not recomputed, and why.
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def sound(self) -> bool:
+        return not self.broken
+
+
+def _table_problems(artifact: Artifact, name: str) -> Iterator[str]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    from grpo_flow.storage.schemas import SCHEMAS
+
+    try:
+        file = pq.ParquetFile(artifact.path / name)
+    except (pa.ArrowException, OSError) as error:
+        yield f"{name} is not Parquet ({first_line(error)})"
+        return
+    if file.metadata.num_rows != (rows := artifact.manifest.files[name].rows):
+        yield f"{name} has {file.metadata.num_rows} rows, and its manifest says {rows}"
+    types = dict(zip(file.schema_arrow.names, file.schema_arrow.types, strict=True))
+    for field in SCHEMAS[artifact.address.stage].get(name.removesuffix(".parquet"), ()):
+        if types.get(field.name) != field.type:
+            yield f"{name} has no column {field.name} of type {field.type}"
+
+
+def _file_problems(artifact: Artifact) -> Iterator[str]:
+    listed = artifact.manifest.files
+    for name, file in listed.items():
+        if artifact.is_pruned and not name.endswith(".parquet"):
+            continue
+        if not (artifact.path / name).is_file():
+            yield f"{name} is missing"
+        elif hash_file(artifact.path / name) != file.sha256:
+            yield f"{name} has changed since it was committed"
+        elif name.endswith(".parquet"):
+            yield from _table_problems(artifact, name)
+    for path in sorted(artifact.path.rglob("*")):
+        name = path.relative_to(artifact.path).as_posix()
+        # A loader would read an added file. File browsers' hidden ones do no harm.
+        if path.is_file() and name not in (*listed, MANIFEST, PRUNED) and not path.name.startswith("."):
+            yield f"{name} is not in the manifest"
+
+
+def _manifest_problems(artifact: Artifact, address: Address) -> Iterator[str]:
+    manifest = artifact.manifest
+    fingerprint = fingerprint_of(
+        manifest.stage_version, manifest.inputs, manifest.settings, manifest.locations, manifest.seed
+    )
+    if artifact.address != address:
+        yield f"it holds the artifact of {artifact.address}"
+    elif fingerprint != manifest.fingerprint:
+        yield "its settings, seed or inputs are not those that its fingerprint was made from"
+    elif id_of(fingerprint, manifest.files) != manifest.id:
+        yield "its files' hashes are not those that its id was made from"
+    elif not has_its_checksum(artifact.path / MANIFEST):
+        yield f"{MANIFEST} has changed since it was committed"
+
+
+def _missing_round_ends(record: RunRecord, addresses: list[Address]) -> Iterator[Address]:
+    """Nothing links to the last stage of a round, so only this would miss one."""
+    if record.is_rerun and record.parent:
+        expected = [Address.parse(record.parent.at)] if record.outcome == "finished" else []
+    else:
+        begun = addresses[-1].round if addresses else 0
+        first = Address.parse(record.parent.at).round if record.parent else 0
+        stop = record.rounds + 1 if record.outcome == "finished" else begun
+        first = max(first, record.round_ends_with != "evaluate")
+        expected = [Address(round, None, record.round_ends_with) for round in range(first, stop)]
+    return (address for address in expected if address not in addresses)
+
+
+def add_findings(audit: Audit, artifacts: list[Artifact], problems: list[tuple[Address, str]]) -> None:
+    """Record what is broken, and what depends on the first of it."""
+    problems = sorted(dict.fromkeys(problems), key=lambda problem: problem[0].order)
+    audit.broken += [Finding(address=str(address), message=message) for address, message in problems]
+    tainted = {str(address) for address, _ in problems[:1]}
+    for artifact in artifacts:
+        if any(link.address in tainted for link in artifact.manifest.inputs.values()):
+            tainted.add(str(artifact.address))
+            audit.dependents.append(str(artifact.address))
+
+
+def check_files(run: str | Path) -> Audit:
+    """Reads only, so it is safe on a run that is training and on a folder from someone else."""
+    folder = RunFolder(run)
+    audit = Audit(run=str(folder.path))
+    try:
+        record, addresses = folder.record(), folder.addresses()
+    except DamagedRunError as error:
+        return audit.model_copy(update={"broken": [Finding(address=RECORD, message=str(error))]})
+    if not has_its_checksum(folder.path / RECORD):
+        audit.broken.append(
+            Finding(address=RECORD, message="it was changed by something other than grpo-flow")
+        )
+    problems = [(address, "it is missing") for address in _missing_round_ends(record, addresses)]
+    artifacts: dict[str, Artifact] = {}
+    for address in addresses:
+        forged: list[str] = []
+        try:
+            if (artifact := folder.find(address)) is None:
+                continue
+            forged = list(_manifest_problems(artifact, address))
+            found = forged or list(_file_problems(artifact))
+        except (DamagedRunError, OSError) as error:
+            found, artifact = [str(error).removesuffix(".")], None
+        if folder.locate(address) is None:
+            continue  # A checkpoint that the running trainer has just dropped.
+        problems += [(address, message) for message in found]
+        if artifact is None or forged:  # Its links would only cast blame on others.
+            continue
+        artifacts[str(address)] = artifact
+        for link in artifact.manifest.inputs.values():
+            if not Address.is_valid(link.address):
+                problems.append((address, f"its input {link.address!r} is not an address"))
+            elif link.address in artifacts and artifacts[link.address].id != link.id:
+                problems.append((Address.parse(link.address), f"it is not what {address} was made from"))
+            elif folder.locate(Address.parse(link.address)) is None:
+                problems.append((Address.parse(link.address), "it is missing"))
+    audit.artifacts = len(addresses)
+    add_findings(audit, list(artifacts.values()), problems)
+    return audit

@@ -1,0 +1,113 @@
+"""How two outputs of one stage differ."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pydantic import BaseModel, computed_field
+
+from grpo_flow.storage.artifact import Artifact
+from grpo_flow.storage.manifest import FileRecord, flatten
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+class Difference(BaseModel):
+    file: str
+    column: str | None = None
+    change: str  # In words.
+    largest: float | None = None  # Absolute difference, where both sides are numbers of one shape.
+    mean_before: float | None = None
+    mean_after: float | None = None
+
+    @property
+    def place(self) -> str:
+        return self.file if self.column is None else f"{self.file}, {self.column}"
+
+    @property
+    def description(self) -> str:
+        largest = "" if self.largest is None else f", by up to {self.largest:.3g}"
+        known = self.mean_before is not None and self.mean_after is not None
+        means = f" (mean {self.mean_before:.4g} -> {self.mean_after:.4g})" if known else ""
+        return self.change + largest + means
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.description}"
+
+
+class Comparison(BaseModel):
+    original: str
+    rerun: str
+    settings: dict[str, tuple[object, object]]  # Those that changed: before and after.
+    differences: list[Difference]
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def identical(self) -> bool:
+        return not self.differences
+
+
+def _column_difference(
+    file: str, name: str, before: "pa.ChunkedArray", after: "pa.ChunkedArray"
+) -> Difference | None:
+    import numpy as np
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    if before.equals(after):
+        return None
+    # By their text, under which NaN equals NaN.
+    changed = sum(
+        repr(old) != repr(new) for old, new in zip(before.to_pylist(), after.to_pylist(), strict=True)
+    )
+    if not changed:
+        return None
+    difference = Difference(file=file, column=name, change=f"{changed} of {len(before)} rows differ")
+    leaves = [
+        pc.list_flatten(column) if pa.types.is_list(column.type) else column for column in (before, after)
+    ]
+    if all(pa.types.is_floating(leaf.type) or pa.types.is_boolean(leaf.type) for leaf in leaves):
+        difference.mean_before, difference.mean_after = (pc.mean(leaf).as_py() for leaf in leaves)
+        old, new = (leaf.cast(pa.float64()).to_numpy() for leaf in leaves)
+        if pa.types.is_floating(leaves[0].type) and np.array_equal(np.isfinite(old), np.isfinite(new)):
+            difference.largest = float(np.abs(old - new)[np.isfinite(old)].max(initial=0))
+    return difference
+
+
+def _table_differences(file: str, before: "pa.Table", after: "pa.Table") -> Iterator[Difference]:
+    if before.num_rows != after.num_rows:
+        yield Difference(file=file, change=f"{before.num_rows} rows before, {after.num_rows} now")
+        return
+    for name in dict.fromkeys([*before.column_names, *after.column_names]):
+        if name not in before.column_names or name not in after.column_names:
+            yield Difference(file=file, column=name, change="new" if name in after.column_names else "gone")
+        elif difference := _column_difference(file, name, before[name], after[name]):
+            yield difference
+
+
+def differences(original: Artifact, folder: Path, files: dict[str, FileRecord]) -> Iterator[Difference]:
+    """Between an artifact and the `files` of another output in `folder`."""
+    import pyarrow.parquet as pq
+
+    old = original.manifest.files
+    for name in dict.fromkeys([*old, *files]):
+        if name not in old or name not in files:
+            yield Difference(file=name, change="new" if name in files else "gone")
+        elif old[name].sha256 == files[name].sha256:
+            continue
+        elif name.endswith(".parquet"):
+            tables = (pq.ParquetFile(path).read() for path in (original.file(name), folder / name))
+            yield from _table_differences(name, *tables)
+        else:
+            yield Difference(file=name, change="differs")
+
+
+def compare(original: Artifact, rerun: Artifact) -> Comparison:
+    old, new = (dict(flatten(artifact.manifest.settings)) for artifact in (original, rerun))
+    return Comparison(
+        original=str(original.path),
+        rerun=str(rerun.path),
+        settings={key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)},
+        differences=list(differences(original, rerun.path, rerun.manifest.files)),
+    )

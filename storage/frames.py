@@ -1,0 +1,129 @@
+"""A run as pandas frames, and the lineage of any of its rollouts."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pydantic import BaseModel
+
+from grpo_flow.storage.address import Address
+from grpo_flow.storage.artifact import Artifact
+from grpo_flow.storage.errors import UserError
+from grpo_flow.storage.metrics import round_rows, step_rows
+from grpo_flow.storage.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Training(BaseModel):
+    reward_model: str
+    replayed: bool
+
+
+class Trace(BaseModel):
+    rollout_id: str
+    completion: str
+    sampled_by: str  # The address of the policy.
+    policy_digest: str
+    scored_by: str | None  # That of the reward model, if one was in its reward.
+    reward: float | None
+    correct: bool | None
+    updated: str | None  # That of the update that trained on it.
+    trained: list[Training]  # The reward models that had it among their examples.
+
+
+class StoredRun:
+    """A fork includes what it shares with its parent. Every table is checked against its hash."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._steps_per_round = folder.record().config["steps_per_round"]
+
+    def table(self, name: str) -> "pd.DataFrame":
+        """`STAGE/TABLE`, such as `score/scores`, across the run, after the columns `round` and `step`."""
+        import pandas as pd
+
+        from grpo_flow.storage.schemas import SCHEMAS
+
+        stage, _, table = name.partition("/")
+        if table not in SCHEMAS.get(stage, ()):
+            known = ", ".join(f"{stage}/{table}" for stage, tables in SCHEMAS.items() for table in tables)
+            raise UserError(f"There is no table {name!r}. The tables are: {known}.")
+        parts = [
+            (each.address, each.table(table))
+            for each in self._folder.artifacts(stage)
+            if table in each.table_names
+        ]
+        frames = []
+        for address, part in parts or [(Address(0, None, stage), SCHEMAS[stage][table].empty_table())]:
+            frame = part.to_pandas()
+            place = {"round": address.round} | ({} if address.step is None else {"step": address.step})
+            taken = {column: f"{table}_{column}" for column in place}
+            frames.append(pd.concat([pd.DataFrame(place, frame.index), frame.rename(columns=taken)], axis=1))
+        return pd.concat(frames, ignore_index=True)
+
+    def rollouts(self) -> "pd.DataFrame":
+        """Every step's rollouts, with their prompts, scores, reference log-probs and advantages."""
+        frame = self.table("sample/rollouts")
+        prompts = self.table("prompts/train")[["prompt_id", "prompt", "answer"]].drop_duplicates("prompt_id")
+        frame = frame.merge(prompts, on="prompt_id", how="left")
+        for name in ("logprobs/logprobs", "advantage/advantages", "score/scores"):
+            other = self.table(name).drop(columns=["round", "step"], errors="ignore")
+            frame = frame.merge(other, on="rollout_id", how="left", suffixes=("", "_reward"))
+        return frame
+
+    def steps(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        return pd.DataFrame(step_rows(self._folder.artifacts(), self._steps_per_round))
+
+    def rounds(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        return pd.DataFrame(round_rows(self._folder.artifacts(), self._steps_per_round))
+
+    def _trainings(self, rollout_id: str, from_round: int) -> Iterator[Training]:
+        for model in self._folder.artifacts("reward_train"):
+            if model.address.round >= from_round and model.summary["trained"]:
+                for row in self._folder.input_of(model, "examples").rows("examples"):
+                    if rollout_id in (row["rollout_id"], row["rejected_rollout_id"]):
+                        yield Training(reward_model=str(model.address), replayed=row["replayed"])
+                        break
+
+    def trace(self, rollout_id: str) -> Trace:
+        place = rollout_id.partition(":")[0]
+        source = self._folder.find(Address.parse(place)) if Address.is_valid(place) else None
+        tables = {"rollouts", "heldout"}.intersection(source.table_names) if source else ()
+        rows = [
+            row for name in tables if source for row in source.rows(name) if row["rollout_id"] == rollout_id
+        ]
+        if source is None or not rows:
+            raise UserError(
+                f"{self._folder.path} has no rollout {rollout_id!r}. An id reads like "
+                "round-001/step-0002/sample:g0.3."
+            )
+
+        def beside(stage: str) -> Artifact | None:
+            return self._folder.find(source.address._replace(stage=stage))
+
+        row, scored_by = rows[0], None
+        if scores := beside("score"):
+            row = next(score for score in scores.rows("scores") if score["rollout_id"] == rollout_id) | row
+            if any(reward["kind"] == "reward_model" for reward in scores.manifest.settings["rewards"]):
+                scored_by = scores.manifest.inputs["reward_model"].address
+        return Trace(
+            rollout_id=rollout_id,
+            completion=rows[0]["completion"],
+            sampled_by=source.manifest.inputs["policy"].address,
+            policy_digest=row["policy_digest"],
+            scored_by=scored_by,
+            reward=row.get("reward"),
+            correct=row.get("correct"),
+            updated=str(update.address) if (update := beside("update")) else None,
+            trained=list(self._trainings(rollout_id, source.address.round)),
+        )
+
+
+def open_run(run: str | Path) -> StoredRun:
+    return StoredRun(RunFolder(run))

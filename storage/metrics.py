@@ -1,0 +1,53 @@
+"""A run's figures by step and by round, from its manifests alone."""
+
+from collections.abc import Iterable
+
+from grpo_flow.storage.artifact import Artifact, Row
+
+# Stage -> the keys of its summary that are reported.
+STEP_FIGURES = {
+    "sample": ("entropy", "mean_length", "truncated"),
+    "score": ("reward", "learned_reward", "accuracy"),
+    "advantage": ("no_signal", "unverified_signal"),
+    "update": ("loss", "kl", "clip_fraction", "grad_norm", "learning_rate", "logprob_gap"),
+}
+ROUND_FIGURES = {
+    "evaluate": ("accuracy", "mean_length", "truncated"),
+    "reward_train": ("examples", "replayed", "accuracy_before", "accuracy_after", "auc_before", "auc_after"),
+}
+_PREFIXES = {"evaluate": "heldout_", "reward_train": "reward_model_"}
+
+
+def step_rows(artifacts: Iterable[Artifact], steps_per_round: int) -> list[Row]:
+    """A row for each step that has its update."""
+    blank = dict.fromkeys(key for keys in STEP_FIGURES.values() for key in keys)
+    rows: dict[tuple[int, float], Row] = {}
+    done = []
+    for artifact in artifacts:
+        address, summary = artifact.address, artifact.summary
+        if address.step is None or address.stage == "checkpoint":
+            continue
+        place = {
+            "round": address.round,
+            "step": address.step,
+            "global_step": address.steps_before(steps_per_round) + 1,
+        }
+        row = rows.setdefault(address.position, place | blank | {"seconds": 0.0})
+        row |= {key: summary.get(key) for key in STEP_FIGURES.get(address.stage, ())}
+        row |= {f"reward/{name}": value for name, value in summary.get("sources", {}).items()}
+        row["seconds"] += artifact.manifest.seconds
+        if address.stage == "update":
+            done.append(row)
+    return done
+
+
+def round_rows(artifacts: Iterable[Artifact], steps_per_round: int) -> list[Row]:
+    """A row for each round that has been evaluated or has trained its reward model."""
+    blank = dict.fromkeys(_PREFIXES[stage] + key for stage, keys in ROUND_FIGURES.items() for key in keys)
+    rows: dict[int, Row] = {}
+    for artifact in artifacts:
+        round, stage = artifact.address.round, artifact.address.stage
+        if stage in ROUND_FIGURES:
+            row = rows.setdefault(round, {"round": round, "global_step": round * steps_per_round} | blank)
+            row |= {_PREFIXES[stage] + key: artifact.summary[key] for key in ROUND_FIGURES[stage]}
+    return list(rows.values())
