@@ -10,11 +10,13 @@ from prefect.deployments.runner import RunnerDeployment
 from prefect.runtime import flow_run
 from prefect.states import Completed, Failed, State
 from prefect.types.entrypoint import EntrypointType
-from pydantic import Field
+from pydantic import Field, PositiveInt
+from pydantic.json_schema import SkipJsonSchema
 
 from grpo_flow.flows import api, training
+from grpo_flow.flows.dead_runs import HEARTBEAT_SECONDS, TAG, mark_dead_runs_crashed
 from grpo_flow.flows.display import describe_audit
-from grpo_flow.flows.run_names import run_path
+from grpo_flow.flows.run_names import RUNS_VARIABLE, run_path
 from grpo_flow.flows.schedules import pause_own_schedule
 from grpo_flow.flows.ui_artifacts import show_audit
 from grpo_flow.grpo_stages.opening import open_to_advance
@@ -25,15 +27,14 @@ from grpo_flow.storage.run_folder import RunFolder
 
 log = logging.getLogger("grpo_flow")
 
-DEPLOYMENT = "grpo-flow"
 
-Run = Annotated[str, Field(title="Run name", description="A folder under the runs folder.")]
-Into = Annotated[str, Field(title="New run name")]
-Address = Annotated[str, Field(title="Address", description="Such as round-001/step-0002/score.")]
+Empty = SkipJsonSchema[None]  # Shown as a plain field, where `| None` would get a pair of tabs.
+Run = Annotated[str, Field(description="The run's name: its folder under the runs folder.")]
+Into = Annotated[str, Field(description="The name of the new run.")]
+Address = Annotated[str, Field(description="Such as round-001/step-0002/score.")]
 Overrides = Annotated[
     str,
     Field(
-        title="Overrides",
         description="KEY=VALUE in YAML, with spaces between: seed=1 sampling.temperature=0.7",
     ),
 ]
@@ -62,7 +63,7 @@ def _outcome(work: Callable[[], Status | State[Any]]) -> State[Any]:
         return Failed(message=str(error))
     if isinstance(result, State):
         return result
-    return Completed(message=f"{result.rounds_done} rounds done. Weights digest: {result.weights_digest}")
+    return Completed(message=f"{result.rounds_done} rounds done.")
 
 
 def _named_after(parameter: str) -> Callable[[], str]:
@@ -73,12 +74,12 @@ def _named_after(parameter: str) -> Callable[[], str]:
 def train(
     run: Run,
     config: Annotated[
-        str, Field(title="Config", description="A bundled name, or a YAML file on the serving machine.")
+        str, Field(description="A bundled name, or a YAML file on the serving machine.")
     ] = "tiny",
-    rounds: Annotated[int | None, Field(title="Rounds", ge=0)] = None,
-    learning_rate: Annotated[float | None, Field(title="Learning rate", ge=0)] = None,
-    group_size: Annotated[int | None, Field(title="Group size", ge=2)] = None,
-    kl_coef: Annotated[float | None, Field(title="KL coefficient", ge=0)] = None,
+    rounds: Annotated[int, Field(ge=0)] | Empty = None,
+    learning_rate: Annotated[float, Field(ge=0)] | Empty = None,
+    group_size: Annotated[int, Field(ge=2)] | Empty = None,
+    kl_coef: Annotated[float, Field(ge=0)] | Empty = None,
     overrides: Overrides = "",
 ) -> State[Any]:
     """Start a run, or resume the one of that name. A field left empty keeps the config's value."""
@@ -118,15 +119,13 @@ def _tick(
 @flow(name="advance", flow_run_name=_named_after("run"), persist_result=False)
 def advance(
     run: Run,
-    rounds: Annotated[int, Field(title="Rounds to add", ge=1)] = 1,
-    max_rounds: Annotated[int | None, Field(title="Stop at this many rounds", ge=1)] = None,
+    rounds: Annotated[int, Field(description="How many rounds to add.", ge=1)] = 1,
+    max_rounds: Annotated[
+        PositiveInt | Empty, Field(description="Stop once the run has this many rounds.")
+    ] = None,
     patience: Annotated[
-        int | None,
-        Field(
-            title="Patience",
-            description="Stop after this many rounds with no new best held-out accuracy.",
-            ge=1,
-        ),
+        PositiveInt | Empty,
+        Field(description="Stop after this many rounds with no new best held-out accuracy."),
     ] = None,
     overrides: Overrides = "",
 ) -> State[Any]:
@@ -158,12 +157,8 @@ def fork(run: Run, at: Address, into: Into, overrides: Overrides = "") -> State[
 @flow(name="audit", flow_run_name=_named_after("run"), persist_result=False)
 def audit(
     run: Run,
-    recompute: Annotated[
-        bool, Field(title="Recompute", description="Also redo scores, advantages and updates.")
-    ] = False,
-    trust_code: Annotated[
-        bool, Field(title="Trust code", description="Let that run the run's reward functions.")
-    ] = False,
+    recompute: Annotated[bool, Field(description="Also redo scores, advantages and updates.")] = False,
+    trust_code: Annotated[bool, Field(description="Let that run the run's reward functions.")] = False,
 ) -> State[Any]:
     """Check every hash, schema and lineage link. It completes only if the run is sound."""
 
@@ -176,9 +171,24 @@ def audit(
 
 
 def deployments(**options: Any) -> list[RunnerDeployment]:
-    """All five. `options` are those of `RunnerDeployment.from_flow`, such as `work_pool_name`."""
     flows: list[Flow[..., Any]] = [train, advance, rerun, fork, audit]
-    return [
-        RunnerDeployment.from_flow(each, DEPLOYMENT, entrypoint_type=EntrypointType.MODULE_PATH, **options)
+    made = [
+        RunnerDeployment.from_flow(
+            each, each.name, tags=[TAG], entrypoint_type=EntrypointType.MODULE_PATH, **options
+        )
         for each in flows
     ]
+    for deployment in made:
+        # The server takes a field that was left empty only if its schema names no default.
+        for field in deployment._parameter_openapi_schema.properties.values():
+            if field.get("default") is None:
+                field.pop("default", None)
+    return made
+
+
+def deploy(work_pool: str, runs: str) -> None:
+    """Register the deployments on a work pool, whose workers keep their runs in the folder `runs`."""
+    variables = {RUNS_VARIABLE: runs, "PREFECT_FLOWS_HEARTBEAT_FREQUENCY": str(HEARTBEAT_SECONDS)}
+    for deployment in deployments(work_pool_name=work_pool, job_variables={"env": variables}):
+        deployment.apply()
+    mark_dead_runs_crashed()

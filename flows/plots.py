@@ -75,7 +75,7 @@ def _by_step(*series: tuple[str, str | None], percent: bool = False, resets: boo
                 axes.axvline(step + 0.5, color=GREY, linestyle=":", linewidth=1)
         axes.set_xlabel("step")
         if percent:
-            axes.set_ylim(bottom=0, top=min(1.02, max(0.05, axes.get_ylim()[1])))
+            axes.set_ylim(bottom=0, top=min(1.02, max(0.05, 1.1 * axes.get_ylim()[1])))
             axes.yaxis.set_major_formatter(PercentFormatter(1))
 
     return draw
@@ -145,7 +145,9 @@ def _draw(axes: Axes, title: str, runs: Sequence[Curves]) -> None:
         axes.text(0.5, 0.5, "not measured", color=GREY, ha="center", transform=axes.transAxes)
         axes.set(xticks=[], yticks=[])
     elif axes.get_legend_handles_labels()[0]:
-        axes.legend(fontsize=8, framealpha=0.7, edgecolor="none")
+        bottom, top = axes.get_ylim()
+        axes.set_ylim(top=top + 0.15 * (top - bottom))
+        axes.legend(loc="upper left", ncols=3, fontsize=8, frameon=False, columnspacing=1, borderpad=0)
 
 
 def plot(titles: Sequence[str], runs: Sequence[Curves], kind: str) -> str:

@@ -20,7 +20,7 @@ from grpo_flow.storage.run_folder import RunFolder
 
 log = logging.getLogger("grpo_flow")
 
-ADVANCE = "advance/grpo-flow"
+ADVANCE = "advance/advance"
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 

@@ -9,13 +9,9 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from datetime import timedelta
 from pathlib import Path
 
 from prefect.client.orchestration import get_client
-from prefect.client.schemas.objects import StateType
-from prefect.events.actions import ChangeFlowRunState
-from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
 from prefect.runner import Runner
 from prefect.settings import (
     PREFECT_API_AUTH_STRING,
@@ -25,7 +21,8 @@ from prefect.settings import (
 )
 
 from grpo_flow.flows.backend import DEFAULT_PORT, require_server
-from grpo_flow.flows.deployments import DEPLOYMENT, deployments
+from grpo_flow.flows.dead_runs import TAG, mark_dead_runs_crashed
+from grpo_flow.flows.deployments import deployments
 from grpo_flow.flows.run_names import RUNS_VARIABLE, runs_folder
 from grpo_flow.flows.server_handle import ServerHandle
 from grpo_flow.storage.errors import GrpoFlowError, UserError, first_line
@@ -33,9 +30,6 @@ from grpo_flow.storage.errors import GrpoFlowError, UserError, first_line
 log = logging.getLogger("grpo_flow")
 
 POLL_SECONDS = 2
-HEARTBEAT_SECONDS = 30  # Prefect's shortest.
-MISSED_HEARTBEATS = 3
-AUTOMATION = "grpo-flow: mark dead runs as crashed"
 
 
 def _is_loopback(host: str) -> bool:
@@ -106,36 +100,13 @@ def _server(host: str | None, port: int | None) -> Iterator[str]:
         yield settings.ui_url or settings.api.url.removesuffix("/api")
 
 
-def mark_dead_runs_crashed() -> None:
-    """A process that is killed with its runner, or loses its machine, would stay Running for good."""
-    seconds = MISSED_HEARTBEATS * (get_current_settings().flows.heartbeat_frequency or HEARTBEAT_SECONDS)
-    trigger = EventTrigger(
-        match={"prefect.resource.id": "prefect.flow-run.*"},
-        match_related={"prefect.resource.role": "deployment", "prefect.resource.name": DEPLOYMENT},
-        after={"prefect.flow-run.heartbeat"},
-        expect={"prefect.flow-run.*"},
-        for_each={"prefect.resource.id"},
-        posture=Posture.Proactive,
-        within=timedelta(seconds=seconds),
-    )
-    message = f"No heartbeat for {seconds} seconds. Retry resumes the run."
-    automation = AutomationCore(
-        name=AUTOMATION,
-        trigger=trigger,
-        actions=[ChangeFlowRunState(state=StateType.CRASHED, message=message)],
-    )
-    with get_client(sync_client=True) as client:
-        # Left alone once it exists: an update would forget the runs that it is waiting on.
-        if not client.read_automations_by_name(AUTOMATION):
-            client.create_automation(automation)
-
-
 async def _run_deployments(limit: int, announcement: str) -> None:
     runner = Runner(
         "grpo-flow", query_seconds=POLL_SECONDS, prefetch_seconds=0, limit=limit, pause_on_shutdown=False
     )
+    mark_dead_runs_crashed()
     async with get_client() as client:
-        known = {each.entrypoint: each for each in await client.read_deployments() if each.name == DEPLOYMENT}
+        known = {each.entrypoint: each for each in await client.read_deployments() if TAG in each.tags}
     for deployment in deployments():
         if old := known.get(deployment.entrypoint):  # What was set in the UI outlives a restart.
             deployment.parameters, deployment.paused = old.parameters, old.paused
@@ -161,10 +132,7 @@ def serve(
     root = Path(runs).expanduser().absolute() if runs else runs_folder()
     os.environ[RUNS_VARIABLE] = str(root)
     with _server(host, port) as address:
-        mark_dead_runs_crashed()
-        announcement = (
-            f"Serving train, advance, rerun, fork and audit at {address}/deployments\nRuns are kept in {root}"
-        )
+        announcement = f"Serving train, advance, rerun, fork and audit at {address}\nRuns are kept in {root}"
         while True:
             try:
                 return asyncio.run(_run_deployments(limit, announcement))

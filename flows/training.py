@@ -35,6 +35,11 @@ class _ToRunLog(logging.Handler):
         self._run_log.log(record.levelno, "%s", record.getMessage())
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """A line for each task would bury the rest of the log."""
+    return record.levelno > logging.INFO or not record.getMessage().startswith("Finished in state")
+
+
 @contextmanager
 def notices_in_run_log() -> Iterator[None]:
     if any(isinstance(handler, _ToRunLog) for handler in log.handlers):
@@ -42,11 +47,13 @@ def notices_in_run_log() -> Iterator[None]:
         return
     handler, level = _ToRunLog(), log.level
     log.addHandler(handler)
+    logging.getLogger("prefect.task_runs").addFilter(_is_news)
     log.setLevel(level or logging.INFO)
     try:
         yield
     finally:
         log.removeHandler(handler)
+        logging.getLogger("prefect.task_runs").removeFilter(_is_news)
         log.setLevel(level)
 
 

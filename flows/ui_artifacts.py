@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from contextvars import copy_context
 from typing import Any
 
-from prefect import artifacts
+from prefect import artifacts, get_run_logger
 
 from grpo_flow.flows.display import ROUND_HEADINGS, figure, round_cells
 from grpo_flow.flows.groups import read_groups, shorten, spread
@@ -77,6 +77,7 @@ class _RunView:
             f"Step {done} of {total}: reward {figure(scores['reward'], '.2f')}, "
             f"accuracy {figure(scores['accuracy'], '.0%')}, KL {figure(update.summary['kl'], '.4f')}"
         )
+        get_run_logger().info("%s", note)
         if self._progress is None:
             self._progress = artifacts.create_progress_artifact(
                 100 * done / total, _key(self._run, "progress"), note
@@ -100,11 +101,11 @@ class _RunView:
         rows = [
             {
                 "step": group["step"],
-                "prompt": group["prompt"],
-                "output": output["completion"],
                 "correct": {True: "right", False: "wrong", None: "-"}[output["correct"]],
                 "reward": figure(output["reward"], ".3f"),
                 "advantage": figure(output["advantage"], "+.2f"),
+                "output": output["completion"],
+                "prompt": group["prompt"],
             }
             for group in read_groups(
                 self._folder, list(map(self._folder.require, steps)), 1, SHOWN_CHARACTERS

@@ -1,0 +1,255 @@
+"""`grpo-flow serve` with its real server, runner and UI. The browser tests need Playwright and Chromium."""
+
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+
+import psutil
+import pytest
+from runs import ids, manifests, table, write_jsonl
+from served import HOSTILE, Served, is_gone, open_page, until
+
+from grpo_flow.flows.api import fork, report
+from grpo_flow.storage import UserError, read_status
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    server = Served(tmp_path_factory.mktemp("served"))
+    server.start()
+    yield server
+    children = server.stop()
+    until(lambda: all(map(is_gone, children)), 30)
+
+
+@pytest.fixture(scope="module")
+def page():
+    with open_page() as page:
+        yield page
+
+
+def command(served, *arguments):
+    whole = [sys.executable, "-m", "grpo_flow.flows.cli", *map(str, arguments), "--port", str(served.port)]
+    return subprocess.run(whole, cwd=served.folder, capture_output=True, text=True)
+
+
+def submit(page, served, deployment, **fields):
+    page.goto(f"{served.url}/v2/deployments/deployment/{served.deployment(deployment)['id']}/run")
+    for name, value in fields.items():
+        page.get_by_label(re.compile(rf"^{name}( \(Optional\))?$")).fill(value)
+    page.wait_for_timeout(1000)  # The form takes its fields in after a pause.
+    with page.expect_response("**/create_flow_run") as response:
+        page.get_by_role("button", name="Submit").click()
+    assert response.value.ok, response.value.text()
+    return response.value.json()["id"]
+
+
+def show_artifact(page, served, flow_run, key):
+    newest = next(each for each in served.artifacts(flow_run) if each["key"] == key)
+    page.goto(f"{served.url}/v2/artifacts/artifact/{newest['id']}")
+
+
+def test_tiny_is_trained_and_a_stage_rerun_from_the_forms(served, page, tiny_run):
+    flow_run = submit(page, served, "train", run="first", rounds="3", learning_rate="0.0002")
+    assert served.outcome(flow_run)["name"] == "Completed"
+    assert ids(served.runs / "first") == ids(tiny_run)
+    until(lambda: len(served.api.get(f"/flow_runs/{flow_run}/graph-v2").json()["nodes"]) == 84)
+    with page.expect_response("**/graph-v2*") as graph:
+        page.goto(f"{served.url}/v2/runs/flow-run/{flow_run}")
+    nodes = {node["label"].split(" - ")[-1]: node for _, node in graph.value.json()["nodes"]}
+    assert len(nodes["round-001/step-0002/update"]["parents"]) == 4
+    page.locator("canvas").first.wait_for()
+    page.get_by_role("tab", name="Artifacts").click()
+    for text in ("Summary after round 3", "Sample groups of round 1", "Step 12 of 12"):
+        page.get_by_text(text).first.wait_for()
+    show_artifact(page, served, flow_run, "first-summary")
+    assert page.get_by_alt_text("Plots of the run").evaluate(
+        "image => image.decode().then(() => image.width)"
+    )
+
+    address = "round-002/step-0001/score"
+    flow_run = submit(
+        page, served, "rerun", run="first", address=address, into="again", overrides="rewards.0.weight=2"
+    )
+    assert served.outcome(flow_run)["message"] == "The output differs."
+    assert list(manifests(served.runs / "again")) == [address]
+    show_artifact(page, served, flow_run, "again-difference")
+    page.get_by_text("scores.parquet, reward").wait_for()
+    assert all(url.startswith((served.url, "data:", "blob:")) for url in page.requested)
+
+
+def test_a_models_markup_stays_text_in_the_ui_and_the_report(served, page, tmp_path):
+    rows = [{"prompt": f"{HOSTILE[:40]} {n}", "answer": "1", "solution": HOSTILE} for n in range(8)]
+    overrides = (
+        f"data={{train: {write_jsonl(tmp_path / 'hostile.jsonl', rows)}}} sft.steps=120 sft.batch_size=2 "
+        "reward_model=null rewards=[{kind: length}] evaluation.max_prompts=0 steps_per_round=1 "
+        "prompts_per_step=1 "
+        "sampling={max_new_tokens: 120, temperature: 0.01, max_logprob_gap: 1}"
+    )
+    flow_run = served.trigger("train", run="hostile", rounds=1, group_size=2, overrides=overrides)
+    assert served.outcome(flow_run)["name"] == "Completed"
+    assert set(table(served.runs / "hostile", "round-001/step-0001/sample/rollouts").completion) == {HOSTILE}
+    refused = served.trigger("audit", run=HOSTILE)  # Text also reaches a state's message, and the log.
+    assert served.outcome(refused)["name"] == "Failed"
+
+    def stays_text():
+        page.get_by_text(HOSTILE).locator("visible=true").first.wait_for()
+        assert page.evaluate("window.ran") is None
+        assert not any(url.endswith("x.png") for url in page.requested)
+
+    show_artifact(page, served, flow_run, "hostile-groups")
+    stays_text()
+    for tab in ("Details", "Logs"):
+        page.goto(f"{served.url}/v2/runs/flow-run/{refused}?tab={tab}")
+        stays_text()
+    named = shutil.copytree(served.runs / "hostile", tmp_path / "<img src=x.png> $a^$")
+    page.requested.clear()
+    page.goto(report([named, served.runs / "hostile"], tmp_path / "report.html").as_uri())
+    stays_text()
+    page.get_by_role("heading", name=named.name).wait_for()
+    assert all(url.startswith(("file:", "data:")) for url in page.requested)
+
+
+def test_the_report_compares_runs_and_filters_groups(page, tiny_run, tmp_path):
+    fork(tiny_run, "round-003/step-0004/update", tmp_path / "other", ["algorithm.kl_coef=0.5"], direct=True)
+    page.goto(report([tiny_run, tmp_path / "other"], tmp_path / "report.html").as_uri())
+    page.get_by_role("row", name="algorithm.kl_coef 0.04 0.5").wait_for()
+    assert page.evaluate("[...document.images].filter(image => image.naturalWidth).length") == 10
+    page.select_option("#step", "round 2, step 1")
+    page.select_option("#filter", "mixed")
+    accuracy = table(tiny_run, "round-002/step-0001/advantage/groups").accuracy
+    assert page.locator("details").count() == accuracy.between(0, 1, "neither").sum() > 0
+
+
+def test_a_schedule_advances_a_run_over_two_ticks_and_then_pauses(served, tiny_run):
+    run = served.runs / "scheduled"
+    fork(tiny_run, "round-001/evaluate", run, ["rounds=1"], direct=True)
+    assert command(served, "schedule", "scheduled", "--cron", "often").returncode == 2
+    assert command(served, "schedule", "scheduled", "--every", "12s", "--max-rounds", 3).returncode == 0
+    until(lambda: not served.deployment("advance")["schedules"][0]["active"])
+    query = {"flow_runs": {"name": {"any_": ["scheduled"]}}}
+
+    def ticks():
+        return [each["state_name"] for each in served.api.post("/flow_runs/filter", json=query).json()]
+
+    until(lambda: set(ticks()) <= {"Completed", "Skipped"})
+    assert ticks().count("Completed") == 2
+    assert read_status(run).weights_digest == read_status(tiny_run).weights_digest
+
+
+def reach(served, name, address):
+    until((served.runs / name / address).exists)
+
+
+def flow_process(served, name):
+    return psutil.Process(int((served.runs / name / ".lock").read_text().split()[1]))
+
+
+@pytest.fixture
+def slowed(served):
+    """A reward of no weight that waits while the file `hold` exists, so a run stands still in mid-step."""
+    hold = served.folder / "hold"
+    (served.folder / "wait.py").write_text(
+        "import os, time\n"
+        "def wait(completions, trainer_state, **_):\n"
+        f"    while os.path.exists(f'{hold}{{trainer_state.global_step}}'): time.sleep(0.1)\n"
+        "    return [0.0] * len(completions)\n"
+    )
+    rewards = "{kind: math_answer}, {kind: reward_model, weight: 0.25, sigmoid: true}"
+    return f"rewards=[{rewards}, {{kind: function, path: 'wait.py:wait', timeout_seconds: 900}}]"
+
+
+def test_cancel_kill_retry_and_a_server_restart_end_in_the_unbroken_runs_weights(served, tiny_run, slowed):
+    shutil.copytree(tiny_run, served.runs / "whole")
+    holds = [served.folder / f"hold{step}" for step in (1, 5, 9)]
+    for hold in holds:
+        hold.touch()
+    flow_run = served.trigger(
+        "fork", run="whole", at="round-001/step-0001/sample", into="tried", overrides=slowed
+    )
+
+    reach(served, "tried", "round-001/step-0002/sample")
+    process = flow_process(served, "tried")
+    family = [process, *process.children(recursive=True)]
+    assert served.outcome(served.trigger("advance", run="tried"))["name"] == "Skipped"
+    served.set_state(flow_run, "CANCELLING", "Cancelling")
+    assert served.outcome(flow_run)["name"] == "Cancelled"
+    until(lambda: all(map(is_gone, family)), 60)
+    assert len(family) > 1
+    assert read_status(served.runs / "tried").state == "interrupted"
+    holds[0].unlink()
+
+    served.set_state(flow_run, "SCHEDULED", "AwaitingRetry")
+    reach(served, "tried", "round-002/step-0002/sample")
+    flow_process(served, "tried").kill()
+    assert served.outcome(flow_run)["name"] == "Crashed"
+    holds[1].unlink()
+
+    served.set_state(flow_run, "SCHEDULED", "AwaitingRetry")
+    reach(served, "tried", "round-003/step-0002/sample")
+    served.children("server_process")[0].kill()
+    holds[2].unlink()
+    assert served.outcome(flow_run)["name"] == "Completed"
+    assert read_status(served.runs / "tried").weights_digest == read_status(tiny_run).weights_digest
+
+
+@pytest.mark.slow
+def test_a_run_that_died_with_its_server_is_marked_crashed_and_schedules_survive(served, tiny_run, slowed):
+    (hold := served.folder / "hold2").touch()
+    assert command(served, "schedule", "lost", "--cron", "0 0 1 1 *").returncode == 0
+    schedules = served.deployment("advance")["schedules"]
+    flow_run = served.trigger("train", run="lost", overrides=slowed)
+    reach(served, "lost", "round-001/step-0003/sample")
+    for child in served.stop(signal.SIGKILL):
+        with suppress(psutil.NoSuchProcess):
+            child.kill()
+    hold.unlink()
+    served.start()
+    assert served.deployment("advance")["schedules"] == schedules
+    assert "No heartbeat" in served.outcome(flow_run)["message"]
+    served.set_state(flow_run, "SCHEDULED", "AwaitingRetry")
+    assert served.outcome(flow_run)["name"] == "Completed"
+    assert read_status(served.runs / "lost").weights_digest == read_status(tiny_run).weights_digest
+
+
+def test_other_web_pages_cannot_reach_the_server(served):
+    asked = {"Origin": "http://example.com", "Access-Control-Request-Method": "POST"}
+    assert "access-control-allow-origin" not in served.api.options("/flows/filter", headers=asked).headers
+    assert served.api.get("/health", headers={"Host": "example.com"}).status_code == 400
+
+
+def test_a_taken_port_and_an_open_address_without_a_password_are_refused(served):
+    for arguments, cure in [([], "--port"), (["--host", "0.0.0.0"], "PREFECT_SERVER_API_AUTH_STRING")]:
+        result = command(served, "serve", *arguments)
+        assert (result.returncode, cure in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    "name", ["../up", "/etc", "a/../../b", "", ".hidden", "link/x", "x" * 300, "run/inside"]
+)
+def test_a_run_name_stays_under_the_runs_folder(name, tmp_path, monkeypatch):
+    from grpo_flow.flows.run_names import run_path
+
+    (tmp_path / "runs/run").mkdir(parents=True)
+    (tmp_path / "runs/run/run.json").touch()
+    (tmp_path / "runs/link").symlink_to(tmp_path)
+    monkeypatch.setenv("GRPO_FLOW_RUNS", str(tmp_path / "runs"))
+    assert run_path(" team/try-1 ") == str(tmp_path / "runs/team/try-1")
+    with pytest.raises(UserError):
+        run_path(name)
+
+
+def test_the_forms_overrides_split_outside_quotes_and_brackets():
+    from grpo_flow.flows.deployments import split_overrides
+
+    parts = [
+        "seed=1",
+        "data.system_prompt='Say x=1'",
+        "rewards=[{kind: format, name: a b=c}]",
+        "x=It's so",
+        "y=2",
+    ]
+    assert split_overrides(" " + " ".join(parts)) == split_overrides("\n".join(parts) + "\n") == parts
