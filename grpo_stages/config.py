@@ -229,6 +229,7 @@ class Learner(Section):
     token_budget: Count = 2048
     activation_checkpointing: bool = False
     deterministic: bool = False
+    matmul: Literal["auto", "plain"] = "auto"
 
 
 class Evaluation(Section):

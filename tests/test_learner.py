@@ -21,10 +21,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from grpo_flow.grpo_stages.algorithms.losses import SftLoss
 from grpo_flow.grpo_stages.config import Optimizer
-from grpo_flow.grpo_stages.engines import causal_model
+from grpo_flow.grpo_stages.engines import causal_model, matmul, tree_attention
 from grpo_flow.grpo_stages.engines.digest import weights_digest
 from grpo_flow.grpo_stages.engines.learner import TorchLearner
-from grpo_flow.grpo_stages.engines.protocols import Episode
+from grpo_flow.grpo_stages.engines.protocols import Decoding, Episode, Request
+from grpo_flow.grpo_stages.engines.torch_sampler import TorchSampler
 
 EPISODES = make_episodes()
 TEMPERATURE = 0.6
@@ -68,11 +69,13 @@ def test_tree_and_padded_gradients_match(kind):
     assert_same_gradient(learner_gradient(tree, loss), learner_gradient(padded, loss))
 
 
-@pytest.mark.parametrize("kind", ["mistral", "mpt"])
+@pytest.mark.parametrize("kind", ["lfm2", "rwkv"])
 def test_a_tree_would_be_wrong_where_the_check_refuses_it(kind):
     model = make_model(kind)
     right = model.logprobs(EPISODES, 1.0, 1000)
     model.obstacle_to_trees = None
+    if kind == "lfm2":
+        model.module.set_attn_implementation(tree_attention.NAME)
     assert (model.logprobs(EPISODES, 1.0, 1000) - right).abs().max() > 0.01
 
 
@@ -81,7 +84,7 @@ def test_a_tree_would_be_wrong_where_the_check_refuses_it(kind):
 def test_any_micro_batch_split_gives_the_same_gradient(kind, budget):
     model = make_model(kind)
     loss = loss_for(model)
-    assert len(list(model.micro_batch_logprobs(EPISODES, 1.0, budget))) > 1
+    assert len(list(model._micro_batches(EPISODES, budget))) > 1
     assert_same_gradient(learner_gradient(model, loss, budget), learner_gradient(model, loss))
 
 
@@ -92,6 +95,33 @@ def test_a_chunked_head_gives_the_same_gradient(kind, monkeypatch):
     whole = learner_gradient(model, loss)
     monkeypatch.setattr(causal_model, "LOGITS_PER_CHUNK", 5 * model.head.vocabulary_size)
     assert_same_gradient(learner_gradient(model, loss), whole)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.parametrize("block", [1, 5])
+def test_attention_in_blocks_gives_the_oracles_gradient(kind, block, monkeypatch):
+    monkeypatch.setattr(tree_attention, "MIN_BLOCK", block)
+    model = make_model(kind)
+    loss = loss_for(model)
+    assert_same_gradient(learner_gradient(model, loss), oracle_gradient(model.module, loss))
+
+
+@pytest.mark.skipif(not matmul.suits_onednn("AMD"), reason="torch has no oneDNN")
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "gemma2"])
+def test_onednn_gives_the_plain_gradient_and_samples(kind, monkeypatch):
+    monkeypatch.setattr(matmul, "MIN_WEIGHTS", 1)
+    plain, fast = make_model(kind), make_model(kind, replace(CPU, onednn=True))
+    assert isinstance(fast.module.lm_head, matmul.OneDnnLinear)
+    loss = loss_for(plain)
+    assert_same_gradient(learner_gradient(fast, loss), learner_gradient(plain, loss))
+    requests = [Request(episode.prompt_ids, seed) for seed, episode in enumerate(EPISODES)]
+    for _ in range(2):  # The packed weights must not outlive an update.
+        ours, theirs = (
+            TorchSampler(model, 100).sample(requests, Decoding(6, 1.0, (EOS,))) for model in (fast, plain)
+        )
+        assert [each.ids for each in ours] == [each.ids for each in theirs]
+        for model in (fast, plain):
+            model.module.lm_head.weight.data.mul_(2)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2"])

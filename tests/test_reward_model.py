@@ -40,6 +40,16 @@ def test_training_is_the_same_for_any_micro_batch_split(pairwise):
     assert whole[-1][0] < whole[0][0]
 
 
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_a_causal_model_trains_on_trees_as_on_padded_rows(kind):
+    batch = [Example((5, 9, *[6] * n), True, (5, 9, 6, *[7] * (9 - n))) for n in range(6)]
+    tree, padded = (causal_reward_model(kind)[0] for _ in range(2))
+    assert tree.takes_trees
+    padded.takes_trees = False
+    steps = [torch.tensor(model.fit([batch] * 3, 1e-3, 1000)) for model in (tree, padded)]
+    torch.testing.assert_close(*steps, atol=1e-4, rtol=1e-4)
+
+
 def test_a_pretrained_encoder_starts_at_zero_learns_and_ignores_padding():
     source = ModelSource(MINILM)
     model = RewardModel(load_score_model(source, 0), load_tokenizer(source), CPU)

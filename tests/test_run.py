@@ -9,6 +9,7 @@ import oracle
 import pandas as pd
 import pytest
 import torch
+from models import assert_same_gradient, gradient
 from runs import manifest, manifests, table, tables
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
@@ -202,3 +203,30 @@ def test_mistakes_exit_2_with_one_message(tiny_run, tmp_path, cli):
         assert (code, output) == (2, "")
         assert words in error
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_without_a_kl_term_no_reference_runs_and_skipping_outputs_keeps_the_gradient(
+    small, tmp_path, monkeypatch
+):
+    from grpo_flow.grpo_stages.engines.learner import TorchLearner
+    from grpo_flow.grpo_stages.resident import Resident
+
+    sizes, gradients, backward = [], [], TorchLearner.backward
+
+    def spy(self, episodes, *rest):
+        logprobs = backward(self, episodes, *rest)
+        sizes.append(len(episodes))
+        gradients.append(gradient(self._model.module))
+        return logprobs
+
+    monkeypatch.setattr(TorchLearner, "backward", spy)
+    one_step = [*small, "rounds=1", "steps_per_round=1", "prompts_per_step=12", "sampling.group_size=2"]
+    one_step += ["reward_model=null", "rewards=[{kind: math_answer}]"]
+    train(
+        "tiny", tmp_path / "whole", one_step, direct=True
+    )  # At the first step, the KL term has no gradient.
+    monkeypatch.setattr(Resident, "reference", lambda *_: pytest.fail("ran the reference"))
+    train("tiny", tmp_path / "lean", [*one_step, "algorithm.kl_coef=0"], direct=True)
+    assert sizes[1] < sizes[0] == 24
+    assert_same_gradient(*gradients)
+    assert table(tmp_path / "lean", "round-001/step-0001/update/metrics").kl.isna().all()

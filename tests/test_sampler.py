@@ -1,15 +1,18 @@
 import math
+import random
 from collections import Counter
+from dataclasses import replace
 
 import oracle
 import pytest
 import torch
-from models import EOS, SHAPES, make_episodes, make_model
+from models import CPU, EOS, SHAPES, TREE_SHAPES, make_episodes, make_model
 
 from grpo_flow.grpo_stages.engines import engine_choice
-from grpo_flow.grpo_stages.engines.decoders import CachedDecoder, choose_decoder
-from grpo_flow.grpo_stages.engines.protocols import Decoding, Request
+from grpo_flow.grpo_stages.engines.decoders import CachedDecoder, PlainDecoder, choose_decoder
+from grpo_flow.grpo_stages.engines.protocols import Decoding, Episode, Request
 from grpo_flow.grpo_stages.engines.torch_sampler import TorchSampler
+from grpo_flow.grpo_stages.engines.tree_decoder import TreeDecoder
 from grpo_flow.storage import UserError
 
 REQUESTS = [Request(episode.prompt_ids, seed) for seed, episode in enumerate(make_episodes())]
@@ -29,7 +32,34 @@ def test_sampler_logprobs_are_the_models_at_the_temperature(kind):
 
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "gpt2", "mistral", "gemma2", "lfm2"])
 def test_common_models_decode_with_a_cache(kind):
-    assert choose_decoder(make_model(kind)) is CachedDecoder
+    assert choose_decoder(make_model(kind)) is (TreeDecoder if kind in TREE_SHAPES else CachedDecoder)
+
+
+@pytest.mark.parametrize("seed", range(5))
+@torch.no_grad()
+def test_a_tree_decodes_as_each_row_alone_however_rows_split_move_and_end(seed):
+    model, generator = make_model(), random.Random(seed)
+    rows = list({tuple(episode.prompt_ids): None for episode in make_episodes(6, seed=seed)})
+    decoder = TreeDecoder(model, 9, 8, generator.choice([8, 100]))
+    hidden = decoder.start(rows)
+    for _ in range(8):
+        alone = torch.cat([PlainDecoder(model).start([row]) for row in rows])
+        torch.testing.assert_close(hidden, alone, atol=1e-4, rtol=1e-4)
+        parents = generator.choices(range(len(rows)), k=generator.randint(1, 9))
+        tokens = generator.choices(range(40), k=len(parents))
+        rows = [(*rows[parent], token) for parent, token in zip(parents, tokens, strict=True)]
+        hidden = decoder.extend(parents, tokens)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_sampling_in_bfloat16_stays_near_the_learner(kind):
+    model = make_model(kind, replace(CPU, precision="bfloat16"))
+    completions = TorchSampler(model, 1000).sample(REQUESTS, Decoding(6, 1.0, (EOS,)))
+    episodes = [
+        Episode(request.prompt_ids, each.ids) for request, each in zip(REQUESTS, completions, strict=True)
+    ]
+    sampled = torch.tensor([value for each in completions for value in each.logprobs])
+    assert (model.logprobs(episodes, 1.0, 1000) - sampled).abs().mean() < 0.05
 
 
 def test_outputs_follow_the_models_distribution():

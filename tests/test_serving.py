@@ -60,7 +60,7 @@ def test_tiny_is_trained_and_a_stage_rerun_from_the_forms(served, page, tiny_run
     with page.expect_response("**/graph-v2*") as graph:
         page.goto(f"{served.url}/v2/runs/flow-run/{flow_run}")
     nodes = {node["label"].split(" - ")[-1]: node for _, node in graph.value.json()["nodes"]}
-    assert len(nodes["round-001/step-0002/update"]["parents"]) == 4
+    assert len({parent["id"] for parent in nodes["round-001/step-0002/update"]["parents"]}) == 4
     page.locator("canvas").first.wait_for()
     page.get_by_role("tab", name="Artifacts").click()
     for text in ("Summary after round 3", "Sample groups of round 1", "Step 12 of 12"):

@@ -14,10 +14,10 @@ MAX_LOG_RATIO = 20.0  # exp overflows float32 at 88, and the gradient norm squar
 MAX_IMPORTANCE_WEIGHT = 2.0
 
 
-def per_output_mean_weights(lengths: Sequence[int]) -> Tensor:
+def per_output_mean_weights(lengths: Sequence[int], outputs: int | None = None) -> Tensor:
     """1 / (outputs * |o_i|): the mean over groups of equal size, their outputs, and each output's tokens."""
     counts = torch.tensor(lengths)
-    return (1.0 / (len(lengths) * counts)).repeat_interleave(counts)
+    return (1.0 / ((outputs or len(lengths)) * counts)).repeat_interleave(counts)
 
 
 def probability_ratio(logprobs: Tensor, old_logprobs: Tensor) -> Tensor:
@@ -45,7 +45,7 @@ class GrpoLoss:
 
     weights: Tensor
     advantages: Tensor
-    reference_logprobs: Tensor
+    reference_logprobs: Tensor | None  # None where there is no KL term.
     sampler_logprobs: Tensor
     old_logprobs: Tensor | None  # None in a batch's first update, where π_old is π_θ.
     clip: float
@@ -58,18 +58,21 @@ class GrpoLoss:
         old_logprobs = self._old(logprobs, tokens)
         ratio = probability_ratio(logprobs, old_logprobs)
         surrogate = clipped_surrogate(ratio, self.advantages[tokens], self.clip)
-        kl = kl_estimate(logprobs, self.reference_logprobs[tokens])
+        kl = (
+            0.0 if self.reference_logprobs is None else kl_estimate(logprobs, self.reference_logprobs[tokens])
+        )
         importance = truncated_importance_weights(old_logprobs, self.sampler_logprobs[tokens])
         return -(self.weights[tokens] * importance * (surrogate - self.kl_coef * kl)).sum()
 
-    def metrics(self, logprobs: Tensor) -> dict[str, float]:
+    def metrics(self, logprobs: Tensor) -> dict[str, float | None]:
         old_logprobs = self._old(logprobs, slice(None))
         ratio = probability_ratio(logprobs, old_logprobs)
         clipped = clipped_surrogate(ratio, self.advantages, self.clip) < ratio * self.advantages
         gap = (old_logprobs - self.sampler_logprobs).abs()
+        kl = None if self.reference_logprobs is None else kl_estimate(logprobs, self.reference_logprobs)
         return {
             "loss": self(logprobs).item(),
-            "kl": (self.weights * kl_estimate(logprobs, self.reference_logprobs)).sum().item(),
+            "kl": None if kl is None else (self.weights * kl).sum().item(),
             "clip_fraction": clipped.double().mean().item(),
             "logprob_gap": gap.mean().item(),
             "logprob_gap_max": gap.max().item(),

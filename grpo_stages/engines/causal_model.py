@@ -1,22 +1,32 @@
 """Per-token log-probs from any Hugging Face causal model, without holding a batch's logits."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from copy import deepcopy
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 from transformers.core_model_loading import revert_weight_conversion
 
 from grpo_flow.grpo_stages.engines.compute import Compute
 from grpo_flow.grpo_stages.engines.micro_batches import padded_batches, tree_batches
 from grpo_flow.grpo_stages.engines.output_head import OutputHead
-from grpo_flow.grpo_stages.engines.protocols import Episode
-from grpo_flow.grpo_stages.engines.tree_check import obstacle_to_trees
+from grpo_flow.grpo_stages.engines.protocols import Episode, TokenLoss
+from grpo_flow.grpo_stages.engines.token_logprobs import token_logprobs
+from grpo_flow.grpo_stages.engines.tree_check import enable_trees
 
 LOGITS_PER_CHUNK = 2**25  # 128 MB in float32.
+
+
+class _Predictions(NamedTuple):
+    """A micro-batch's completion tokens: token i is `targets[i]`, predicted from `hidden[rows[i]]`."""
+
+    hidden: Tensor  # [nodes that predict a completion token, width]
+    rows: Tensor
+    targets: Tensor
+    places: Tensor  # Among the tokens of the whole batch.
 
 
 class CausalModel:
@@ -25,14 +35,16 @@ class CausalModel:
         self.module = module
         self.compute = compute
         self.head = OutputHead(module, compute.device)
+        # Why batches are padded rather than packed into prefix trees, if they are.
+        self.obstacle_to_trees = enable_trees(module, self._hidden_states)
 
-    @cached_property
-    def obstacle_to_trees(self) -> str | None:
-        """Why batches are padded rather than packed into prefix trees, if they are."""
-        return obstacle_to_trees(self.module.config, self.head)
+    def _hidden_states(self, **inputs: Any) -> Tensor:
+        return self.head.hidden_states(**inputs, use_cache=False)[0]
 
     def frozen_copy(self) -> "CausalModel":
-        module = type(self.module)(self.module.config)
+        module = type(self.module)(deepcopy(self.module.config))
+        if self.obstacle_to_trees is None:
+            module.set_attn_implementation("sdpa")  # As loaded.
         module.load_state_dict(self.module.state_dict())
         return CausalModel(module, self.compute)
 
@@ -40,32 +52,7 @@ class CausalModel:
         """Named as in a checkpoint, and with a tied head, which `named_parameters` would leave out."""
         return revert_weight_conversion(self.module, self.module.state_dict()).items()
 
-    def _chunk_logprobs(self, hidden: Tensor, rows: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        """Token i is `targets[i]`, predicted from `hidden[rows[i]]`. A branching node predicts several."""
-        with self.compute.autocast():
-            logits = self.head.logits(hidden)  # [nodes, vocabulary]
-        logprobs = (logits.float() / temperature).log_softmax(-1)
-        return logprobs.flatten().index_select(0, rows * logprobs.shape[1] + targets)
-
-    def _token_logprobs(self, hidden: Tensor, nodes: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        needed, rows = nodes.unique(return_inverse=True)
-        size = max(1, LOGITS_PER_CHUNK // self.head.vocabulary_size)
-        pieces, places = [], []
-        for number, chunk in enumerate(hidden.index_select(0, needed).split(size)):
-            place = (rows // size == number).nonzero()[:, 0]
-            arguments = (chunk, rows[place] - number * size, targets[place], temperature)
-            # Backward recomputes each chunk's logits, unless one chunk is all there is to hold.
-            if len(needed) > size and torch.is_grad_enabled():
-                pieces.append(checkpoint(self._chunk_logprobs, *arguments, use_reentrant=False))
-            else:
-                pieces.append(self._chunk_logprobs(*arguments))
-            places.append(place)
-        return torch.cat(pieces).index_select(0, torch.cat(places).argsort())
-
-    def micro_batch_logprobs(
-        self, episodes: Sequence[Episode], temperature: float, token_budget: int
-    ) -> Iterator[tuple[Tensor, Tensor]]:
-        """For each micro-batch, its tokens' log-probs and their places among the batch's, on the CPU."""
+    def _micro_batches(self, episodes: Sequence[Episode], token_budget: int) -> Iterator[_Predictions]:
         device = self.compute.device
         sequences = [[*episode.prompt_ids, *episode.completion_ids[:-1]] for episode in episodes]
         starts = [0, *accumulate(len(episode.completion_ids) for episode in episodes)]
@@ -79,15 +66,44 @@ class CausalModel:
                 targets += episodes[index].completion_ids
                 places += range(starts[index], starts[index + 1])
             with self.compute.autocast():
-                hidden = self.head.hidden_states(**batch.inputs, use_cache=False)[0].flatten(0, 1)
-            logprobs = self._token_logprobs(
-                hidden, torch.tensor(nodes, device=device), torch.tensor(targets, device=device), temperature
+                hidden = self._hidden_states(**batch.inputs).flatten(0, 1)
+            needed, rows = torch.tensor(nodes).unique(return_inverse=True)
+            yield _Predictions(
+                hidden.index_select(0, needed.to(device)), rows, torch.tensor(targets), torch.tensor(places)
             )
-            yield logprobs.cpu(), torch.tensor(places)
+
+    def _chunks(self, batch: _Predictions, temperature: float) -> Iterator[tuple[Tensor, Tensor]]:
+        """Log-probs, on the CPU, and their places, from one chunk of logits at a time."""
+        device = self.compute.device
+        count = math.ceil(len(batch.hidden) * self.head.vocabulary_size / LOGITS_PER_CHUNK)
+        size = math.ceil(len(batch.hidden) / count)
+        for start in range(0, len(batch.hidden), size):
+            inside = (start <= batch.rows) & (batch.rows < start + size)
+            rows, targets = (batch.rows[inside] - start).to(device), batch.targets[inside].to(device)
+            with self.compute.autocast():
+                logprobs = token_logprobs(
+                    self.head.logits(batch.hidden[start : start + size]), rows, targets, temperature
+                )
+            yield logprobs.cpu(), batch.places[inside]
 
     @torch.no_grad()
     def logprobs(self, episodes: Sequence[Episode], temperature: float, token_budget: int) -> Tensor:
         result = torch.empty(sum(len(episode.completion_ids) for episode in episodes))
-        for logprobs, places in self.micro_batch_logprobs(episodes, temperature, token_budget):
-            result[places] = logprobs
+        for batch in self._micro_batches(episodes, token_budget):
+            for logprobs, places in self._chunks(batch, temperature):
+                result[places] = logprobs
+        return result
+
+    def backward(
+        self, episodes: Sequence[Episode], loss: TokenLoss, temperature: float, token_budget: int
+    ) -> Tensor:
+        """Add the loss's gradient to the parameters'. Returns the log-probs."""
+        result = torch.empty(sum(len(episode.completion_ids) for episode in episodes))
+        for batch in self._micro_batches(episodes, token_budget):
+            # Each chunk goes back through the head at once, so its logits are neither kept nor recomputed.
+            cut = batch.hidden.detach().requires_grad_()
+            for logprobs, places in self._chunks(batch._replace(hidden=cut), temperature):
+                loss(logprobs, places).backward()
+                result[places] = logprobs.detach()
+            batch.hidden.backward(cut.grad)
         return result

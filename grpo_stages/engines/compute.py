@@ -15,6 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from grpo_flow.grpo_stages.config import Learner
+from grpo_flow.grpo_stages.engines.matmul import suits_onednn, use_onednn
 from grpo_flow.storage.errors import UserError
 
 
@@ -39,6 +40,7 @@ class Compute:
     precision: str = "float32"
     activation_checkpointing: bool = False
     deterministic: bool = True
+    onednn: bool = False
 
     @classmethod
     def choose(cls, settings: Learner) -> Self:
@@ -48,13 +50,18 @@ class Compute:
         if cuda and settings.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         fast = cuda and torch.cuda.is_bf16_supported(including_emulation=False)
+        precision = (
+            ("bfloat16" if fast else "float32") if settings.precision == "auto" else settings.precision
+        )
         return cls(
             device=torch.device("cuda" if cuda else "cpu"),
-            precision=("bfloat16" if fast else "float32")
-            if settings.precision == "auto"
-            else settings.precision,
+            precision=precision,
             activation_checkpointing=settings.activation_checkpointing,
             deterministic=settings.deterministic or not cuda,
+            onednn=settings.matmul == "auto"
+            and not cuda
+            and precision == "float32"
+            and suits_onednn(_processor()),
         )
 
     def describe(self) -> dict[str, Any]:
@@ -65,6 +72,7 @@ class Compute:
             "threads": torch.get_num_threads(),
             "precision": self.precision,
             "deterministic": self.deterministic,
+            "onednn": self.onednn,
         }
 
     def autocast(self) -> AbstractContextManager[Any]:
@@ -89,6 +97,8 @@ class Compute:
             # Loaded tensors may map the file, at any alignment, and BLAS rounds by alignment.
             for parameter in module.parameters():
                 parameter.data = parameter.data.clone()
+        if self.onednn:
+            use_onednn(module)
         if self.activation_checkpointing:
             _checkpoint_layers(module)
 

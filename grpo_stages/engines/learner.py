@@ -38,12 +38,8 @@ class TorchLearner:
         self, episodes: Sequence[Episode], loss: TokenLoss, temperature: float, token_budget: int
     ) -> Tensor:
         self._optimizer.zero_grad()
-        result = torch.empty(sum(len(episode.completion_ids) for episode in episodes))
         with self._model.compute.repeatable():
-            for logprobs, places in self._model.micro_batch_logprobs(episodes, temperature, token_budget):
-                loss(logprobs, places).backward()
-                result[places] = logprobs.detach()
-        return result
+            return self._model.backward(episodes, loss, temperature, token_budget)
 
     def step(self, optimizer: Optimizer, learning_rate: float) -> float:
         self._digest = None

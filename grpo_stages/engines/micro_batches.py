@@ -1,16 +1,17 @@
 """Splitting sequences into model inputs by a token budget, as prefix trees or padded rows."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from grpo_flow.grpo_stages.engines.prefix_tree import pack_trees
+from grpo_flow.grpo_stages.engines.tree_attention import TreeAttention, model_inputs
 
 
 class MicroBatch(NamedTuple):
-    inputs: dict[str, Tensor]  # Keyword arguments of the model.
+    inputs: dict[str, Any]  # Keyword arguments of the model.
     paths: dict[int, Sequence[int]]  # Index of a sequence -> its tokens' places in the flattened output.
 
 
@@ -51,11 +52,5 @@ def tree_batches(
     sequences: Sequence[Sequence[int]], token_budget: int, device: torch.device
 ) -> Iterator[MicroBatch]:
     for tree in pack_trees(sequences, token_budget):
-        # Additive, the form that both eager attention and SDPA take.
-        mask = torch.where(tree.visible(device), 0.0, -torch.inf)
-        inputs = {
-            "input_ids": torch.tensor([tree.tokens], device=device),
-            "position_ids": torch.tensor([tree.positions], device=device),
-            "attention_mask": mask[None, None],
-        }
+        inputs = model_inputs(tree.tokens, tree.positions, TreeAttention(tree, device), device)
         yield MicroBatch(inputs, dict(tree.paths))

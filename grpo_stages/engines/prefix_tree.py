@@ -3,9 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-import torch
-from torch import Tensor
-
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     pairs = enumerate(zip(first, second, strict=False))
@@ -31,11 +28,6 @@ class PrefixTree:
         for node in path[:shared]:
             self.ends[node] = stop
         self.paths[index] = path
-
-    def visible(self, device: torch.device) -> Tensor:
-        """[query node, key node]: a node sees itself and its ancestors."""
-        nodes = torch.arange(len(self.tokens), device=device)
-        return (nodes <= nodes[:, None]) & (nodes[:, None] < torch.tensor(self.ends, device=device))
 
 
 def pack_trees(sequences: Sequence[Sequence[int]], token_budget: int) -> Iterator[PrefixTree]:

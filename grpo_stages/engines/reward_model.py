@@ -12,7 +12,9 @@ from grpo_flow.grpo_stages.data.rendering import Prompt, as_messages, as_text, c
 from grpo_flow.grpo_stages.engines.compute import Compute
 from grpo_flow.grpo_stages.engines.learner import clipped_step
 from grpo_flow.grpo_stages.engines.loading import quiet_transformers
-from grpo_flow.grpo_stages.engines.micro_batches import pad_right, split_by_padded_size
+from grpo_flow.grpo_stages.engines.micro_batches import pad_right, split_by_padded_size, tree_batches
+from grpo_flow.grpo_stages.engines.prefix_tree import pack_trees
+from grpo_flow.grpo_stages.engines.tree_check import enable_trees
 
 MAX_GRAD_NORM = 1.0
 Ids = tuple[int, ...]
@@ -38,6 +40,12 @@ class RewardModel:
             tokenizer("a", "b").get("token_type_ids", ())
         )
         self._context = min(context_length(module.config), tokenizer.model_max_length)
+        # Transformers' causal classifiers apply `score` to the last token's state.
+        is_causal = isinstance(getattr(module, "score", None), torch.nn.Linear)
+        self.takes_trees = is_causal and enable_trees(module, self._hidden_states) is None
+
+    def _hidden_states(self, **inputs: Any) -> Tensor:
+        return self._module.base_model(**inputs, use_cache=False)[0]
 
     def encode(self, prompt: Prompt, completion: str, max_tokens: int) -> Ids:
         """The one way from text to this model's ids, for training and for scoring."""
@@ -54,7 +62,12 @@ class RewardModel:
         encoded = tokenizer(*texts, split_special_tokens=True, **limit)
         return tuple(encoded.input_ids)
 
-    def _forward(self, sequences: Sequence[Ids]) -> Tensor:
+    def _tree_logits(self, sequences: Sequence[Ids]) -> Tensor:
+        (batch,) = tree_batches(sequences, sum(map(len, sequences)), self._compute.device)
+        last_nodes = [batch.paths[index][-1] for index in range(len(sequences))]
+        return self._module.score(self._hidden_states(**batch.inputs)[0, last_nodes])
+
+    def _padded_logits(self, sequences: Sequence[Ids]) -> Tensor:
         # A causal classifier scores the last token that is not padding, so no row may end in the padding.
         last_ids = {sequence[-1] for sequence in sequences}
         candidates = [self._tokenizer.pad_token_id or 0, *range(len(last_ids) + 1)]
@@ -66,10 +79,15 @@ class RewardModel:
             separators = (inputs["input_ids"] == self._tokenizer.sep_token_id).long()
             inputs["token_type_ids"] = (separators.cumsum(1) - separators).clamp(max=1)
         try:
-            with self._compute.autocast():
-                logits = self._module(**inputs).logits.float()  # [rows, classes]
+            return self._module(**inputs).logits
         finally:
             config.pad_token_id = declared
+
+    def _forward(self, sequences: Sequence[Ids]) -> Tensor:
+        with self._compute.autocast():
+            logits = (self._tree_logits if self.takes_trees else self._padded_logits)(
+                sequences
+            ).float()  # [rows, classes]
         others = [index for index in range(logits.shape[1]) if index != self._class]
         return logits[:, self._class] - (logits[:, others].logsumexp(1) if others else 0)
 
@@ -78,7 +96,11 @@ class RewardModel:
         # Equal outputs are scored once. Rounding would otherwise part them, and std would magnify it.
         distinct = list(dict.fromkeys(sequences))
         scores: dict[Ids, float] = {}
-        for part in split_by_padded_size([len(sequence) for sequence in distinct], token_budget):
+        if self.takes_trees:
+            parts = [list(tree.paths) for tree in pack_trees(distinct, token_budget)]
+        else:
+            parts = split_by_padded_size([len(sequence) for sequence in distinct], token_budget)
+        for part in parts:
             rows = [distinct[index] for index in part]
             scores.update(zip(rows, self._forward(rows).tolist(), strict=True))
         return [scores[sequence] for sequence in sequences]

@@ -1,7 +1,6 @@
 """Sampling with the learner's own model. Outputs that are still identical are decoded as one row."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -10,21 +9,28 @@ from torch import Tensor
 
 from grpo_flow.grpo_stages.engines.causal_model import CausalModel
 from grpo_flow.grpo_stages.engines.decoders import PlainDecoder, choose_decoder
-from grpo_flow.grpo_stages.engines.micro_batches import split_by_padded_size
+from grpo_flow.grpo_stages.engines.matmul import packed_weights
 from grpo_flow.grpo_stages.engines.protocols import Completion, Decoding, Request
+from grpo_flow.grpo_stages.engines.tree_decoder import TreeDecoder
 
 log = logging.getLogger("grpo_flow")
 
 # A cached token takes a small part of the memory that a token in training does.
-CACHED_PER_BUDGET_TOKEN = 4
+CACHED_PER_BUDGET_TOKEN = 8
 _MAX_ROWS = 128  # Bounds the logits of one decoding step.
 
 
-def _draw(logprobs: Tensor, uniforms: Tensor) -> Tensor:
+def _draw(logprobs: Tensor, rows: list[int], uniforms: list[float]) -> Tensor:
     """Inverse-CDF sampling, so that an output depends on its own seed and not on its batch."""
-    cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)  # [outputs, vocabulary]
-    tokens = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)
-    return tokens[:, 0].clamp(max=logprobs.shape[1] - 1)
+    table: list[list[float]] = [[] for _ in logprobs]  # Each row's outputs share its distribution.
+    columns = []
+    for row, uniform in zip(rows, uniforms, strict=True):
+        columns.append(len(table[row]))
+        table[row].append(uniform)
+    cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)  # [rows, vocabulary]
+    points = cumulative.new_tensor([each + [0.0] * (max(columns) + 1 - len(each)) for each in table])
+    tokens = torch.searchsorted(cumulative, points * cumulative[:, -1:], right=True)
+    return tokens[rows, columns].clamp(max=logprobs.shape[1] - 1)
 
 
 class TorchSampler:
@@ -32,7 +38,7 @@ class TorchSampler:
 
     def __init__(self, model: CausalModel, token_budget: int) -> None:
         self._model = model
-        self._cached_tokens = CACHED_PER_BUDGET_TOKEN * token_budget
+        self._token_budget = token_budget
         self._decoder = choose_decoder(model)
         self._digest: str | None = None
         if self._decoder is PlainDecoder:
@@ -52,19 +58,26 @@ class TorchSampler:
     close = sleep
 
     def _waves(self, requests: Sequence[Request], decoding: Decoding) -> Iterator[list[int]]:
-        """The requests that are decoded together. Only a model that takes trees is trusted with padding."""
-        alike = defaultdict(list)
-        for index, request in enumerate(requests):
-            alike[len(request.prompt_ids) if self._model.obstacle_to_trees else 0].append(index)
-        for indices in alike.values():
-            sizes = [len(requests[index].prompt_ids) + decoding.max_new_tokens for index in indices]
-            sizes = [max(size, self._cached_tokens // _MAX_ROWS) for size in sizes]
-            for part in split_by_padded_size(sizes, self._cached_tokens):
-                yield [indices[place] for place in part]
+        """The requests that are decoded together: as many as fit the cache, shortest prompts first."""
+        is_tree = self._decoder is TreeDecoder  # The others take no padding, and hold a prompt for each row.
+        prompts = [tuple(request.prompt_ids) for request in requests]
+        wave: list[int] = []
+        held = 0
+        for index in sorted(range(len(requests)), key=lambda index: (len(prompts[index]), prompts[index])):
+            prompt = prompts[index]
+            held += not (is_tree and wave and prompts[wave[-1]] == prompt)
+            tokens = held * len(prompt) + (len(wave) + 1) * decoding.max_new_tokens
+            is_full = tokens > CACHED_PER_BUDGET_TOKEN * self._token_budget or len(wave) == _MAX_ROWS
+            if wave and (is_full or (not is_tree and len(prompts[wave[-1]]) != len(prompt))):
+                yield wave
+                wave, held = [], 1
+            wave.append(index)
+        if wave:
+            yield wave
 
     def sample(self, requests: Sequence[Request], decoding: Decoding) -> list[Completion]:
         completions: dict[int, Completion] = {}
-        with torch.no_grad(), self._model.compute.autocast():
+        with torch.no_grad(), self._model.compute.autocast(), packed_weights(self._model.module):
             for wave in self._waves(requests, decoding):
                 decoded = self._decode([requests[index] for index in wave], decoding)
                 completions.update(zip(wave, decoded, strict=True))
@@ -72,7 +85,6 @@ class TorchSampler:
 
     def _decode(self, requests: Sequence[Request], decoding: Decoding) -> list[Completion]:
         draws = [np.random.default_rng(request.seed).random(decoding.max_new_tokens) for request in requests]
-        uniforms = torch.from_numpy(np.stack(draws)).to(self._model.compute.device)
         ids: list[list[int]] = [[] for _ in requests]
         chosen_logprobs: list[list[float]] = [[] for _ in requests]
 
@@ -81,14 +93,16 @@ class TorchSampler:
             output: prompts.setdefault(tuple(request.prompt_ids), len(prompts))
             for output, request in enumerate(requests)
         }
-        decoder = self._decoder(self._model)
+        decoder = self._decoder(self._model, len(requests), decoding.max_new_tokens, self._token_budget)
         hidden = decoder.start(list(prompts))
         for position in range(decoding.max_new_tokens):
-            logits = self._model.head.logits(hidden).float() / (decoding.temperature or 1.0)
-            logprobs = logits.log_softmax(-1)[list(row_of.values())]  # [outputs, vocabulary]
-            greedy = decoding.temperature == 0
-            tokens = logprobs.argmax(-1) if greedy else _draw(logprobs, uniforms[list(row_of), position])
-            values = logprobs.gather(1, tokens[:, None])[:, 0]
+            logits, rows = self._model.head.logits(hidden).float(), list(row_of.values())
+            logprobs = logits.div_(decoding.temperature or 1.0).log_softmax(-1)  # [rows, vocabulary]
+            if decoding.temperature == 0:
+                tokens = logprobs.argmax(-1)[rows]
+            else:
+                tokens = _draw(logprobs, rows, [draws[output][position] for output in row_of])
+            values = logprobs[rows, tokens]
 
             branches: dict[tuple[int, int], int] = {}  # (row, token) -> next row
             for output, token, value in zip(list(row_of), tokens.tolist(), values.tolist(), strict=True):

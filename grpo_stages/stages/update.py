@@ -19,6 +19,7 @@ from grpo_flow.grpo_stages.stage import (
 )
 from grpo_flow.storage.address import Address
 from grpo_flow.storage.artifact import Artifact, Row
+from grpo_flow.storage.errors import UserError
 from grpo_flow.storage.run_folder import RunFolder
 
 log = logging.getLogger("grpo_flow")
@@ -61,10 +62,19 @@ def _optimise(
     def per_token(column: str) -> torch.Tensor:
         return torch.tensor([value for row in batch for value in row[column]], dtype=torch.float32)
 
+    outputs = len(batch)
+    if settings.algorithm.kl_coef == 0:
+        # An output without advantage then has no gradient. One stays, so that AdamW takes its step.
+        batch = [row for row in batch if any(row["advantages"])] or batch[:1]
+    elif batch[0]["reference_logprobs"] is None:
+        raise UserError(
+            f"{address} needs the reference's log-probs, which were not computed with algorithm.kl_coef 0. "
+            f"Fork at {address._replace(stage='logprobs')}."
+        )
     loss = GrpoLoss(
-        weights=per_output_mean_weights([len(row["completion_ids"]) for row in batch]),
+        weights=per_output_mean_weights([len(row["completion_ids"]) for row in batch], outputs),
         advantages=per_token("advantages"),
-        reference_logprobs=per_token("reference_logprobs"),
+        reference_logprobs=per_token("reference_logprobs") if settings.algorithm.kl_coef else None,
         sampler_logprobs=per_token("sampler_logprobs"),
         old_logprobs=None,
         clip=settings.algorithm.clip,

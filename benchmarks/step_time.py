@@ -1,0 +1,127 @@
+"""Whole GRPO steps of grpo-flow and of TRL, in turn, on the same model, prompts, precision and threads.
+
+    python benchmarks/step_time.py short
+    python benchmarks/step_time.py gsm8k fewshot --prompts gsm8k/train.jsonl
+
+Each trainer runs in a process of its own from the pretrained weights. Its first step is not counted.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from itertools import islice
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+# Name -> prompts in a step, group size, new tokens, worked examples before each prompt.
+WORKLOADS = {"short": (4, 8, 24, 0), "gsm8k": (2, 8, 96, 0), "fewshot": (1, 16, 48, 2)}
+WORKER = Path(__file__).with_name("step_worker.py")
+
+
+def worked_examples(prompts: Path, count: int) -> str:
+    from grpo_flow.flows.api import check
+
+    rows = islice(check("tiny", [f"data={{train: {json.dumps(str(prompts))}}}"])["train"]["preview"], count)
+    text = "".join(f"Question: {row['prompt']}\nAnswer: {row['answer']}\n\n" for row in rows)
+    return text.replace("{", "(").replace("}", ")") + "Question: {prompt}\nAnswer:"
+
+
+def config_of(workload: str, arguments: argparse.Namespace) -> dict[str, Any]:
+    prompts, group_size, new_tokens, shots = WORKLOADS[workload]
+    data: dict[str, Any] = {"train": {"task": "word_problems", "size": 1000}}
+    if workload != "short":
+        if arguments.prompts is None:
+            sys.exit(
+                f"{workload} needs --prompts: any prompt file with answers, such as GSM8K's train.jsonl."
+            )
+        data = {"train": str(arguments.prompts.absolute())}
+    if shots:
+        data["prompt_template"] = worked_examples(arguments.prompts.absolute(), shots)
+    return {
+        "model": {"name": arguments.model},
+        "data": data,
+        "rounds": 1,
+        "steps_per_round": 1 + arguments.steps,
+        "prompts_per_step": prompts,
+        "sampling": {"engine": "torch", "group_size": group_size, "max_new_tokens": new_tokens},
+        "algorithm": {"kl_coef": 0.04},
+        "evaluation": {"max_prompts": 0},
+    }
+
+
+def measure(folder: Path, *arguments: str) -> dict[str, Any]:
+    with (folder / "log").open("w+") as log:
+        if subprocess.run([sys.executable, WORKER, folder, *arguments], stdout=log, stderr=log).returncode:
+            log.seek(0)
+            sys.exit(log.read()[-3000:])
+    return json.loads((folder / "result.json").read_text())
+
+
+def show(name: str, result: dict[str, Any]) -> None:
+    seconds = result["seconds"][1:]
+    each = " ".join(f"{value:.1f}" for value in seconds)
+    print(
+        f"  {name:<22} {median(seconds):6.2f} s a step ({each})  {result['peak_gb']:5.2f} GB  "
+        f"{result['mean_length']:.1f} tokens an output",
+        flush=True,
+    )
+
+
+def run(workload: str, arguments: argparse.Namespace, folder: Path) -> None:
+    (folder / "config.yaml").write_text(json.dumps(config_of(workload, arguments)))
+    ours = measure(folder, "ours", *arguments.set)
+    print(f"{workload}: {ours['hardware']}, {ours['threads']} threads, {ours['precision']}")
+    show("grpo-flow", ours)
+    print("    " + ", ".join(f"{name} {share:.1%}" for name, share in ours["shares"].items()))
+    print(
+        f"    {ours['tree_tokens']:,.0f} tokens computed of {ours['padded_tokens']:,.0f} in the "
+        "padded batch, at "
+        f"{ours['gflops']:.0f} GFLOP/s: {ours['gflops'] / ours['peak_gflops']:.0%} of the measured "
+        f"{ours['peak_gflops']:.0f}",
+        flush=True,
+    )
+    results = []
+    for size in arguments.trl_micro_batch:
+        results.append(theirs := measure(folder, "trl", str(size)))
+        show(f"TRL, micro-batch {theirs['micro_batch']}", theirs)
+    if results:
+        best = min(results, key=lambda result: median(result["seconds"][1:]))
+        speed = median(best["seconds"][1:]) / median(ours["seconds"][1:])
+        print(
+            f"  {speed:.1f}x the speed of TRL's fastest, at {ours['peak_gb'] / best['peak_gb']:.0%} "
+            "of its memory"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
+    parser.add_argument("--prompts", type=Path, help="the prompt file for gsm8k and fewshot")
+    parser.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub id or an absolute path"
+    )
+    parser.add_argument("--steps", type=int, default=3, help="timed steps")
+    parser.add_argument(
+        "--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides of grpo-flow's config"
+    )
+    parser.add_argument(
+        "--trl-micro-batch",
+        nargs="*",
+        type=int,
+        default=[0, 4],
+        metavar="N",
+        help="sizes to try, of which the fastest counts; 0 is the whole batch, and none leaves TRL out",
+    )
+    arguments = parser.parse_args()
+    for workload in arguments.workloads:
+        with tempfile.TemporaryDirectory() as folder:
+            run(workload, arguments, Path(folder))
+
+
+if __name__ == "__main__":
+    main()

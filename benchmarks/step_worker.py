@@ -1,0 +1,221 @@
+"""One trainer's steps, for step_time.py: FOLDER ours [KEY=VALUE ...], and then FOLDER trl MICRO_BATCH."""
+
+import json
+import os
+import resource
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import psutil
+import torch
+
+from grpo_flow.grpo_stages.config_loading import stored_config
+from grpo_flow.storage import open_run
+from grpo_flow.storage.run_folder import RunFolder
+
+
+def clock() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def peak_gb() -> float:
+    """The GPU's, or else this process's peak and what its children hold, such as Prefect's server."""
+    if torch.cuda.is_initialized():
+        return torch.cuda.max_memory_reserved() / 1e9
+    children = sum(child.memory_info().rss for child in psutil.Process().children(recursive=True))
+    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 + children) / 1e9
+
+
+@torch.no_grad()
+def peak_gflops(device: str, precision: str) -> float:
+    """Of a large matrix product, by the faster back end."""
+    from grpo_flow.grpo_stages.engines.matmul import OneDnnLinear, suits_onednn
+
+    size, dtype = 2048 if device == "cpu" else 8192, getattr(torch, precision)
+    has_onednn = device == "cpu" and precision == "float32" and suits_onednn("AMD")
+    inputs, seconds = torch.randn(size, size, device=device, dtype=dtype), []
+    for kind in [torch.nn.Linear, OneDnnLinear][: 1 + has_onednn]:
+        layer = kind(size, size, False, device, dtype)
+        for _ in range(8):
+            began = clock()
+            layer(inputs)
+            seconds.append(clock() - began)
+    return 2 * size**3 / min(seconds) / 1e9
+
+
+def work_done(folder: Path) -> dict[str, float]:
+    """Means over the timed steps. A token costs 10 FLOP a weight: sampling 2, reference 2, training 6."""
+    import transformers
+
+    from grpo_flow.grpo_stages.engines.prefix_tree import pack_trees
+
+    with torch.device("meta"):
+        shape = transformers.AutoConfig.from_pretrained(folder / "round-000/model/tokenizer")
+        model = transformers.AutoModelForCausalLM.from_config(shape)
+    head = model.get_output_embeddings().weight.numel()
+    body = sum(each.numel() for each in model.base_model.parameters()) - head
+    budget, steps = stored_config(RunFolder(folder)).learner.token_budget, []
+    for _, rows in open_run(folder).table("sample/rollouts").query("step > 1").groupby("step"):
+        prompts, outputs = rows.prompt_ids.map(len), rows.completion_ids.map(len)
+        sequences = [[*row.prompt_ids, *row.completion_ids[:-1]] for row in rows.itertuples()]
+        trees = list(pack_trees(sequences, budget))
+        nodes = sum(len(tree.tokens) for tree in trees)
+        predicting = sum(
+            len({node for index, path in tree.paths.items() for node in path[prompts.iloc[index] - 1 :]})
+            for tree in trees
+        )
+        padded = len(rows) * (prompts.max() + outputs.max())
+        steps.append((nodes, padded, 10 * (body * nodes + head * predicting) / 1e9, outputs.mean()))
+    return dict(
+        zip(
+            ("tree_tokens", "padded_tokens", "gflop", "mean_length"),
+            map(fmean, zip(*steps, strict=True)),
+            strict=True,
+        )
+    )
+
+
+class TimedStepsDone(KeyboardInterrupt):
+    """Spares the checkpoint at the round's end, which neither trainer is timed on."""
+
+
+def ours(folder: Path, overrides: list[str]) -> dict[str, Any]:
+    """Under Prefect, as a user runs it. A step lasts from the start of one `sample` to that of the next."""
+    os.environ |= {
+        "PREFECT_HOME": str(folder / "prefect"),
+        "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",
+    }
+    from grpo_flow.flows.api import train
+    from grpo_flow.grpo_stages.engines import causal_model, learner, reward_model, torch_sampler, vllm_sampler
+    from grpo_flow.grpo_stages.execute import Executor
+    from grpo_flow.grpo_stages.rewards.scorer import Scorer
+
+    marks: list[float] = []
+    spent: Counter[str] = Counter()
+    result: dict[str, Any] = {}
+
+    def timed(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            began, value = clock(), function(*arguments)
+            spent[name] += (clock() - began) * (len(marks) > 1)
+            return value
+
+        return call
+
+    parts: list[tuple[str, type, str]] = [
+        *(
+            ("sampling", kind, name)
+            for kind in (torch_sampler.TorchSampler, vllm_sampler.VllmSampler)
+            for name in ("sample", "sync")
+        ),
+        ("rewards", Scorer, "labels"),
+        ("rewards", reward_model.RewardModel, "score"),
+        ("reference", causal_model.CausalModel, "logprobs"),
+        ("gradient", learner.TorchLearner, "backward"),
+        ("optimizer", learner.TorchLearner, "step"),
+        ("digest", learner.TorchLearner, "weights_digest"),
+    ]
+    for name, kind, method in parts:
+        setattr(kind, method, timed(name, getattr(kind, method)))
+    perform = Executor.perform
+
+    def marking(self: Executor, job: Any) -> Any:
+        is_over = job.address.round > 0 and job.address.step is None
+        marks.extend([clock()] * (is_over or job.stage.name == "sample"))
+        if is_over:
+            result.update(self.resident.compute.describe(), peak_gb=peak_gb())
+            raise TimedStepsDone
+        return perform(self, job)
+
+    Executor.perform = marking  # type: ignore[method-assign]
+    with suppress(TimedStepsDone):
+        train(folder / "config.yaml", folder / "run", overrides)
+    seconds = [later - earlier for earlier, later in pairwise(marks)]
+    shares = {name: value / sum(seconds[1:]) for name, value in spent.items()}
+    work = work_done(folder / "run")
+    return (
+        result
+        | work
+        | {
+            "seconds": seconds,
+            "shares": shares | {"Prefect, storage and all else": 1 - sum(shares.values())},
+            "gflops": work["gflop"] / fmean(seconds[1:]),
+            "peak_gflops": peak_gflops(result["device"], result["precision"]),
+        }
+    )
+
+
+def theirs(folder: Path, micro_batch: int) -> dict[str, Any]:
+    """With the settings and prompts of our run. Activation checkpointing is off, for speed."""
+    import datasets
+    import transformers
+    import trl
+
+    from grpo_flow.grpo_stages.rewards.checker import AnswerChecker
+
+    run = RunFolder(folder / "run")
+    config, runtime = stored_config(run), run.artifacts("update")[0].manifest.runtime
+    groups = open_run(run.path).rollouts().drop_duplicates("group_id")
+    rows = [
+        {"prompt": [{"role": "user", "content": row.prompt}], "answer": row.answer}
+        for row in groups.itertuples()
+    ]
+    checker, marks, lengths = AnswerChecker(), [clock()], []
+
+    def reward(
+        completions: list[Any], completion_ids: list[list[int]], answer: list[str], **_: Any
+    ) -> list[float]:
+        lengths.append(fmean(map(len, completion_ids)))
+        pairs = zip(answer, completions, strict=True)
+        return [
+            float(bool(checker.check(gold, turns[0]["content"], True, False)[0])) for gold, turns in pairs
+        ]
+
+    class Marking(transformers.TrainerCallback):
+        def on_step_end(self, *arguments: Any, **keywords: Any) -> None:
+            marks.append(clock())
+
+    batch = config.prompts_per_step * config.sampling.group_size
+    micro_batch = min(micro_batch or batch, batch)
+    settings = trl.GRPOConfig(
+        output_dir=str(folder / "trl"),
+        model_init_kwargs={"dtype": "float32"},
+        use_cpu=runtime["device"] == "cpu",
+        bf16=runtime["precision"] == "bfloat16",
+        gradient_checkpointing=False,
+        optim="adamw_torch_fused",
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=batch // micro_batch,
+        num_generations=config.sampling.group_size,
+        max_completion_length=config.sampling.max_new_tokens,
+        beta=config.algorithm.kl_coef,
+        learning_rate=config.optimizer.learning_rate,
+        loss_type="grpo",
+        max_steps=config.steps_per_round,
+        shuffle_dataset=False,
+        save_strategy="no",
+        report_to="none",
+    )
+    dataset = datasets.Dataset.from_list(rows)
+    trl.GRPOTrainer(config.model.name, reward, settings, dataset, callbacks=[Marking()]).train()
+    return {
+        "seconds": [later - earlier for earlier, later in pairwise(marks)],
+        "peak_gb": peak_gb(),
+        "mean_length": fmean(lengths[1:]),
+        "micro_batch": micro_batch,
+    }
+
+
+if __name__ == "__main__":
+    place, trainer, *rest = sys.argv[1:]
+    measured = ours(Path(place), rest) if trainer == "ours" else theirs(Path(place), int(rest[0]))
+    Path(place, "result.json").write_text(json.dumps(measured))

@@ -1,0 +1,75 @@
+"""Float32 linear layers through oneDNN, on CPUs where torch's default, MKL, runs at half speed."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+MIN_WEIGHTS = 2**16  # Below this, oneDNN's set-up for each new shape costs more than it saves.
+_DECODING_ROWS = 16  # Only a hint for the packed layout.
+
+
+def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """rows @ weight.T + bias. `weight` may be a transposed view, or packed."""
+    return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+
+
+def suits_onednn(processor: str) -> bool:
+    """By the processor and never by a timing, which could choose otherwise on resume and change the bits."""
+    if "AMD" not in processor or not torch.backends.mkldnn.is_available():
+        return False
+    try:  # The operators are private, so another torch may lack them.
+        packed = torch.ops.mkldnn._reorder_linear_weight(torch.eye(2), _DECODING_ROWS)
+        return torch.equal(_product(torch.eye(2), packed), torch.eye(2))
+    except (AttributeError, RuntimeError):
+        return False
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(inputs, weight)
+        return _product(inputs, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight = context.saved_tensors
+        for_inputs, for_weight, for_bias = context.needs_input_grad
+        outputs = gradient.reshape(-1, weight.shape[0]).contiguous()  # [tokens, out]
+        return (
+            _product(outputs, weight.t()).view(inputs.shape) if for_inputs else None,
+            _product(outputs.t(), inputs.reshape(-1, weight.shape[1]).t()) if for_weight else None,
+            outputs.sum(0) if for_bias else None,
+        )
+
+
+class OneDnnLinear(nn.Linear):
+    packed: Tensor | None = None
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not input.numel():
+            return super().forward(input)
+        if torch.is_grad_enabled():
+            return _Linear.apply(input, self.weight, self.bias)
+        return _product(input, self.weight if self.packed is None else self.packed, self.bias)
+
+
+def use_onednn(module: nn.Module) -> None:
+    for layer in module.modules():
+        if type(layer) is nn.Linear and layer.weight.numel() >= MIN_WEIGHTS:
+            layer.__class__ = OneDnnLinear
+
+
+@contextmanager
+def packed_weights(module: nn.Module) -> Iterator[None]:
+    """A second copy of the weights, in the kernels' own layout, for many products with few rows each."""
+    layers = [layer for layer in module.modules() if isinstance(layer, OneDnnLinear)]
+    try:
+        for layer in layers:
+            layer.packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), _DECODING_ROWS)
+        yield
+    finally:
+        for layer in layers:
+            layer.packed = None

@@ -1,0 +1,29 @@
+"""The log-probs of chosen tokens, with a backward pass that needs no second array of vocabulary width."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class _TokenLogprobs(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, logits: Tensor, rows: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        logprobs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+        context.state = logprobs, rows, targets, temperature
+        return logprobs[rows, targets]
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        """d log p(target) / d logits = (one-hot - p) / temperature."""
+        logprobs, rows, targets, temperature = context.state
+        del context.state
+        gradient = gradient / temperature
+        by_row = gradient.new_zeros(len(logprobs)).index_add_(0, rows, gradient)
+        result = logprobs.exp_().mul_(-by_row[:, None])
+        return result.index_put_((rows, targets), gradient, accumulate=True), None, None, None
+
+
+def token_logprobs(logits: Tensor, rows: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    """Token i is `targets[i]`, predicted by `logits[rows[i]]`. A branching node predicts several."""
+    return _TokenLogprobs.apply(logits.float(), rows, targets, temperature)

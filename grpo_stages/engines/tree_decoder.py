@@ -1,0 +1,158 @@
+"""Decoding as a tree: each prompt's keys and values are computed and held once, for all its outputs."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from grpo_flow.grpo_stages.engines.causal_model import CausalModel
+from grpo_flow.grpo_stages.engines.prefix_tree import PrefixTree, pack_trees
+from grpo_flow.grpo_stages.engines.tree_attention import Attend, TreeAttention, model_inputs
+
+
+@dataclass
+class _Cache:
+    """Keys, or values, of one layer. Both parts are allocated once."""
+
+    prompts: Tensor  # [prompts, key heads, longest prompt, width]
+    outputs: Tensor  # [slots, key heads, new tokens, width]
+
+
+def _assign_slots(inherited: Sequence[int]) -> list[int]:
+    """Slots 0 to n - 1 for n rows, leaving as many as possible in the slot of their parent."""
+    keepers: dict[int, int] = {}
+    for row, slot in enumerate(inherited):
+        if slot < len(inherited):
+            keepers.setdefault(slot, row)
+    free = (slot for slot in range(len(inherited)) if slot not in keepers)
+    return [slot if keepers.get(slot) == row else next(free) for row, slot in enumerate(inherited)]
+
+
+class TreeDecoder:
+    def __init__(self, model: CausalModel, max_rows: int, max_new_tokens: int, token_budget: int) -> None:
+        self._model = model
+        self._device = model.compute.device
+        self._capacity = (max_rows, max_new_tokens)
+        self._token_budget = token_budget
+        self._layers: list[tuple[_Cache, _Cache]] = []
+        self._length = 0  # Of every output so far.
+
+    def _tensor(self, values: Sequence[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.long, device=self._device)
+
+    def _run(self, tokens: Sequence[int], positions: Sequence[int], attend: Attend) -> Tensor:
+        self._layer = 0
+        inputs = model_inputs(tokens, positions, attend, self._device)
+        return self._model.head.hidden_states(**inputs, use_cache=False)[0][0]
+
+    def _new_cache(self, like: Tensor) -> _Cache:
+        (heads, _, width), (rows, tokens) = like.shape, self._capacity
+        return _Cache(
+            like.new_zeros(len(self._lengths), heads, max(self._lengths), width),
+            like.new_empty(rows, heads, tokens, width),
+        )
+
+    def _prefill(self, tree: PrefixTree) -> dict[int, Tensor]:
+        attention = TreeAttention(tree, self._device)
+        nodes = self._tensor([node for path in tree.paths.values() for node in path])
+        prompts = self._tensor([index for index, path in tree.paths.items() for _ in path])
+        depths = self._tensor([depth for path in tree.paths.values() for depth in range(len(path))])
+
+        def attend_and_keep(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            if self._layer == len(self._layers):
+                self._layers.append((self._new_cache(key), self._new_cache(value)))
+            for cache, new in zip(self._layers[self._layer], (key, value), strict=True):
+                cache.prompts[prompts, :, depths] = new.transpose(0, 1).index_select(0, nodes)
+            self._layer += 1
+            return attention(query, key, value, scale)
+
+        hidden = self._run(tree.tokens, tree.positions, attend_and_keep)
+        return {index: hidden[path[-1]] for index, path in tree.paths.items()}
+
+    def start(self, prompts: Sequence[Sequence[int]]) -> Tensor:
+        """The hidden state that predicts each row's next token: [rows, width]."""
+        self._lengths = list(map(len, prompts))
+        self._slot_of = list(range(len(prompts)))  # By row.
+        self._prompt_of = list(range(len(prompts)))  # By slot.
+        is_padding = (
+            torch.arange(max(self._lengths), device=self._device) >= self._tensor(self._lengths)[:, None]
+        )
+        self._padding = is_padding[:, None, None]
+        last: dict[int, Tensor] = {}
+        for tree in pack_trees(prompts, self._token_budget):
+            last |= self._prefill(tree)
+        return torch.stack([last[index] for index in range(len(prompts))])
+
+    def _drop_finished_prompts(self) -> None:
+        """Once they are half, so that the copying adds up to less than one copy of them all."""
+        alive = sorted(set(self._prompt_of))
+        if 2 * len(alive) > len(self._lengths):
+            return
+        for cache in (cache for pair in self._layers for cache in pair):
+            cache.prompts = cache.prompts[alive]
+        self._padding = self._padding[alive]
+        self._lengths = [self._lengths[prompt] for prompt in alive]
+        self._prompt_of = list(map(alive.index, self._prompt_of))
+
+    def _rearrange(self, parents: list[int]) -> None:
+        inherited = [self._slot_of[parent] for parent in parents]
+        self._slot_of = _assign_slots(inherited)
+        source_of = dict(sorted(zip(self._slot_of, inherited, strict=True)))
+        self._prompt_of = [self._prompt_of[source] for source in source_of.values()]
+        moves = {slot: source for slot, source in source_of.items() if slot != source}
+        if moves and self._length:
+            targets, sources = self._tensor(list(moves)), self._tensor(list(moves.values()))
+            for cache in (cache for pair in self._layers for cache in pair):
+                filled = cache.outputs[:, :, : self._length]
+                filled.index_copy_(0, targets, filled.index_select(0, sources))
+        self._drop_finished_prompts()
+
+    def _decoding_attention(self, key_heads: int) -> Attend:
+        # Seats put a prompt's rows side by side, so that one product reads its cache for them all.
+        counts: Counter[int] = Counter()
+        ranks = []
+        for prompt in self._prompt_of:
+            ranks.append(counts[prompt])
+            counts[prompt] += 1
+        rows, prompts, abreast = len(ranks), len(self._lengths), max(counts.values())
+        heads = torch.arange(key_heads, device=self._device)
+        seats = (self._tensor(self._prompt_of)[:, None] * key_heads + heads) * abreast + self._tensor(ranks)[
+            :, None
+        ]
+        seats = seats.flatten()
+        sitters = seats.new_zeros(prompts * key_heads * abreast)  # What an empty seat computes is never read.
+        sitters[seats] = torch.arange(len(seats), device=self._device)
+        padding, length = self._padding[self._prompt_of].repeat_interleave(key_heads, 0)[:, 0], self._length
+
+        def times_prompt(by_row: Tensor, cached: Tensor) -> Tensor:
+            seated = by_row.index_select(0, sitters).view(prompts * key_heads, -1, by_row.shape[2])
+            return torch.bmm(seated, cached).view(len(sitters), by_row.shape[1], -1).index_select(0, seats)
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            keys, values = self._layers[self._layer]
+            self._layer += 1
+            keys.outputs[:rows, :, length] = key.transpose(0, 1)
+            values.outputs[:rows, :, length] = value.transpose(0, 1)
+            own_keys, own_values = (
+                each.outputs[:rows, :, : length + 1].flatten(0, 1) for each in (keys, values)
+            )
+            # [rows * key heads, query heads of each, width]
+            query = (query.transpose(0, 1) * scale).reshape(rows * key_heads, -1, query.shape[2])
+            on_prompt = times_prompt(query, keys.prompts.flatten(0, 1).mT).masked_fill_(padding, -torch.inf)
+            weights = torch.cat([on_prompt, torch.bmm(query, own_keys.mT)], 2).softmax(2).to(value.dtype)
+            on_prompt, on_own = weights.split([padding.shape[2], length + 1], 2)
+            output = times_prompt(on_prompt, values.prompts.flatten(0, 1)).baddbmm_(on_own, own_values)
+            return output.view(rows, -1, value.shape[2])
+
+        return attend
+
+    def extend(self, parents: list[int], tokens: list[int]) -> Tensor:
+        """Row i becomes row `parents[i]` followed by `tokens[i]`."""
+        self._rearrange(parents)
+        by_slot = [token for _, token in sorted(zip(self._slot_of, tokens, strict=True))]
+        positions = [self._lengths[prompt] + self._length for prompt in self._prompt_of]
+        hidden = self._run(by_slot, positions, self._decoding_attention(self._layers[0][0].outputs.shape[1]))
+        self._length += 1
+        return hidden[self._slot_of]
