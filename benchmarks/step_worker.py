@@ -160,8 +160,10 @@ def theirs(folder: Path, micro_batch: int) -> dict[str, Any]:
     import transformers
     import trl
 
+    from grpo_flow.grpo_stages.engines.allocator import keep_freed_memory
     from grpo_flow.grpo_stages.rewards.checker import AnswerChecker
 
+    keep_freed_memory()  # It is not part of TRL, but any user could set it, and it speeds TRL up too.
     run = RunFolder(folder / "run")
     config, runtime = stored_config(run), run.artifacts("update")[0].manifest.runtime
     groups = open_run(run.path).rollouts().drop_duplicates("group_id")

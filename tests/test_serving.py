@@ -77,7 +77,7 @@ def test_tiny_is_trained_and_a_stage_rerun_from_the_forms(served, page, tiny_run
     assert served.outcome(flow_run)["message"] == "The output differs."
     assert list(manifests(served.runs / "again")) == [address]
     show_artifact(page, served, flow_run, "again-difference")
-    page.get_by_text("scores.parquet, reward").wait_for()
+    page.get_by_text("scores.parquet, reward").first.wait_for()
     assert all(url.startswith((served.url, "data:", "blob:")) for url in page.requested)
 
 

@@ -15,6 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from grpo_flow.grpo_stages.config import Learner
+from grpo_flow.grpo_stages.engines.allocator import keep_freed_memory
 from grpo_flow.grpo_stages.engines.matmul import suits_onednn, use_onednn
 from grpo_flow.storage.errors import UserError
 
@@ -49,6 +50,8 @@ class Compute:
         cuda = settings.device != "cpu" and torch.cuda.is_available()
         if cuda and settings.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        if not cuda:
+            keep_freed_memory()
         fast = cuda and torch.cuda.is_bf16_supported(including_emulation=False)
         precision = (
             ("bfloat16" if fast else "float32") if settings.precision == "auto" else settings.precision
@@ -84,11 +87,17 @@ class Compute:
         if not self.deterministic or torch.are_deterministic_algorithms_enabled():
             yield
             return
+        switches: Any = torch.utils.deterministic
+        fills, switches.fill_uninitialized_memory = (
+            switches.fill_uninitialized_memory,
+            False,
+        )  # Only a debugging aid.
         torch.use_deterministic_algorithms(True)
         try:
             yield
         finally:
             torch.use_deterministic_algorithms(False)
+            switches.fill_uninitialized_memory = fills
 
     def place(self, module: nn.Module) -> None:
         """Ready a freshly loaded model. It stays in eval mode for good: dropout would make π_θ noisy."""
