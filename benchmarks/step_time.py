@@ -83,16 +83,14 @@ def run(workload: str, arguments: argparse.Namespace, folder: Path) -> None:
         f"{ours['peak_gflops']:.0f}",
         flush=True,
     )
-    results = []
-    for size in arguments.trl_micro_batch:
-        results.append(theirs := measure(folder, "trl", str(size)))
+    results = [measure(folder, "trl", str(splits)) for splits in arguments.trl_splits]
+    for theirs in sorted(results, key=lambda result: median(result["seconds"][1:])):  # The fastest first.
         show(f"TRL, micro-batch {theirs['micro_batch']}", theirs)
-    if results:
-        best = min(results, key=lambda result: median(result["seconds"][1:]))
-        speed = median(best["seconds"][1:]) / median(ours["seconds"][1:])
+        speed = median(theirs["seconds"][1:]) / median(ours["seconds"][1:])
         print(
-            f"  {speed:.1f}x the speed of TRL's fastest, at {ours['peak_gb'] / best['peak_gb']:.0%} "
-            "of its memory"
+            f"    grpo-flow has {speed:.1f}x its speed, at {ours['peak_gb'] / theirs['peak_gb']:.0%} "
+            "of its memory",
+            flush=True,
         )
 
 
@@ -110,12 +108,12 @@ def main() -> None:
         "--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides of grpo-flow's config"
     )
     parser.add_argument(
-        "--trl-micro-batch",
+        "--trl-splits",
         nargs="*",
         type=int,
-        default=[0, 4],
+        default=[1, 4],
         metavar="N",
-        help="sizes to try, of which the fastest counts; 0 is the whole batch, and none leaves TRL out",
+        help="numbers of micro-batches to try; the fastest counts, and none leaves TRL out",
     )
     arguments = parser.parse_args()
     for workload in arguments.workloads:

@@ -1,4 +1,4 @@
-"""One trainer's steps, for step_time.py: FOLDER ours [KEY=VALUE ...], and then FOLDER trl MICRO_BATCH."""
+"""One trainer's steps, for step_time.py: FOLDER ours [KEY=VALUE ...], and then FOLDER trl SPLITS."""
 
 import json
 import os
@@ -154,7 +154,7 @@ def ours(folder: Path, overrides: list[str]) -> dict[str, Any]:
     )
 
 
-def theirs(folder: Path, micro_batch: int) -> dict[str, Any]:
+def theirs(folder: Path, splits: int) -> dict[str, Any]:
     """With the settings and prompts of our run. Activation checkpointing is off, for speed."""
     import datasets
     import transformers
@@ -187,7 +187,7 @@ def theirs(folder: Path, micro_batch: int) -> dict[str, Any]:
             marks.append(clock())
 
     batch = config.prompts_per_step * config.sampling.group_size
-    micro_batch = min(micro_batch or batch, batch)
+    micro_batch = max(1, batch // splits)
     settings = trl.GRPOConfig(
         output_dir=str(folder / "trl"),
         model_init_kwargs={"dtype": "float32"},

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from grpo_flow.grpo_stages.config import Config
-from grpo_flow.grpo_stages.engines.causal_model import LOGITS_PER_CHUNK
+from grpo_flow.grpo_stages.engines.causal_model import GPU_CHUNK_FACTOR, LOGITS_PER_CHUNK
 from grpo_flow.grpo_stages.engines.torch_sampler import CACHED_PER_BUDGET_TOKEN
 
 FLOAT = 4
@@ -27,7 +27,7 @@ def _activation_bytes(config: Config, shape: Any, longest_sequence: int) -> floa
     # What a gated block keeps for its backward pass: norms, attention's inputs and output, the MLP's four.
     layer = 10 * width + 4 * (getattr(shape, "intermediate_size", None) or 4 * width)
     kept = layers * width + layer if config.learner.activation_checkpointing else layers * layer
-    training = tokens * kept + 2 * min(LOGITS_PER_CHUNK, tokens * shape.vocab_size)
+    training = tokens * kept + 2 * min(GPU_CHUNK_FACTOR * LOGITS_PER_CHUNK, tokens * shape.vocab_size)
     heads = getattr(shape, "num_attention_heads", 1)
     cache_width = width * (getattr(shape, "num_key_value_heads", None) or heads) / heads
     return FLOAT * max(training, CACHED_PER_BUDGET_TOKEN * tokens * 2 * layers * cache_width)

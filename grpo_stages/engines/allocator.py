@@ -4,7 +4,7 @@ import ctypes
 import os
 import platform
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4  # From glibc's malloc.h.
 
 
 def keep_freed_memory() -> None:
@@ -12,5 +12,6 @@ def keep_freed_memory() -> None:
     is_users_choice = any(name.startswith(("MALLOC_MMAP", "MALLOC_TRIM")) for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not is_users_choice:
         libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MXFAST, 0)  # Small free pieces would keep large ones from joining.
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)

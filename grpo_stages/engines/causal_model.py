@@ -17,7 +17,8 @@ from grpo_flow.grpo_stages.engines.protocols import Episode, TokenLoss
 from grpo_flow.grpo_stages.engines.token_logprobs import token_logprobs
 from grpo_flow.grpo_stages.engines.tree_check import enable_trees
 
-LOGITS_PER_CHUNK = 2**25  # 128 MB in float32.
+LOGITS_PER_CHUNK = 2**23  # 32 MB in float32.
+GPU_CHUNK_FACTOR = 16  # Each chunk costs a pass over the head's gradient, which a GPU would wait for.
 
 
 class _Predictions(NamedTuple):
@@ -75,7 +76,8 @@ class CausalModel:
     def _chunks(self, batch: _Predictions, temperature: float) -> Iterator[tuple[Tensor, Tensor]]:
         """Log-probs, on the CPU, and their places, from one chunk of logits at a time."""
         device = self.compute.device
-        count = math.ceil(len(batch.hidden) * self.head.vocabulary_size / LOGITS_PER_CHUNK)
+        logits = LOGITS_PER_CHUNK * (GPU_CHUNK_FACTOR if device.type == "cuda" else 1)
+        count = math.ceil(len(batch.hidden) * self.head.vocabulary_size / logits)
         size = math.ceil(len(batch.hidden) / count)
         for start in range(0, len(batch.hidden), size):
             inside = (start <= batch.rows) & (batch.rows < start + size)

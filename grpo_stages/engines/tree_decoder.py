@@ -1,7 +1,7 @@
 """Decoding as a tree: each prompt's keys and values are computed and held once, for all its outputs."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -18,6 +18,14 @@ class _Cache:
 
     prompts: Tensor  # [prompts, key heads, longest prompt, width]
     outputs: Tensor  # [slots, key heads, new tokens, width]
+
+
+def _scores(queries: Tensor, keys: Tensor) -> Tensor:
+    """In float32, as the learner's attention has them. In bfloat16, a score of 301 would be 300."""
+    if queries.dtype == torch.float32:
+        return torch.bmm(queries, keys)
+    with torch.autocast(queries.device.type, enabled=False):
+        return torch.bmm(queries.float(), keys.float())
 
 
 def _assign_slots(inherited: Sequence[int]) -> list[int]:
@@ -126,9 +134,11 @@ class TreeDecoder:
         sitters[seats] = torch.arange(len(seats), device=self._device)
         padding, length = self._padding[self._prompt_of].repeat_interleave(key_heads, 0)[:, 0], self._length
 
-        def times_prompt(by_row: Tensor, cached: Tensor) -> Tensor:
+        def times_prompt(
+            by_row: Tensor, cached: Tensor, product: Callable[..., Tensor] = torch.bmm
+        ) -> Tensor:
             seated = by_row.index_select(0, sitters).view(prompts * key_heads, -1, by_row.shape[2])
-            return torch.bmm(seated, cached).view(len(sitters), by_row.shape[1], -1).index_select(0, seats)
+            return product(seated, cached).view(len(sitters), by_row.shape[1], -1).index_select(0, seats)
 
         def attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             keys, values = self._layers[self._layer]
@@ -139,9 +149,13 @@ class TreeDecoder:
                 each.outputs[:rows, :, : length + 1].flatten(0, 1) for each in (keys, values)
             )
             # [rows * key heads, query heads of each, width]
-            query = (query.transpose(0, 1) * scale).reshape(rows * key_heads, -1, query.shape[2])
-            on_prompt = times_prompt(query, keys.prompts.flatten(0, 1).mT).masked_fill_(padding, -torch.inf)
-            weights = torch.cat([on_prompt, torch.bmm(query, own_keys.mT)], 2).softmax(2).to(value.dtype)
+            query = query.transpose(0, 1).reshape(rows * key_heads, -1, query.shape[2])
+            on_prompt = times_prompt(query, keys.prompts.flatten(0, 1).mT, _scores).masked_fill_(
+                padding, -torch.inf
+            )
+            weights = (
+                torch.cat([on_prompt, _scores(query, own_keys.mT)], 2).mul_(scale).softmax(2).to(value.dtype)
+            )
             on_prompt, on_own = weights.split([padding.shape[2], length + 1], 2)
             output = times_prompt(on_prompt, values.prompts.flatten(0, 1)).baddbmm_(on_own, own_values)
             return output.view(rows, -1, value.shape[2])
