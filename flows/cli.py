@@ -91,7 +91,7 @@ def _parser() -> argparse.ArgumentParser:
     trace.add_argument("rollout", metavar="ROLLOUT_ID", help="such as round-001/step-0002/sample:g0.3")
     report.add_argument("runs", nargs="+", metavar="RUN", help="run folders")
     report.add_argument("--out", default="report.html", metavar="FILE", help="(default: report.html)")
-    prune.add_argument("--inexact", action="store_true", help="also those of non-deterministic GPU runs")
+    prune.add_argument("--inexact", action="store_true", help="also those that it only comes close to")
     prune.add_argument("--dry-run", action="store_true", help="only say what would go")
     serve.add_argument("--runs", metavar="DIR", help="where runs are kept (default: runs)")
     serve.add_argument("--host", help="(default: 127.0.0.1; others need PREFECT_SERVER_API_AUTH_STRING)")

@@ -179,6 +179,7 @@ def deployments(**options: Any) -> list[RunnerDeployment]:
         for each in flows
     ]
     for deployment in made:
+        deployment.model_fields_set.discard("schedules")  # Or registering it again would delete them.
         # The server takes a field that was left empty only if its schema names no default.
         for field in deployment._parameter_openapi_schema.properties.values():
             if field.get("default") is None:

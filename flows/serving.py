@@ -110,7 +110,6 @@ async def _run_deployments(limit: int, announcement: str) -> None:
     for deployment in deployments():
         if old := known.get(deployment.entrypoint):  # What was set in the UI outlives a restart.
             deployment.parameters, deployment.paused = old.parameters, old.paused
-        deployment.model_fields_set.discard("schedules")
         await runner.aadd_deployment(deployment)
     print(announcement, flush=True)
     await runner.start()

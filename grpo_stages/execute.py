@@ -17,7 +17,7 @@ from grpo_flow.grpo_stages.seeds import derive_seed
 from grpo_flow.grpo_stages.stage import NotReproducibleError, UnusableArtifactError, Work
 from grpo_flow.storage.address import Address
 from grpo_flow.storage.artifact import Artifact
-from grpo_flow.storage.errors import DamagedRunError, GrpoFlowError, first_line
+from grpo_flow.storage.errors import DamagedRunError, GrpoFlowError, UserError, first_line
 from grpo_flow.storage.manifest import Event, Manifest, fingerprint_of, flatten, id_of, now
 from grpo_flow.storage.run_folder import RunFolder
 
@@ -66,6 +66,9 @@ class Executor:
         self._config = config
         self._runtime = Runtime.of(config, folder.record().rounds)
         self._is_rerun = folder.record().is_rerun
+        if self._is_rerun and (origin := folder.inheritance):  # Reward functions are told this number.
+            planned = origin.parent.require(origin.at).manifest.runtime["planned_steps"]
+            self._runtime = self._runtime.model_copy(update={"planned_steps": planned})
         self._sources: dict[str, str] = {}
         self.resident = Resident(folder, self._runtime, self._on_inexact)
 
@@ -168,6 +171,12 @@ class Executor:
             try:
                 return self._walk(rounds, perform)
             except UnusableArtifactError as error:
+                if self._folder.inherits(error.address):
+                    raise UserError(
+                        f"{error.address} is the parent's, and does not fit these settings, such as "
+                        "the temperature. "
+                        f"Fork at that address to make it again. ({error})"
+                    ) from error
                 kept_in = self._folder.supersede(error.address, str(error))
                 note = f"{error} {error.address}, and what was made from it, is kept in {kept_in}."
                 if not isinstance(error, NotReproducibleError):
@@ -177,7 +186,9 @@ class Executor:
     def run(self, rounds: int, *wrappers: Wrap) -> None:
         """Bring the run to the end of round `rounds`, and record how that went."""
         perform: Perform = self.perform
-        for wrap in (HackingWatch(self._folder, self._config.reward_hacking).wrap, *wrappers):
+        if not self._is_rerun:
+            perform = HackingWatch(self._folder, self._config.reward_hacking).wrap(perform)
+        for wrap in wrappers:
             perform = wrap(perform)
         try:
             self._drop_superseded_checkpoints()

@@ -10,6 +10,7 @@ from grpo_flow.grpo_stages.config_loading import build_config, stored_config
 from grpo_flow.grpo_stages.job import Job, StopWalk, walk
 from grpo_flow.grpo_stages.opening import OpenRun, adopt, differences
 from grpo_flow.grpo_stages.plan import last_stage_of_round
+from grpo_flow.grpo_stages.rewards.function_source import functions_of, source_id
 from grpo_flow.grpo_stages.stages import model
 from grpo_flow.storage.address import Address
 from grpo_flow.storage.artifact import Artifact
@@ -87,10 +88,8 @@ def _config_as_run(parent: RunFolder, at: Address, overrides: Sequence[str]) -> 
     """Without and with the overrides. What was free to change on resume is as that stage had it."""
     runtime = parent.require(at).manifest.runtime
     settings = _owner(parent, at).record().config
-    settings |= {"learner": runtime["learner"], "trackers": [], "reward_hacking": {"action": "ignore"}}
+    settings |= {"learner": runtime["learner"]}
     settings["sampling"] |= {key: runtime[key] for key in ("engine", "vllm", "max_logprob_gap")}
-    if at.stage == "checkpoint" and at.step is not None:
-        settings["checkpoint"] = {"every_steps": at.step}
     old = build_config(settings, f"The config of {parent.path}", ())
     return old, build_config(settings, f"The config of {parent.path}", overrides)
 
@@ -105,7 +104,18 @@ def _resume(folder: RunFolder, parent: RunFolder, at: Address, config: Config, i
     ):
         raise UserError(f"{folder.path} holds another run. Give a new folder.")
     if folder.locate(at) is None and all(map(folder.inherits, folder.addresses())):
-        folder.amend_record(config=config.model_dump(mode="json"))  # It has done no work with the old one.
+        # It has done no work with the old settings.
+        folder.amend_record(
+            config=config.model_dump(mode="json"), round_ends_with=last_stage_of_round(config).name
+        )
+    elif is_rerun:
+        sources = {
+            key: source_id(function)
+            for key, function in functions_of(config).items()
+            if key in record.functions
+        }
+        if config != stored_config(folder) or sources != record.functions:
+            raise UserError(f"{folder.path} holds a rerun with other settings or code. Give a new folder.")
     adopt(folder, config)
     if record.outcome != "finished":
         folder.amend_record(outcome=None, error=None)
@@ -120,7 +130,7 @@ def open_fork(
     planned = parent.record().rounds
     if folder.path.resolve().is_relative_to(parent.path.resolve()):
         raise UserError(f"{folder.path} is inside the run itself, which is never changed. Give a new folder.")
-    parent.check_lineage()
+    parent.check_lineage(before=at)
     old, config = (
         _config_as_run(parent, at, overrides)
         if is_rerun

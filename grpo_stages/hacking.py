@@ -111,7 +111,12 @@ class HackingWatch:
                 for address in earlier[-self._settings.window_steps :]
             ]
         self._steps = [*self._steps, _read_step(self._folder, newest)][-self._settings.window_steps :]
-        return [step for step in self._steps if step.groups]
+        rewards = newest.manifest.settings["rewards"]  # A fork with other rewards starts with a clean slate.
+        return [
+            step
+            for step in self._steps
+            if step.groups and step.scores.manifest.settings["rewards"] == rewards
+        ]
 
     def _look(self, job: Job) -> None:
         steps = self._window(job)

@@ -18,6 +18,7 @@ from grpo_flow.grpo_stages.execute import library_versions
 from grpo_flow.grpo_stages.recorded import RecordedSampler, RecordedScorer
 from grpo_flow.grpo_stages.resident import Resident
 from grpo_flow.grpo_stages.stage import NotReproducibleError, Stage, Summary, Work
+from grpo_flow.grpo_stages.stages import score
 from grpo_flow.grpo_stages.stages.advantage import ADVANTAGE
 from grpo_flow.grpo_stages.stages.evaluate import EVALUATE
 from grpo_flow.grpo_stages.stages.logprobs import LOGPROBS
@@ -102,7 +103,17 @@ def _summary_differences(stored: Summary, summary: Summary) -> Iterator[Differen
         yield difference
 
 
+def _is_from_models(scores: Artifact, difference: Difference) -> bool:
+    """Whether a model's rounding could explain it: in the model's own column, or in a true sum with that."""
+    rewards = score.Settings.model_validate(scores.manifest.settings).rewards
+    if difference.column != "reward":
+        return any(score.is_learned(reward) and reward.column == difference.column for reward in rewards)
+    return all(row["reward"] in (None, score.weighted_sum(rewards, row)) for row in scores.rows("scores"))
+
+
 def _is_rounding(difference: Difference, tolerance: float) -> bool:
+    if not tolerance:
+        return False
     if difference.column in ("weights_digest", "clip_fraction"):  # Rounding moves these by steps.
         return True
     scale = 1 + abs(difference.mean_before or 0)
@@ -158,17 +169,19 @@ class _Recomputation:
             self.resident.forget_policy()
             self.resident.learner(checkpoint)
 
+    def _tolerance(self, artifact: Artifact, difference: Difference) -> float:
+        stage = artifact.address.stage
+        if stage not in USE_MODELS or (stage == "score" and not _is_from_models(artifact, difference)):
+            return ARITHMETIC_TOLERANCE
+        precisions = (artifact.manifest.runtime["precision"], self.resident.compute.precision)
+        return 0 if self._should_match(artifact) else max(TOLERANCE[precision] for precision in precisions)
+
     def _recompute(self, stage: Stage, artifact: Artifact) -> None:
         found = self._differences(stage, artifact)
         self._audit.recomputed += 1
         if not found:
             return
-        tolerance = ARITHMETIC_TOLERANCE
-        if stage.name in USE_MODELS:
-            tolerance = (
-                0 if self._should_match(artifact) else TOLERANCE[artifact.manifest.runtime["precision"]]
-            )
-        if beyond := [each for each in found if not tolerance or not _is_rounding(each, tolerance)]:
+        if beyond := [each for each in found if not _is_rounding(each, self._tolerance(artifact, each))]:
             self.problems.append((artifact.address, f"recomputing gives another result: {beyond[0]}"))
             return
         self._audit.not_reproducible_here.append(

@@ -24,8 +24,9 @@ PROJECT = "grpo-flow"
 
 
 class Tracker(Protocol):
-    def log(self, step: int, figures: dict[str, float]) -> None:
-        """Called for the whole history at each start, so it skips or replaces what it has already."""
+    last_step: int  # That it has from an earlier start, or -1.
+
+    def log(self, step: int, figures: dict[str, float]) -> None: ...
 
     def close(self) -> None: ...
 
@@ -36,6 +37,8 @@ def _identity(folder: RunFolder) -> str:
 
 
 class TensorBoard:
+    last_step = -1  # Its file is written afresh.
+
     def __init__(self, folder: RunFolder, config: Config) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
@@ -66,13 +69,10 @@ class WeightsAndBiases:
             settings=wandb.Settings(console="off", quiet=True),
         )
         self._run.define_metric("*", step_metric="global_step")
-        self._sent = self._run.step  # W&B counts calls, and ours come in a fixed order.
-        self._calls = 0
+        self.last_step = self._run.summary.get("global_step", -1)
 
     def log(self, step: int, figures: dict[str, float]) -> None:
-        self._calls += 1
-        if self._calls > self._sent:
-            self._run.log(figures | {"global_step": step})
+        self._run.log(figures | {"global_step": step})
 
     def close(self) -> None:
         self._run.finish()
@@ -94,10 +94,8 @@ class MLflow:
             earlier[0] if earlier else client.create_run(experiment_id, tags=tags, run_name=folder.path.name)
         )
         self._id = run.info.run_id
-        self._sent = {
-            key: max(metric.step for metric in client.get_metric_history(self._id, key))
-            for key in run.data.metrics
-        }
+        history = (metric for key in run.data.metrics for metric in client.get_metric_history(self._id, key))
+        self.last_step = max((metric.step for metric in history), default=-1)
         if not earlier:
             settings = flatten(config.model_dump(mode="json"))
             client.log_batch(self._id, params=[Param(key, str(value)[:500]) for key, value in settings])
@@ -105,10 +103,8 @@ class MLflow:
     def log(self, step: int, figures: dict[str, float]) -> None:
         from mlflow.entities import Metric
 
-        new = {key: value for key, value in figures.items() if step > self._sent.get(key, -1)}
-        if new:
-            moment = int(time.time() * 1000)
-            self._client.log_batch(self._id, [Metric(key, value, moment, step) for key, value in new.items()])
+        moment = int(time.time() * 1000)
+        self._client.log_batch(self._id, [Metric(key, value, moment, step) for key, value in figures.items()])
 
     def close(self) -> None:
         self._client.set_terminated(self._id)
@@ -135,7 +131,7 @@ class _Tracking:
             with self._dropped_on_failure(name):
                 self._trackers[name] = TRACKERS[name](folder, config)
         for address in folder.addresses() if self._trackers else ():
-            self._send(folder.require(address))
+            self._send(folder.require(address), is_history=True)
 
     @contextmanager
     def _dropped_on_failure(self, name: str) -> Iterator[None]:
@@ -147,7 +143,7 @@ class _Tracking:
                 "%s failed (%s). Training goes on, and the next start sends it all.", name, first_line(error)
             )
 
-    def _send(self, artifact: Artifact) -> None:
+    def _send(self, artifact: Artifact, is_history: bool = False) -> None:
         address = artifact.address
         rows: list[Row] = round_rows([artifact], self._steps_per_round)
         if address.stage == "update":
@@ -161,7 +157,8 @@ class _Tracking:
             }
             for name, tracker in list(self._trackers.items()):
                 with self._dropped_on_failure(name):
-                    tracker.log(row["global_step"], figures)
+                    if not is_history or row["global_step"] > tracker.last_step:
+                        tracker.log(row["global_step"], figures)
 
     def wrap(self, perform: Perform) -> Perform:
         def perform_and_send(job: Job) -> Artifact:
@@ -180,6 +177,8 @@ class _Tracking:
 
 @contextmanager
 def tracking(folder: RunFolder, config: Config) -> Iterator[Wrap]:
+    if folder.record().is_rerun:
+        config = config.model_copy(update={"trackers": ()})
     require_trackers(config)
     with closing(_Tracking(folder, config)) as active:
         yield active.wrap

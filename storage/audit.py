@@ -7,7 +7,7 @@ from pydantic import BaseModel, computed_field
 
 from grpo_flow.storage.address import Address
 from grpo_flow.storage.artifact import MANIFEST, PRUNED, Artifact
-from grpo_flow.storage.errors import DamagedRunError, first_line
+from grpo_flow.storage.errors import DamagedRunError, GrpoFlowError, first_line
 from grpo_flow.storage.files import hash_file
 from grpo_flow.storage.manifest import RunRecord, fingerprint_of, has_its_checksum, id_of
 from grpo_flow.storage.run_folder import RECORD, RunFolder
@@ -52,13 +52,18 @@ def _table_problems(artifact: Artifact, name: str) -> Iterator[str]:
             yield f"{name} has no column {field.name} of type {field.type}"
 
 
+def _may_lack_weights(artifact: Artifact) -> bool:
+    """`prune` always keeps the newest round's checkpoint."""
+    rounds = artifact.path.parents[1].glob("round-*/checkpoint") if artifact.is_pruned else ()
+    return any(path.parent.name > artifact.path.parent.name for path in rounds)
+
+
 def _file_problems(artifact: Artifact) -> Iterator[str]:
     listed = artifact.manifest.files
     for name, file in listed.items():
-        if artifact.is_pruned and not name.endswith(".parquet"):
-            continue
         if not (artifact.path / name).is_file():
-            yield f"{name} is missing"
+            if name.endswith(".parquet") or not _may_lack_weights(artifact):
+                yield f"{name} is missing"
         elif hash_file(artifact.path / name) != file.sha256:
             yield f"{name} has changed since it was committed"
         elif name.endswith(".parquet"):
@@ -130,7 +135,7 @@ def check_files(run: str | Path) -> Audit:
                 continue
             forged = list(_manifest_problems(artifact, address))
             found = forged or list(_file_problems(artifact))
-        except (DamagedRunError, OSError) as error:
+        except (GrpoFlowError, OSError) as error:
             found, artifact = [str(error).removesuffix(".")], None
         if folder.locate(address) is None:
             continue  # A checkpoint that the running trainer has just dropped.

@@ -14,7 +14,7 @@ from grpo_flow.storage.run_folder import RunFolder
 class Pruning(BaseModel):
     pruned: list[str]
     freed_bytes: int
-    kept_inexact: list[str]  # Made with non-deterministic kernels, so a replay would only come close.
+    kept_inexact: list[str]  # Those that a replay would only come close to.
 
 
 def _heavy_files(checkpoint: Artifact) -> list[Path]:
@@ -42,6 +42,28 @@ def _check_replayable(folder: RunFolder) -> None:
                 artifact.file(name)
 
 
+def _set_up(update: Artifact) -> list[object]:
+    runtime, versions = update.manifest.runtime, update.manifest.versions
+    return [
+        *map(runtime.get, ("hardware", "threads", "precision", "onednn")),
+        *map(versions.get, ("torch", "transformers")),
+    ]
+
+
+def _inexact_rounds(folder: RunFolder) -> set[int]:
+    """Those whose updates would not replay bit for bit on the set-up that the run had last."""
+    updates = folder.artifacts("update")
+    rounds = {
+        update.address.round
+        for update in updates
+        if not update.manifest.runtime["deterministic"] or _set_up(update) != _set_up(updates[-1])
+    }
+    if folder.inheritance and any(event.kind == "inexact_replay" for event in folder.record().events):
+        at = folder.inheritance.at
+        rounds |= {at.round, at.round + (at.step is None)}
+    return rounds
+
+
 def prune(run: str | Path, *, inexact: bool = False, dry_run: bool = False) -> Pruning:
     """Delete the weights and optimizer state of every round's checkpoint but the newest."""
     folder = RunFolder(run)
@@ -49,10 +71,7 @@ def prune(run: str | Path, *, inexact: bool = False, dry_run: bool = False) -> P
     with folder.locked():
         ends = [artifact for artifact in folder.artifacts("checkpoint") if artifact.address.step is None]
         old = [end for end in ends[:-1] if not folder.inherits(end.address) and _heavy_files(end)]
-        updates = folder.artifacts("update")
-        inexact_rounds = {
-            each.address.round for each in updates if not each.manifest.runtime["deterministic"]
-        }
+        inexact_rounds = _inexact_rounds(folder)
         kept = [end for end in old if end.address.round in inexact_rounds and not inexact]
         chosen = [end for end in old if end not in kept]
         result = Pruning(

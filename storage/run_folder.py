@@ -127,9 +127,10 @@ class RunFolder:
     def artifacts(self, pattern: str = "*") -> list[Artifact]:
         return [artifact for address in self.addresses(pattern) if (artifact := self.find(address))]
 
-    def check_lineage(self) -> None:
+    def check_lineage(self, before: Address | None = None) -> None:
         """Refuse a run with a hole in it, which going on would fill with something else."""
-        artifacts = self.artifacts()
+        addresses = [each for each in self.addresses() if before is None or each.order < before.order]
+        artifacts = list(filter(None, map(self.find, addresses)))
         ids = {str(artifact.address): artifact.id for artifact in artifacts}
         for artifact in artifacts:
             for name, link in artifact.manifest.inputs.items():

@@ -6,42 +6,16 @@ import re
 import shutil
 from pathlib import Path
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from forgery import edit, forge
 from runs import manifest, snapshot, table, tables
 
 from grpo_flow.flows.api import audit, train
 from grpo_flow.storage import UserError, open_run
 from grpo_flow.storage.files import hash_file
-from grpo_flow.storage.manifest import fingerprint_of, id_of
-from grpo_flow.storage.run_folder import RunFolder
 
 STEP = "round-001/step-0002"
-
-
-def edit(run, file, column, change):
-    content = pq.read_table(run / file)
-    values = content[column].to_pylist()
-    values[0] = change(values[0])
-    place = content.column_names.index(column)
-    pq.write_table(content.set_column(place, column, pa.array(values, content[column].type)), run / file)
-
-
-def forge(run):
-    """Mend every hash, id, link and checksum, as a careful forger would."""
-    new_ids = {}
-    for artifact in RunFolder(run).artifacts():
-        content = artifact.manifest
-        for name, file in content.files.items():
-            file.sha256 = hash_file(artifact.path / name)
-        for link in content.inputs.values():
-            link.id = new_ids[link.address]
-        content.fingerprint = fingerprint_of(
-            content.stage_version, content.inputs, content.settings, content.locations, content.seed
-        )
-        new_ids[content.address] = content.id = id_of(content.fingerprint, content.files)
-        content.write(artifact.path / "manifest.json")
 
 
 def first_broken(run, **options):
@@ -75,6 +49,12 @@ def test_a_flipped_bit_or_a_deleted_file_is_found_anywhere(tiny_copy):
 def test_a_deleted_artifact_is_found(address, tiny_copy):
     shutil.rmtree(tiny_copy / address)
     assert first_broken(tiny_copy) == [address]
+
+
+def test_a_mark_does_not_excuse_the_newest_checkpoints_weights(tiny_copy):
+    (tiny_copy / "round-003/checkpoint/PRUNED").touch()
+    (tiny_copy / "round-003/checkpoint/optimizer.safetensors").unlink()
+    assert first_broken(tiny_copy) == ["round-003/checkpoint"]
 
 
 def test_an_added_file_and_an_edited_record_are_found(tiny_copy):

@@ -6,6 +6,7 @@ import shutil
 import pandas as pd
 import pytest
 import torch
+from forgery import edit, forge
 from runs import ids, manifest, snapshot, stopping_before, table, train_until
 
 from grpo_flow.flows.api import advance, audit, export, fork, prune, rerun, train
@@ -231,3 +232,26 @@ def test_a_fork_outlives_its_parents_redoing_of_what_they_share(small, tmp_path,
     train("tiny", run, small, direct=True)
     assert manifest(run, "round-001/step-0001/update")["id"] != shared
     assert audit(tmp_path / "fork").sound
+
+
+def test_a_fork_mends_a_run_that_lost_an_artifact(parent, small_run, tmp_path):
+    shutil.rmtree(parent / "round-003/step-0002/score")
+    assert fork(parent, "round-003/step-0002/score", tmp_path / "fork", direct=True).weights_digest == digest(
+        small_run
+    )
+
+
+def test_a_rerun_is_never_stale_and_never_blames_its_parents_samples(small_run, tmp_path):
+    address = "round-001/step-0002/update"
+    with pytest.raises(UserError, match="sample is the parent's"):
+        rerun(small_run, address, tmp_path / "again", ["sampling.temperature=0.3"], direct=True)
+    assert rerun(small_run, address, tmp_path / "again", direct=True).identical
+    with pytest.raises(UserError, match="Give a new folder"):
+        rerun(small_run, address, tmp_path / "again", ["learner.token_budget=64"], direct=True)
+
+
+def test_rounding_elsewhere_excuses_no_edited_reward(parent, other_bits):
+    edit(parent, "round-001/step-0001/score/scores.parquet", "reward", lambda reward: reward + 1e-3)
+    forge(parent)
+    other_bits()
+    assert audit(parent, recompute=True).broken[0].address == "round-001/step-0001/score"

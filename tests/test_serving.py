@@ -1,5 +1,6 @@
 """`grpo-flow serve` with its real server, runner and UI. The browser tests need Playwright and Chromium."""
 
+import os
 import re
 import shutil
 import signal
@@ -253,3 +254,16 @@ def test_the_forms_overrides_split_outside_quotes_and_brackets():
         "y=2",
     ]
     assert split_overrides(" " + " ".join(parts)) == split_overrides("\n".join(parts) + "\n") == parts
+
+
+@pytest.mark.slow
+def test_the_deployments_run_on_a_work_pool(served, tiny_run, tmp_path):
+    shutil.copytree(tiny_run, tmp_path / "pooled")
+    served.api.post("/work_pools/", json={"name": "gpus", "type": "process"}).raise_for_status()
+    environment = os.environ | {"PREFECT_API_URL": f"{served.url}/api"}
+    code = f"from grpo_flow.flows.deployments import deploy; deploy('gpus', {str(tmp_path)!r})"
+    subprocess.run([sys.executable, "-c", code], env=environment, check=True)
+    flow_run = served.trigger("audit", run="pooled")
+    worker = [sys.executable, "-m", "prefect", "worker", "start", "--pool", "gpus", "--run-once"]
+    subprocess.run(worker, env=environment, check=True, cwd=tmp_path)
+    assert "is sound" in served.outcome(flow_run)["message"]

@@ -66,10 +66,17 @@ def _total(rewards: Sequence[Reward], values: Sequence[Value]) -> float | None:
     return sum(terms) if terms else None
 
 
+def is_learned(reward: Reward) -> bool:
+    return isinstance(reward, kinds.LearnedReward | kinds.ClassifierReward)
+
+
+def weighted_sum(rewards: Sequence[Reward], scores: Row) -> float | None:
+    return _total(rewards, [Value(scores[reward.column]) for reward in rewards])
+
+
 def learned_reward(rewards: Sequence[Reward], scores: Row) -> float | None:
     """The part of an output's reward that comes from models."""
-    learned = [r for r in rewards if isinstance(r, kinds.LearnedReward | kinds.ClassifierReward)]
-    return _total(learned, [Value(scores[reward.column]) for reward in learned])
+    return weighted_sum(list(filter(is_learned, rewards)), scores)
 
 
 def run(

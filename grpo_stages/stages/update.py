@@ -121,7 +121,8 @@ def run(
             f"The sampler held other weights than those of {policy.address}. No update was made. "
             "Run the same command again to sample afresh.",
         )
-    max_gap = work.runtime.max_logprob_gap or DEFAULT_MAX_GAP[work.resident.compute.precision]
+    precisions = (work.resident.compute.precision, rollouts.manifest.runtime["precision"])
+    max_gap = work.runtime.max_logprob_gap or max(DEFAULT_MAX_GAP[precision] for precision in precisions)
     metrics = _optimise(learner, batch, work.address, settings, work.runtime.learner.token_budget, max_gap)
     if any(row["skipped"] for row in metrics):
         log.warning("%s: a gradient was not finite, and was not applied.", work.address)
