@@ -144,9 +144,9 @@ def describe_pruning(pruning: Pruning, dry_run: bool) -> str:
     lines = [f"{verb} {pruning.freed_bytes / 1e6:,.1f} MB from {len(pruning.pruned)} checkpoint(s)."]
     if pruning.kept_inexact:
         lines.append(
-            f"Kept {len(pruning.kept_inexact)} made without learner.deterministic, which a replay "
-            "would not give "
-            "back bit for bit. --inexact deletes those too."
+            f"Kept {len(pruning.kept_inexact)} that a replay would not give back bit for bit, being "
+            "from other "
+            "hardware or versions, or a GPU without learner.deterministic. --inexact deletes those too."
         )
     return "\n".join(lines)
 
