@@ -13,6 +13,7 @@ rewards:
   - {kind: reward_model, weight: 0.25, sigmoid: true}
 optimizer: {learning_rate: 2e-4}
 reward_model: {learning_rate: 1e-3, initial_prompts: 48, heldout_prompts: 32}  # Too small to check a sum: its AUC stays near chance.
+process: {completions: 4, max_outputs: 64}
 learner: {token_budget: 512}
 evaluation: {max_prompts: 128}
 checkpoint: {every_steps: 2}

@@ -84,6 +84,8 @@ def _parser() -> argparse.ArgumentParser:
     advance.add_argument("--rounds", type=int, metavar="N", help="how many (default: those still planned)")
     export.add_argument("out", metavar="OUT", help="a new folder")
     export.add_argument("--at", metavar="ADDRESS", help="the weights after this stage (default: the newest)")
+    export.add_argument("--adapter", action="store_true", help="LoRA's adapter alone, not merged")
+    export.add_argument("--trust-code", action="store_true", help="let a replay run the run's own loss")
     rerun.add_argument("address", metavar="ADDRESS", help="such as round-001/step-0002/score")
     fork.add_argument("--at", required=True, metavar="ADDRESS", help="the first stage to run again")
     audit.add_argument("--recompute", action="store_true", help="also redo scores, advantages and updates")

@@ -32,9 +32,10 @@ def status(arguments: Namespace) -> None:
 def export(arguments: Namespace) -> None:
     from grpo_flow.flows import api
 
-    print(
-        f"Exported the weights of {api.export(arguments.run, arguments.out, arguments.at)} to {arguments.out}"
+    address = api.export(
+        arguments.run, arguments.out, arguments.at, adapter=arguments.adapter, trust_code=arguments.trust_code
     )
+    print(f"Exported the weights of {address} to {arguments.out}")
 
 
 def check(arguments: Namespace) -> None:

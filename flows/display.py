@@ -155,7 +155,9 @@ def describe_trace(trace: Trace) -> str:
     trained = [each.reward_model + " (replayed)" * each.replayed for each in trace.trained]
     lines = [
         f"{trace.rollout_id}: {trace.completion!r}",
-        f"Sampled by the policy of {trace.sampled_by} ({trace.policy_digest[:12]}).",
+        f"Sampled by the policy of {trace.sampled_by} ({trace.policy_digest[:12]})."
+        if trace.policy_digest
+        else "Given with its prompt.",
         f"Scored by {trace.scored_by or 'no reward model of the run'}: "
         f"reward {figure(trace.reward, '.3f')}, correct {trace.correct}.",
         f"Trained the policy in {trace.updated or 'no update'}.",

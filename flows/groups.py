@@ -28,6 +28,11 @@ def _step_groups(folder: RunFolder, advantages: Artifact, limit: int, characters
     scored = folder.input_of(advantages, "scores")
     scores = {row["rollout_id"]: row for row in scored.rows("scores")}
     values = {row["rollout_id"]: row["advantages"] for row in advantages.rows("advantages")}
+    steps: dict[str, list[Row]] = {}
+    for step in scored.rows("steps") if "steps" in scored.table_names else ():
+        advantage = values[step["rollout_id"]][step["end_token"]]
+        shown = {"text": shorten(step["text"], characters), "reward": step["reward"], "advantage": advantage}
+        steps.setdefault(step["rollout_id"], []).append(shown)
     columns = ["rollout_id", "group_id", "prompt_id", "completion", "finish_reason"]
     rollouts = folder.input_of(advantages, "rollouts").table("rollouts").select(columns).to_pylist()
     return [
@@ -44,6 +49,7 @@ def _step_groups(folder: RunFolder, advantages: Artifact, limit: int, characters
                     "reward": scores[name]["reward"],
                     "sources": {source: scores[name][source] for source in scored.summary["sources"]},
                     "advantage": fmean(values[name]),
+                    "steps": steps.get(name, []),
                 }
                 for row in members
             ],

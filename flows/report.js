@@ -37,6 +37,11 @@ function showGroup(group, index) {
     const verdict = output.correct === null ? "-" : output.correct ? "right" : "wrong";
     add(row, "td", verdict + (output.truncated ? ", cut off" : ""));
     add(row, "td", output.rollout_id.split(":")[1], "note").title = output.rollout_id;
+    output.steps.forEach((each, number) => {
+      const line = add(table, "tr", "", "step note");
+      add(line, "td", `step ${number + 1}: ${each.text.trimEnd()}`, "text");
+      for (const value of [each.advantage, each.reward]) add(line, "td", figure(value));
+    });
   }
 }
 

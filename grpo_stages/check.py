@@ -12,6 +12,7 @@ from grpo_flow.grpo_stages.data.preference_pairs import read_pairs
 from grpo_flow.grpo_stages.data.prompt_sets import Needs, PromptSet, PromptSets, load_prompt_sets
 from grpo_flow.grpo_stages.data.rendering import Renderer, context_length, stored_prompt
 from grpo_flow.grpo_stages.engines.engine_choice import choose_engine
+from grpo_flow.grpo_stages.plugins import Plugin
 from grpo_flow.grpo_stages.rewards.function_source import functions_of, source_id
 from grpo_flow.grpo_stages.rewards.functions import UserFunction
 from grpo_flow.grpo_stages.stages import model
@@ -50,6 +51,8 @@ def _warnings(config: Config, sets: PromptSets, required: dict[str, set[str]]) -
 
 def check_config(config: Config) -> dict[str, Any]:
     required = _required_columns(config)
+    for path in (config.algorithm.advantage, config.algorithm.loss):
+        Plugin.of(path)
     pairs = (
         read_pairs(config.reward_model.pairs) if config.reward_model and config.reward_model.pairs else None
     )

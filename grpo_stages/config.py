@@ -6,14 +6,18 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
 
+from grpo_flow.grpo_stages.algorithms.recipes import RECIPES, Recipe
+
 Count = Annotated[int, Field(ge=1)]
 CountOrZero = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(min_length=1)]
+Share = Annotated[float, Field(ge=0, le=1)]
+FunctionPath = Annotated[str, Field(pattern=r"^(.+\.py(:\w+)?|[\w.]+:\w+)$")]
 
-SCORE_COLUMNS = ("rollout_id", "reward", "correct", "label")
+SCORE_COLUMNS = ("rollout_id", "reward", "correct", "label", "step", "end_token", "text")
 _HUB_DATASET = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _DATA_SUFFIXES = {".jsonl", ".json", ".csv", ".tsv", ".parquet", ".txt", ".gz"}
 
@@ -68,6 +72,7 @@ class Source(Section):
 class Data(Section):
     train: Source
     test: Source | None = None
+    test_sets: dict[Annotated[str, Field(pattern=r"^[a-z0-9_]+$")], Source] = {}
     prompt_column: str | None = None
     answer_column: str | None = None
     system_prompt: str | None = None
@@ -83,7 +88,7 @@ class Vllm(Section):
 
 class Sampling(Section):
     engine: Literal["auto", "vllm", "torch"] = "auto"
-    group_size: int = 8
+    group_size: Count = 8
     max_new_tokens: Count = 256
     temperature: Annotated[float, Field(ge=0.01)] = 1.0  # vLLM would silently raise a lower one.
     max_logprob_gap: Positive | None = None  # None goes by the precision.
@@ -93,7 +98,7 @@ class Sampling(Section):
 class Function(Section):
     """A user's function, and the limits on one call of it."""
 
-    path: Annotated[str, Field(pattern=r"^(.+\.py(:\w+)?|[\w.]+:\w+)$")]
+    path: FunctionPath
     kwargs: dict[str, JsonValue] = {}
     timeout_seconds: Positive = 120.0
     memory_mb: Annotated[int, Field(ge=128)] = 4096
@@ -143,6 +148,7 @@ class LengthReward(_Reward):
 
 class FunctionReward(_Reward, Function):
     kind: Literal["function"]
+    per_step: bool = False
 
     @property
     def column(self) -> str:
@@ -176,10 +182,68 @@ Reward = Annotated[
 
 
 class Algorithm(Section):
-    name: Literal["grpo"] = "grpo"
-    kl_coef: NonNegative = 0.04
+    """None stands for the method's own default."""
+
+    name: Literal[
+        "grpo",
+        "sft",
+        "rft",
+        "online_rft",
+        "dpo",
+        "reinforce",
+        "ppo",
+        "dr_grpo",
+        "dapo",
+        "gspo",
+        "gvpo",
+        "mean_variance",
+    ] = "grpo"
+    kl_coef: NonNegative | None = None
+    kl_gradient: Literal["paper", "corrected"] = "paper"
+    reset_reference: bool | None = None
     clip: Positive = 0.2
+    clip_high: Positive | None = None
     updates_per_batch: Count = 1
+    oversample: Count | None = None
+    beta: Positive = 0.1
+    variance_coef: float = 0.5
+    gamma: Share = 1.0
+    gae_lambda: Share = 0.95
+    ppo_kl: Literal["reference_in_reward", "old_in_loss"] = "reference_in_reward"
+    critic_learning_rate: Positive | None = None
+    advantage: FunctionPath | None = None
+    loss: FunctionPath | None = None
+
+    @property
+    def recipe(self) -> Recipe:
+        return RECIPES[self.name]
+
+    def resolved(self) -> Self:
+        """Left unresolved in a run's config, so that a fork to another method gets that method's defaults."""
+        keys = ("kl_coef", "reset_reference", "clip_high", "oversample")
+        return self.model_copy(
+            update={key: getattr(self.recipe, key) for key in keys if getattr(self, key) is None}
+        )
+
+    @property
+    def needs_reference(self) -> bool:
+        is_to_old = self.recipe.has_critic and self.ppo_kl == "old_in_loss"
+        return self.recipe.loss == "dpo" or (bool(self.resolved().kl_coef) and not is_to_old)
+
+
+class Lora(Section):
+    rank: Count = 16
+    alpha: Positive = 32.0
+    target_modules: Literal["all-linear"] | Annotated[tuple[Name, ...], Field(min_length=1)] = "all-linear"
+
+
+class Process(Section):
+    """How outputs are split into reasoning steps, and how those are labelled."""
+
+    delimiter: Name = "\n"
+    completions: Count = 8
+    labels: Literal["hard", "soft"] = "hard"
+    max_outputs: Count = 256
 
 
 class Optimizer(Section):
@@ -210,7 +274,9 @@ class RewardModel(Section):
     revision: str | None = None
     label: str | None = None
     pairs: Source | None = None
-    supervision: Literal["outcome"] = "outcome"
+    supervision: Literal["outcome", "process"] = "outcome"
+    retrain: bool = True
+    lora: Lora | None = None
     loss: Literal["pairwise", "pointwise"] = "pairwise"
     learning_rate: Positive = 2e-5
     epochs: Count = 1
@@ -234,6 +300,8 @@ class Learner(Section):
 
 class Evaluation(Section):
     max_prompts: CountOrZero = 200
+    samples: CountOrZero = 0
+    temperature: Annotated[float, Field(ge=0.01)] | None = None
 
 
 class Checkpoint(Section):
@@ -262,6 +330,8 @@ class Config(Section):
     algorithm: Algorithm = Algorithm()
     optimizer: Optimizer = Optimizer()
     sft: Sft | None = None
+    lora: Lora | None = None
+    process: Process = Process()
     reward_model: RewardModel | None = None
     learner: Learner = Learner()
     evaluation: Evaluation = Evaluation()
@@ -269,12 +339,25 @@ class Config(Section):
     reward_hacking: RewardHacking = RewardHacking()
     trackers: tuple[Literal["tensorboard", "wandb", "mlflow"], ...] = ()
 
+    @property
+    def has_process_model(self) -> bool:
+        return self.reward_model is not None and self.reward_model.supervision == "process"
+
     @model_validator(mode="after")
     def _coherent(self) -> Self:
-        if self.sampling.group_size < 2:
+        if self.sampling.group_size < 2 and self.algorithm.recipe.needs_groups:
             raise ValueError(
-                "sampling.group_size must be at least 2: GRPO compares each output with the rest of its group"
+                f"sampling.group_size must be at least 2: {self.algorithm.name} compares each output "
+                "with the rest of its group"
             )
+        if self.reward_model and self.has_process_model and self.reward_model.pairs:
+            raise ValueError(
+                "reward_model.pairs have no step labels; remove them, or use outcome supervision"
+            )
+        if self.algorithm.advantage and self.algorithm.name == "dpo":
+            raise ValueError("dpo takes pairs, not advantages; remove algorithm.advantage")
+        if "test" in self.data.test_sets:
+            raise ValueError("`test` is the name of data.test; give that entry of data.test_sets another")
         kinds = [reward.kind for reward in self.rewards]
         columns = [*SCORE_COLUMNS, *(reward.column for reward in self.rewards)]
         if taken := [column for column in columns if columns.count(column) > 1]:

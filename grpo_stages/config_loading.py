@@ -18,9 +18,11 @@ from grpo_flow.storage.errors import UserError
 from grpo_flow.storage.run_folder import RunFolder
 
 _BUNDLED = resources.files("grpo_flow.configs")
-_SOURCE_KEY = re.compile(r"(data\.train|data\.test|reward_model\.pairs)(?P<path>\.path)?")
+_SOURCE_KEY = re.compile(
+    r"(data\.train|data\.test|data\.test_sets\.\w+|reward_model\.pairs)(?P<path>\.path)?"
+)
 _MODEL_KEY = re.compile(r"(rewards\.\d+\.)?model(\.name)?|reward_model\.name")
-_FUNCTION_KEY = re.compile(r"rewards\.\d+\.path|judge(\.path)?")
+_FUNCTION_KEY = re.compile(r"rewards\.\d+\.path|judge(\.path)?|algorithm\.(advantage|loss)")
 
 
 class _Loader(yaml.SafeLoader):
@@ -191,7 +193,7 @@ def _explain(error: ValidationError) -> Iterator[str]:
                 yield f"{key + ': ' if key else ''}{problem['ctx']['error']}."
             case "too_short" if len(problems) > 1 and problem["input"]:
                 pass  # Pydantic counts a list's bad entries as absent.
-            case "string_pattern_mismatch" if problem["loc"][-1] == "path":
+            case "string_pattern_mismatch" if problem["loc"][-1] in ("path", "advantage", "loss"):
                 yield f"{key}: write it as file.py:name or module:name, not {problem['input']!r}."
             case "model_type":
                 yield f"{key}: expected a section of keys, got {problem['input']!r}."

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import transformers
 
-from grpo_flow.grpo_stages.config import Config
+from grpo_flow.grpo_stages.config import Config, Lora
 from grpo_flow.grpo_stages.engines.causal_model import GPU_CHUNK_FACTOR, LOGITS_PER_CHUNK
 from grpo_flow.grpo_stages.engines.torch_sampler import CACHED_PER_BUDGET_TOKEN
 
@@ -33,6 +33,12 @@ def _activation_bytes(config: Config, shape: Any, longest_sequence: int) -> floa
     return FLOAT * max(training, CACHED_PER_BUDGET_TOKEN * tokens * 2 * layers * cache_width)
 
 
+def _adapter_bytes(lora: Lora, model_config: Any) -> float:
+    shape = model_config.get_text_config()
+    inner = getattr(shape, "intermediate_size", None) or 4 * shape.hidden_size
+    return FLOAT * lora.rank * shape.num_hidden_layers * (11 * shape.hidden_size + 3 * inner)
+
+
 def _in_gb(parts: dict[str, float]) -> dict[str, float]:
     return {name: round(size / 1e9, 3) for name, size in (parts | {"total": sum(parts.values())}).items()}
 
@@ -44,21 +50,30 @@ def estimate(config: Config, model_configs: dict[str, Any], longest_prompt: int)
     reward = FLOAT * parameters.get("reward_model", parameters["policy"]) if config.reward_model else 0
     frozen = FLOAT * sum(count for role, count in parameters.items() if role.startswith("classifier"))
     sequence = longest_prompt + config.sampling.max_new_tokens
+    # What is trained of each: with LoRA, about two thin matrices for each of a layer's seven.
+    trained = _adapter_bytes(config.lora, model_configs["policy"]) if config.lora else policy
+    own = config.reward_model.lora if config.reward_model else None
+    reward_trained = (
+        _adapter_bytes(own, model_configs.get("reward_model", model_configs["policy"])) if own else reward
+    )
+    recipe = config.algorithm.recipe
     memory: dict[str, float] = {
-        "policy_and_optimizer": 3 * policy,
-        "reference": policy,
+        "policy_and_optimizer": (policy if config.lora else 0) + 3 * trained,
+        "reference": trained * max(config.algorithm.needs_reference, recipe.data == "starting"),
+        "critic_and_optimizer": 3 * trained * recipe.has_critic,
         "reward_models": reward + frozen,
         # The policy's gradient and the reward model's gradient and moments are never held together.
-        "gradients": max(policy, 3 * reward),
+        "gradients": max(trained, 3 * reward_trained),
         "activations": _activation_bytes(config, model_configs["policy"].get_text_config(), sequence),
         "libraries": LIBRARY_BYTES,
     }
     rollouts = config.rounds * config.steps_per_round * config.prompts_per_step * config.sampling.group_size
     has_mid_round = 0 < config.checkpoint.every_steps < config.steps_per_round
     disk: dict[str, float] = {
-        "checkpoints": 3 * policy * (config.rounds + has_mid_round),
-        "starting_models": policy * (Path(config.model.name).is_absolute() + (config.sft is not None)),
-        "reward_models": reward * (config.rounds + 1),
+        "checkpoints": 3 * trained * (1 + recipe.has_critic) * (config.rounds + has_mid_round),
+        "starting_models": policy * Path(config.model.name).is_absolute()
+        + trained * (config.sft is not None),
+        "reward_models": reward_trained * (config.rounds + 1),
         "tables": TABLE_BYTES_PER_TOKEN * rollouts * config.sampling.max_new_tokens,
     }
     return {"parameters": parameters, "memory_gb": _in_gb(memory), "disk_gb": _in_gb(disk)}

@@ -11,6 +11,7 @@ from importlib.metadata import PackageNotFoundError, version
 from grpo_flow.grpo_stages.config import Config, Runtime
 from grpo_flow.grpo_stages.hacking import HackingWatch
 from grpo_flow.grpo_stages.job import Job, Perform, StopWalk, Wrap, walk
+from grpo_flow.grpo_stages.plugins import Plugin
 from grpo_flow.grpo_stages.resident import Resident
 from grpo_flow.grpo_stages.rewards.function_source import functions_of, source_id
 from grpo_flow.grpo_stages.seeds import derive_seed
@@ -82,6 +83,8 @@ class Executor:
     def _load_functions(self) -> None:
         """A function that cannot load fails before any work, and one whose file has changed is recorded."""
         functions = functions_of(self._config)
+        for path in (self._config.algorithm.advantage, self._config.algorithm.loss):
+            Plugin.of(path)
         sources = {key: source_id(function) for key, function in functions.items()}
         if sources == self._sources:
             return

@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from grpo_flow.grpo_stages.config import Runtime
 from grpo_flow.grpo_stages.config_loading import stored_config
@@ -12,6 +13,9 @@ from grpo_flow.storage.address import Address
 from grpo_flow.storage.artifact import Artifact
 from grpo_flow.storage.errors import GrpoFlowError, UserError, explain_full_disk
 from grpo_flow.storage.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from grpo_flow.grpo_stages.engines.causal_model import CausalModel
 
 
 def _policy_after(folder: RunFolder, at: str | None) -> Artifact:
@@ -25,18 +29,45 @@ def _policy_after(folder: RunFolder, at: str | None) -> Artifact:
     return [policy for policy in policies if policy.address.order <= address.order][-1]
 
 
-def _write_policy(resident: Resident, policy: Artifact, target: Path) -> None:
+def _write_adapted(model: "CausalModel", target: Path, as_adapter: bool, base: str) -> None:
+    from grpo_flow.grpo_stages.engines.loading import quiet_transformers
+
+    with quiet_transformers():
+        if as_adapter:
+            model.adapted.peft_config["default"].base_model_name_or_path = base
+            model.adapted.save_pretrained(target, save_embedding_layers=False)
+        else:
+            model.adapted.merge_and_unload().save_pretrained(target)
+
+
+def _write_policy(resident: Resident, policy: Artifact, target: Path, as_adapter: bool) -> None:
     shutil.copytree(resident.model.folder("tokenizer"), target)
-    stored = resident.stored(policy)
-    if stored is not None and stored.has_folder("policy"):  # No model is loaded, on a GPU that may be busy.
+    stored, pinned = resident.stored(policy), resident.model.manifest.settings
+    if "policy" in pinned["lora"]:
+        base = (
+            str(resident.model.path / "policy")
+            if resident.model.has_folder("policy")
+            else pinned["models"]["policy"]["name"]
+        )
+        _write_adapted(resident.model_of(policy), target, as_adapter, base)
+    elif stored is not None and stored.has_folder("policy"):  # No model is loaded, on a GPU that may be busy.
         shutil.copytree(stored.folder("policy"), target, dirs_exist_ok=True)
     else:
         resident.learner(policy).save_weights(target)
     for file in target.glob("*.safetensors"):
         shutil.copymode(target / "config.json", file)  # safetensors ignores the umask.
+    if as_adapter:
+        (target / "config.json").unlink()  # With it, the folder would pass for a whole model.
 
 
-def export(run: str | Path, out: str | Path, at: str | None = None) -> str:
+def export(
+    run: str | Path,
+    out: str | Path,
+    at: str | None = None,
+    *,
+    adapter: bool = False,
+    trust_code: bool = False,
+) -> str:
     """Write the weights after the stage `at` (by default the newest) to `out`. Returns their address."""
     folder, out = RunFolder(run), Path(out).absolute()
     config = stored_config(folder)
@@ -44,14 +75,19 @@ def export(run: str | Path, out: str | Path, at: str | None = None) -> str:
         config = stored_config(folder, ["learner.device=auto"])
     folder.check_lineage()
     policy = _policy_after(folder, at)
+    if adapter and config.lora is None:
+        raise UserError(
+            f"{folder.path} was trained without `lora`, so it has no adapter. Leave --adapter out."
+        )
     resident = Resident(folder, Runtime.of(config))
+    resident.trusts_code = trust_code
     try:
         with explain_full_disk(out):
             if out.exists() and (not out.is_dir() or any(out.iterdir())):
                 raise UserError(f"{out} already exists. Export to a new or empty folder.")
             out.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=out.parent, prefix=".export-") as scratch:
-                _write_policy(resident, policy, Path(scratch, "model"))
+                _write_policy(resident, policy, Path(scratch, "model"), adapter)
                 Path(scratch, "model").replace(out)
     except NotReproducibleError as error:
         raise GrpoFlowError(f"{error} Export a round's end instead, whose weights are stored.") from error

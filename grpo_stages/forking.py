@@ -21,7 +21,7 @@ from grpo_flow.storage.run_folder import RunFolder
 
 # Settings that act once, at these addresses. A later fork would ignore them.
 _SETTLED_AT = {
-    r"model\..*": "round-000/model",
+    r"model\..*|(reward_model\.)?lora.*": "round-000/model",
     r"data\..*|reward_model\.pairs.*": "round-000/prompts",
     r"sft.*": "round-000/sft",
 }

@@ -48,7 +48,10 @@ def differences(old: Any, new: Any, key: str = "") -> Changes:
 def _setting(value: Any, key: str) -> Any:
     """None where the config has no such place."""
     for part in key.split("."):
-        value = dict(enumerate(value)).get(int(part)) if part.isdigit() else getattr(value, part, None)
+        if isinstance(value, dict):
+            value = value.get(part)
+        else:
+            value = dict(enumerate(value)).get(int(part)) if part.isdigit() else getattr(value, part, None)
     return value
 
 

@@ -21,6 +21,7 @@ from grpo_flow.grpo_stages.stages.reward_train import REWARD_TRAIN
 from grpo_flow.grpo_stages.stages.sample import SAMPLE
 from grpo_flow.grpo_stages.stages.score import SCORE
 from grpo_flow.grpo_stages.stages.sft import SFT
+from grpo_flow.grpo_stages.stages.step_labels import STEP_LABELS
 from grpo_flow.grpo_stages.stages.update import UPDATE
 from grpo_flow.storage.artifact import Artifact
 
@@ -32,30 +33,54 @@ class Run(Protocol):
 
 
 def last_stage_of_round(config: Config) -> Stage:
-    return EVALUATE if config.evaluation.max_prompts else RESET_REFERENCE
+    if config.evaluation.max_prompts:
+        return EVALUATE
+    if config.algorithm.resolved().reset_reference:
+        return RESET_REFERENCE
+    return REWARD_TRAIN if config.reward_model and config.reward_model.retrain else CHECKPOINT
 
 
 def iterative_grpo(config: Config, rounds: int, run: Run) -> None:
+    algorithm, recipe = config.algorithm.resolved(), config.algorithm.recipe
+    history: list[Artifact] = []
+
+    def train_reward_model(round: int, previous: Artifact | None, **samples: list[Artifact]) -> Artifact:
+        labels = (
+            run(STEP_LABELS, round, policy=policy, prompts=prompts, **samples)
+            if config.has_process_model
+            else None
+        )
+        examples = run(
+            REWARD_DATA, round, policy=policy, prompts=prompts, labels=labels, history=[*history], **samples
+        )
+        history.append(examples)
+        return run(REWARD_TRAIN, round, reward_model=previous, examples=examples, prompts=prompts)
+
+    def evaluate(round: int) -> None:
+        if config.evaluation.max_prompts:
+            ranker = reward_model if config.evaluation.samples else None
+            run(EVALUATE, round, policy=policy, prompts=prompts, reward_model=ranker)
+
     policy = model = run(MODEL, 0)
     prompts = run(PROMPTS, 0, model=model)
     if config.sft:
         policy = run(SFT, 0, policy=policy, prompts=prompts)
-    reference, reward_model, history = policy, None, []
+    starting, reference, reward_model = policy, policy, None
     if config.reward_model:
-        history.append(run(REWARD_DATA, 0, policy=policy, prompts=prompts))
-        pretrained = model if config.reward_model.name else policy
-        reward_model = run(REWARD_TRAIN, 0, reward_model=pretrained, examples=history[0], prompts=prompts)
-    if config.evaluation.max_prompts:
-        run(EVALUATE, 0, policy=policy, prompts=prompts)
+        reward_model = train_reward_model(0, model if config.reward_model.name or config.lora else policy)
+    evaluate(0)
 
     for round in range(1, rounds + 1):
         samples, verdicts = [], []
         for step in range(1, config.steps_per_round + 1):
-            at = (round, step)
-            rollouts = run(SAMPLE, *at, policy=policy, prompts=prompts)
+            at, critic = (
+                (round, step),
+                policy if recipe.has_critic else None,
+            )  # A critic travels with its policy.
+            rollouts = run(SAMPLE, *at, policy=policy if recipe.data == "live" else starting, prompts=prompts)
             scores = run(SCORE, *at, rollouts=rollouts, prompts=prompts, reward_model=reward_model)
-            logprobs = run(LOGPROBS, *at, rollouts=rollouts, reference=reference)
-            advantages = run(ADVANTAGE, *at, rollouts=rollouts, scores=scores)
+            logprobs = run(LOGPROBS, *at, rollouts=rollouts, reference=reference, policy=critic)
+            advantages = run(ADVANTAGE, *at, rollouts=rollouts, scores=scores, logprobs=critic and logprobs)
             policy = run(
                 UPDATE, *at, policy=policy, rollouts=rollouts, logprobs=logprobs, advantages=advantages
             )
@@ -65,20 +90,8 @@ def iterative_grpo(config: Config, rounds: int, run: Run) -> None:
                 run(CHECKPOINT, *at, policy=policy)
 
         policy = run(CHECKPOINT, round, policy=policy)
-        if config.reward_model:
-            examples = run(
-                REWARD_DATA,
-                round,
-                policy=policy,
-                prompts=prompts,
-                rollouts=samples,
-                scores=verdicts,
-                history=history,
-            )
-            history = [*history, examples]
-            reward_model = run(
-                REWARD_TRAIN, round, reward_model=reward_model, examples=examples, prompts=prompts
-            )
-        reference = run(RESET_REFERENCE, round, policy=policy)
-        if config.evaluation.max_prompts:
-            run(EVALUATE, round, policy=policy, prompts=prompts)
+        if config.reward_model and config.reward_model.retrain:
+            reward_model = train_reward_model(round, reward_model, rollouts=samples, scores=verdicts)
+        if algorithm.reset_reference:
+            reference = run(RESET_REFERENCE, round, policy=policy)
+        evaluate(round)

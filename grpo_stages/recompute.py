@@ -15,6 +15,7 @@ from typing import Any
 from grpo_flow.grpo_stages.config import Runtime
 from grpo_flow.grpo_stages.engines.protocols import Sampler
 from grpo_flow.grpo_stages.execute import library_versions
+from grpo_flow.grpo_stages.plugins import UntrustedCodeError
 from grpo_flow.grpo_stages.recorded import RecordedSampler, RecordedScorer
 from grpo_flow.grpo_stages.resident import Resident
 from grpo_flow.grpo_stages.stage import NotReproducibleError, Stage, Summary, Work
@@ -26,6 +27,7 @@ from grpo_flow.grpo_stages.stages.reset_reference import RESET_REFERENCE
 from grpo_flow.grpo_stages.stages.reward_data import REWARD_DATA
 from grpo_flow.grpo_stages.stages.sample import SAMPLE
 from grpo_flow.grpo_stages.stages.score import SCORE
+from grpo_flow.grpo_stages.stages.step_labels import STEP_LABELS
 from grpo_flow.grpo_stages.stages.update import UPDATE
 from grpo_flow.storage.address import Address
 from grpo_flow.storage.artifact import Artifact, Draft
@@ -39,9 +41,18 @@ log = logging.getLogger("grpo_flow")
 
 RECOMPUTED = {
     stage.name: stage
-    for stage in (SAMPLE, SCORE, LOGPROBS, ADVANTAGE, UPDATE, REWARD_DATA, RESET_REFERENCE, EVALUATE)
+    for stage in (
+        SAMPLE,
+        SCORE,
+        LOGPROBS,
+        ADVANTAGE,
+        UPDATE,
+        STEP_LABELS,
+        REWARD_DATA,
+        RESET_REFERENCE,
+        EVALUATE,
+    )
 }
-USE_MODELS = ("score", "logprobs", "update")
 # How far a model's numbers may lie from the stored ones on other hardware, relative to 1 + their mean.
 TOLERANCE = {"float32": 5e-3, "bfloat16": 0.5}
 ARITHMETIC_TOLERANCE = 1e-6  # A summary is of numbers that the table then holds as float32.
@@ -52,6 +63,7 @@ class _AuditingResident(Resident):
         super().__init__(folder, runtime, self._accept)
         self.scorer: RecordedScorer = RecordedScorer(trust_code)
         self.trusts_digests = True
+        self.trusts_code = trust_code
 
     def _accept(self, error: NotReproducibleError) -> None:
         """That update has been judged already."""
@@ -60,7 +72,7 @@ class _AuditingResident(Resident):
     def engine(self) -> str:
         return RecordedSampler.name
 
-    def sampler(self, policy: Artifact) -> Sampler:
+    def sampler(self, policy: Artifact, *, is_frozen: bool = False) -> Sampler:
         assert self.scorer.artifact is not None
         digest = policy.summary.get("weights_digest") if self.trusts_digests else None
         return RecordedSampler(self.scorer.artifact, digest)
@@ -103,18 +115,28 @@ def _summary_differences(stored: Summary, summary: Summary) -> Iterator[Differen
         yield difference
 
 
-def _is_from_models(scores: Artifact, difference: Difference) -> bool:
+def _is_from_models(artifact: Artifact, difference: Difference) -> bool:
     """Whether a model's rounding could explain it: in the model's own column, or in a true sum with that."""
-    rewards = score.Settings.model_validate(scores.manifest.settings).rewards
+    if artifact.address.stage == "evaluate":
+        return "reward_model" in artifact.manifest.inputs and (
+            difference.column == "score" or difference.file == "rates.parquet"
+        )
+    if artifact.address.stage != "score":
+        return artifact.address.stage in ("logprobs", "update")
+    rewards = score.Settings.model_validate(artifact.manifest.settings).rewards
     if difference.column != "reward":
         return any(score.is_learned(reward) and reward.column == difference.column for reward in rewards)
-    return all(row["reward"] in (None, score.weighted_sum(rewards, row)) for row in scores.rows("scores"))
+    return all(row["reward"] in (None, score.weighted_sum(rewards, row)) for row in artifact.rows("scores"))
 
 
 def _is_rounding(difference: Difference, tolerance: float) -> bool:
     if not tolerance:
         return False
-    if difference.column in ("weights_digest", "clip_fraction"):  # Rounding moves these by steps.
+    if difference.column in (
+        "weights_digest",
+        "critic_digest",
+        "clip_fraction",
+    ):  # Rounding moves these by steps.
         return True
     scale = 1 + abs(difference.mean_before or 0)
     return difference.largest is not None and difference.largest <= tolerance * scale
@@ -170,8 +192,7 @@ class _Recomputation:
             self.resident.learner(checkpoint)
 
     def _tolerance(self, artifact: Artifact, difference: Difference) -> float:
-        stage = artifact.address.stage
-        if stage not in USE_MODELS or (stage == "score" and not _is_from_models(artifact, difference)):
+        if not _is_from_models(artifact, difference):
             return ARITHMETIC_TOLERANCE
         precisions = (artifact.manifest.runtime["precision"], self.resident.compute.precision)
         return 0 if self._should_match(artifact) else max(TOLERANCE[precision] for precision in precisions)
@@ -200,6 +221,8 @@ class _Recomputation:
                 self._audit.notes.append(f"Not recomputed: {stage.name}, which has changed since the run.")
             elif stage:
                 self._recompute(stage, artifact)
+        except UntrustedCodeError as error:
+            self._audit.notes.append(f"Not recomputed: {artifact.address.stage}. {error}")
         except (GrpoFlowError, LookupError, ValueError) as error:
             if isinstance(error, GrpoFlowError) and error.exit_code == 2:
                 raise  # Of this machine, such as a model that cannot be downloaded, and not of the run.

@@ -11,12 +11,11 @@ from grpo_flow.grpo_stages.rewards.scorer import Scorer
 from grpo_flow.grpo_stages.seeds import derive_seed
 from grpo_flow.storage.artifact import Artifact, Row
 from grpo_flow.storage.errors import UserError
+from grpo_flow.storage.schemas import ROLLOUT_TABLES
 
 
 def _rollouts(artifact: Artifact) -> list[Row]:
-    return [
-        row for name in ("rollouts", "heldout") if name in artifact.table_names for row in artifact.rows(name)
-    ]
+    return [row for name in ROLLOUT_TABLES if name in artifact.table_names for row in artifact.rows(name)]
 
 
 class RecordedSampler:
@@ -39,7 +38,7 @@ class RecordedSampler:
         rows = [self._rows[request.seed] for request in requests]
         return [
             Completion(
-                ids := row["completion_ids"],
+                ids := row["completion_ids"][-len(row["sampler_logprobs"]) :],  # Less any given prefix.
                 row["sampler_logprobs"],
                 "stop" if ids[-1] in decoding.eos_ids else "length",
             )
@@ -81,8 +80,12 @@ class RecordedScorer(Scorer):
         errors = {
             row["rollout_id"]: row["error"] for row in self.artifact.rows("errors") if row["source"] == source
         }
+        steps: dict[str, tuple[float | None, ...]] = {}
+        if getattr(settings, "per_step", False) and "steps" in self.artifact.table_names:
+            for step in self.artifact.rows("steps"):
+                steps[step["rollout_id"]] = (*steps.get(step["rollout_id"], ()), step[column])
         return {
-            row["rollout_id"]: Value(row[column], errors.get(row["rollout_id"]))
+            row["rollout_id"]: Value(row[column], errors.get(row["rollout_id"]), steps.get(row["rollout_id"]))
             for row in self.artifact.rows("scores")
         }
 

@@ -4,6 +4,7 @@ Torch is imported on first use, so that a finished run, or a refused one, answer
 """
 
 import logging
+import weakref
 from collections.abc import Callable
 from datetime import date
 from functools import cached_property
@@ -14,6 +15,7 @@ from grpo_flow.grpo_stages.data.prompt_table import PromptTable
 from grpo_flow.grpo_stages.data.rendering import Renderer
 from grpo_flow.grpo_stages.engines.engine_choice import choose_engine
 from grpo_flow.grpo_stages.engines.protocols import Learner, Reference, Sampler
+from grpo_flow.grpo_stages.plugins import Plugin, UntrustedCodeError
 from grpo_flow.grpo_stages.rewards.scorer import Scorer
 from grpo_flow.grpo_stages.stage import NotReproducibleError
 from grpo_flow.grpo_stages.stages.update import replay
@@ -24,8 +26,8 @@ from grpo_flow.storage.run_folder import RunFolder
 if TYPE_CHECKING:
     from grpo_flow.grpo_stages.engines.causal_model import CausalModel
     from grpo_flow.grpo_stages.engines.compute import Compute
-    from grpo_flow.grpo_stages.engines.loading import ModelSource
     from grpo_flow.grpo_stages.engines.reward_model import RewardModel
+    from grpo_flow.grpo_stages.model_store import ModelStore
 
 log = logging.getLogger("grpo_flow")
 
@@ -51,8 +53,10 @@ class Resident:
         self._changing: str | None = None
         self._policy: CausalModel | None = None
         self._learner: Learner | None = None
-        self._sampler: Sampler | None = None
-        self._reference: Reference | None = None
+        self._frozen: dict[str, CausalModel] = {}
+        self._torch_samplers: dict[str, Sampler] = {}
+        self._vllm: Sampler | None = None
+        self.trusts_code = True  # Whether a user's advantage function or loss may run.
         self._reward_model: RewardModel | None = None
         self._classifiers: dict[str, RewardModel] = {}
         self.scorer = Scorer()
@@ -115,22 +119,18 @@ class Resident:
         self._holds.pop("policy", None)
 
     def _make_room(self) -> None:
-        if self._sampler is not None:
-            self._sampler.sleep()
+        if self._vllm is not None:
+            self._vllm.sleep()
 
-    def _source(self, artifact: Artifact, role: str = "policy") -> "ModelSource":
-        from grpo_flow.grpo_stages.engines.loading import ModelSource
+    @cached_property
+    def _store(self) -> "ModelStore":
+        from grpo_flow.grpo_stages.model_store import ModelStore
 
-        if artifact.has_folder(role):
-            return ModelSource(str(artifact.folder(role)))
-        (row,) = (row for row in artifact.rows("sources") if row["role"] == role)
-        return ModelSource(row["name"], row["revision"])
+        return ModelStore(self._folder, self.compute)
 
-    def _load_policy(self, artifact: Artifact) -> "CausalModel":
-        from grpo_flow.grpo_stages.engines.causal_model import CausalModel
-        from grpo_flow.grpo_stages.engines.loading import load_causal_model
-
-        return CausalModel(load_causal_model(self._source(artifact)), self.compute)
+    def require_trust(self, plugin: Plugin | None) -> None:
+        if plugin is not None and not self.trusts_code:
+            raise UntrustedCodeError(f"That would run {plugin.path}, which needs --trust-code.")
 
     def stored(self, policy: Artifact) -> Artifact | None:
         """The artifact that holds this policy's weights, if one does."""
@@ -147,20 +147,14 @@ class Resident:
         return None
 
     def _rebuild(self, policy: Artifact) -> None:
-        from grpo_flow.grpo_stages.engines.learner import TorchLearner
-
-        if self._sampler is not None and self._sampler.name == "torch":
-            self._sampler = None  # It is a view of the model that is about to go.
         self._policy = self._learner = None
+        self._torch_samplers.pop("policy", None)  # It is a view of the model that is about to go.
         updates = []
         while (stored := self.stored(policy)) is None:
             updates += [] if policy.is_pruned else [policy]
             policy = self._folder.input_of(policy, "policy")
-        self._policy = self._load_policy(stored)
-        is_checkpoint = stored.address.stage == "checkpoint"
-        self._learner = TorchLearner(
-            self._policy, stored.file("optimizer.safetensors") if is_checkpoint else None
-        )
+        self._policy = self._store.policy(stored, self._frozen.get("reference"))
+        self._learner = self._store.learner(stored, self._policy)
         if stored.summary.get("weights_digest") not in (None, self._learner.weights_digest()):
             raise DamagedRunError(
                 f"The weights of {stored.address} load with another digest than they were saved with. "
@@ -172,6 +166,8 @@ class Resident:
             log.info("Replaying %d stored update(s) on %s.", len(updates), stored.address)
         self.is_inexact = False
         for update in reversed(updates):
+            if function := update.manifest.settings["function"]:
+                self.require_trust(Plugin.model_validate(function))
             try:
                 replay(self._folder, self._learner, update)
             except NotReproducibleError as error:
@@ -198,68 +194,76 @@ class Resident:
             del self._holds["policy"]
         return learner
 
-    def _start_sampler(self) -> Sampler:
+    def _frozen_model(self, role: str, policy: Artifact) -> "CausalModel":
+        if role not in self._frozen or self._holds.get(role) != policy.id:
+            self._frozen.pop(role, None)
+            self._torch_samplers.pop(role, None)
+            if twins := [other for other in self._frozen if self._holds[other] == policy.id]:
+                model = self._frozen[twins[0]]
+            elif policy.is_pruned:
+                self._ensure_policy(policy)
+                assert self._policy is not None
+                model = self._store.policy(self.model, self._policy)
+                model.take_weights_of(self._policy)
+            else:
+                model = self._store.policy(policy, self._policy)
+            self._frozen[role], self._holds[role] = model, policy.id
+        return self._frozen[role]
+
+    def _sampler_for(self, role: str, model: "CausalModel") -> Sampler:
         from grpo_flow.grpo_stages.engines.torch_sampler import TorchSampler
         from grpo_flow.grpo_stages.engines.vllm_sampler import VllmSampler
 
-        def policy() -> "CausalModel":
-            assert self._policy is not None
-            return self._policy
-
         if self.engine == "torch":
-            return TorchSampler(policy(), self._runtime.learner.token_budget)
-        longest = self._pinned("prompts").summary["longest_prompt"] + self._runtime.max_new_tokens
-        config = self.model.folder("tokenizer")
-        return VllmSampler(
-            config, lambda: policy().named_weights(), longest, self.compute, self._runtime.vllm
-        )
+            if role not in self._torch_samplers:
+                self._torch_samplers[role] = TorchSampler(model, self._runtime.learner.token_budget)
+            return self._torch_samplers[role]
+        self._sampled = weakref.proxy(model)
+        if self._vllm is None:
+            longest = self._pinned("prompts").summary["longest_prompt"] + self._runtime.max_new_tokens
+            self._vllm = VllmSampler(
+                self.model.folder("tokenizer"),
+                lambda: self._sampled.named_weights(),
+                longest,
+                self.compute,
+                self._runtime.vllm,
+            )
+        return self._vllm
 
-    def sampler(self, policy: Artifact) -> Sampler:
-        learner = self._ensure_policy(policy)
-        if self._sampler is None:
-            self._sampler = self._start_sampler()
-        self._sampler.sync(learner.weights_digest())
-        return self._sampler
+    def sampler(self, policy: Artifact, *, is_frozen: bool = False) -> Sampler:
+        """A frozen policy is held apart from the learner's, as the starting model is for offline methods."""
+        from grpo_flow.grpo_stages.engines.digest import weights_digest
+
+        if is_frozen:
+            model = self._frozen_model("starting", policy)
+            digest = policy.summary.get("weights_digest") or weights_digest(model.module)
+        else:
+            digest = self._ensure_policy(policy).weights_digest()
+            assert self._policy is not None
+            model = self._policy
+        sampler = self._sampler_for("starting" if is_frozen else "policy", model)
+        sampler.sync(digest)
+        return sampler
 
     def reference(self, reference: Artifact) -> Reference:
         """`reference` is the policy of round 0, or a pointer to a checkpoint."""
         self._make_room()
-        if self._reference is None or self._holds.get("reference") != reference.id:
-            self._reference = None
-            is_pointer = reference.address.stage == "reset_reference"
-            policy = self._folder.input_of(reference, "policy") if is_pointer else reference
-            if policy.is_pruned:
-                self._ensure_policy(policy)
-                assert self._policy is not None
-                self._reference = self._policy.frozen_copy()
-            else:
-                self._reference = self._load_policy(policy)
-            self._holds["reference"] = reference.id
-        return self._reference
-
-    def _load_scoring_model(self, weights: "ModelSource", role: str) -> "RewardModel":
-        from grpo_flow.grpo_stages.engines.loading import load_score_model, load_tokenizer
-        from grpo_flow.grpo_stages.engines.reward_model import RewardModel
-
-        # Always the pinned one: a tokenizer saves its last call's options, and a reloaded one differs.
-        tokenizer = load_tokenizer(self._source(self.model, role))
-        module = load_score_model(weights, self.model.manifest.seed)
-        return RewardModel(
-            module, tokenizer, self.compute, self.model.summary["rewarded_classes"].get(role, 0)
+        is_pointer = reference.address.stage == "reset_reference"
+        return self._frozen_model(
+            "reference", self._folder.input_of(reference, "policy") if is_pointer else reference
         )
 
-    def _load_reward_model(self, artifact: Artifact) -> "RewardModel":
-        while artifact.address.stage == "reward_train" and not artifact.has_folder("reward_model"):
-            artifact = self._folder.input_of(artifact, "reward_model")  # That round kept the old model.
-        role = "reward_model" if "reward_model" in self.model.summary["rewarded_classes"] else "policy"
-        is_trained = artifact.address.stage == "reward_train"
-        return self._load_scoring_model(self._source(artifact, "reward_model" if is_trained else role), role)
+    def model_of(self, policy: Artifact) -> "CausalModel":
+        """For an export, which alone needs more than the protocols offer."""
+        self._ensure_policy(policy)
+        assert self._policy is not None
+        return self._policy
 
     def classifier(self, column: str) -> "RewardModel":
         """The frozen model of the reward with this score column."""
         self._make_room()
         if (role := f"classifier_{column}") not in self._classifiers:
-            self._classifiers[role] = self._load_scoring_model(self._source(self.model, role), role)
+            self._classifiers[role] = self._store.classifier(role)
         return self._classifiers[role]
 
     def reward_model(self, artifact: Artifact, *, to_train: bool = False) -> "RewardModel":
@@ -267,7 +271,7 @@ class Resident:
         self._make_room()
         if self._reward_model is None or self._holds.get("reward_model") != artifact.id:
             self._reward_model = None
-            self._reward_model = self._load_reward_model(artifact)
+            self._reward_model = self._store.reward_model(artifact)
             self._holds["reward_model"] = artifact.id
         if to_train:
             self._changing = "reward_model"
@@ -276,8 +280,8 @@ class Resident:
 
     def close(self) -> None:
         self.scorer.close()
-        self._classifiers.clear()
-        if self._sampler is not None:
-            self._sampler.close()
-        self._policy = self._learner = self._sampler = self._reference = self._reward_model = None
-        self._holds.clear()
+        if self._vllm is not None:
+            self._vllm.close()
+        self._policy = self._learner = self._vllm = self._reward_model = None
+        for held in (self._classifiers, self._frozen, self._torch_samplers, self._holds):
+            held.clear()

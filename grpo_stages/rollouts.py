@@ -1,6 +1,7 @@
 """Sampling rollouts, and reading their rows."""
 
 from collections.abc import Iterable, Sequence
+from itertools import chain, repeat
 
 from grpo_flow.grpo_stages.config import Config, Section
 from grpo_flow.grpo_stages.data.rendering import decode, stored_prompt
@@ -20,25 +21,48 @@ class Groups(Section):
         return cls(**config.sampling.model_dump(include=set(cls.model_fields)))
 
 
-def sample_groups(
-    work: Work, policy: Artifact, prompts: Sequence[Row], groups: Groups, tag: str = "g"
-) -> list[Row]:
-    """Rows of a rollouts table. Ids are unique in the run, given a `tag` that is unique in the stage."""
-    if not prompts:
-        return []
+def _blank_rollouts(work: Work, prompts: Sequence[Row], sizes: Iterable[int], tag: str) -> list[Row]:
     renderer = work.resident.renderer
     rollouts: list[Row] = []
-    for number, row in enumerate(prompts):
+    for number, (row, size) in enumerate(zip(prompts, sizes, strict=False)):
         group = {
             "group_id": f"{work.address}:{tag}{number}",
             "prompt_id": row["prompt_id"],
             "prompt_ids": renderer.ids(stored_prompt(row)),
             "opens_think": renderer.text(stored_prompt(row)).rstrip().endswith("<think>"),
         }
-        rollouts += [
-            group | {"rollout_id": f"{group['group_id']}.{member}"} for member in range(groups.group_size)
-        ]
-    sampler = work.resident.sampler(policy)
+        rollouts += [group | {"rollout_id": f"{group['group_id']}.{member}"} for member in range(size)]
+    return rollouts
+
+
+def given_groups(work: Work, prompts: Sequence[Row], texts: Sequence[Sequence[str]]) -> list[Row]:
+    """Rows of a rollouts table for replies that no policy sampled, each with an EOS if there is room."""
+    model, rollouts = work.resident.model.summary, _blank_rollouts(work, prompts, map(len, texts), "g")
+    for row, text in zip(rollouts, chain.from_iterable(texts), strict=True):
+        whole = [*work.resident.tokenizer(text, add_special_tokens=False).input_ids, *model["eos_ids"][:1]]
+        ids = whole[: model["context_length"] - len(row["prompt_ids"])]
+        row |= {
+            "completion_ids": ids,
+            "completion": text,
+            "finish_reason": "stop" if ids == whole else "length",
+        }
+        row |= {"sampler_logprobs": None, "policy_digest": None}
+    return rollouts
+
+
+def sample_groups(
+    work: Work,
+    policy: Artifact,
+    prompts: Sequence[Row],
+    groups: Groups,
+    tag: str = "g",
+    is_frozen: bool = False,
+) -> list[Row]:
+    """Rows of a rollouts table. Ids are unique in the run, given a `tag` that is unique in the stage."""
+    if not prompts:
+        return []
+    rollouts = _blank_rollouts(work, prompts, repeat(groups.group_size), tag)
+    sampler = work.resident.sampler(policy, is_frozen=is_frozen)
     completions = sampler.sample(
         [Request(row["prompt_ids"], derive_seed(work.seed, row["rollout_id"])) for row in rollouts],
         Decoding(groups.max_new_tokens, groups.temperature, tuple(work.resident.model.summary["eos_ids"])),

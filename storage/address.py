@@ -12,7 +12,7 @@ STEP_STAGES = ("sample", "score", "logprobs", "advantage", "update")
 STAGES = (
     *("model", "prompts", "sft"),
     *STEP_STAGES,
-    *("checkpoint", "reward_data", "reward_train", "reset_reference", "evaluate"),
+    *("checkpoint", "step_labels", "reward_data", "reward_train", "reset_reference", "evaluate"),
 )
 
 

@@ -25,7 +25,7 @@ class Trace(BaseModel):
     rollout_id: str
     completion: str
     sampled_by: str  # The address of the policy.
-    policy_digest: str
+    policy_digest: str | None  # None for a given reply.
     scored_by: str | None  # That of the reward model, if one was in its reward.
     reward: float | None
     correct: bool | None
@@ -92,9 +92,11 @@ class StoredRun:
                         break
 
     def trace(self, rollout_id: str) -> Trace:
+        from grpo_flow.storage.schemas import ROLLOUT_TABLES
+
         place = rollout_id.partition(":")[0]
         source = self._folder.find(Address.parse(place)) if Address.is_valid(place) else None
-        tables = {"rollouts", "heldout"}.intersection(source.table_names) if source else ()
+        tables = set(ROLLOUT_TABLES).intersection(source.table_names) if source else ()
         rows = [
             row for name in tables if source for row in source.rows(name) if row["rollout_id"] == rollout_id
         ]

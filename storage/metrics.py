@@ -9,7 +9,7 @@ STEP_FIGURES = {
     "sample": ("entropy", "mean_length", "truncated"),
     "score": ("reward", "learned_reward", "accuracy"),
     "advantage": ("no_signal", "unverified_signal"),
-    "update": ("loss", "kl", "clip_fraction", "grad_norm", "learning_rate", "logprob_gap"),
+    "update": ("loss", "kl", "clip_fraction", "grad_norm", "learning_rate", "logprob_gap", "value_loss"),
 }
 ROUND_FIGURES = {
     "evaluate": ("accuracy", "mean_length", "truncated"),

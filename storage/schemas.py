@@ -27,6 +27,8 @@ _ROLLOUTS = _schema(
 )
 _JUDGED_ROLLOUTS = pa.unify_schemas([_ROLLOUTS, _schema(correct=FLAG, label=NUMBER, label_error=TEXT)])
 
+ROLLOUT_TABLES = ("rollouts", "heldout", "samples", "completions")
+
 SCHEMAS: dict[str, dict[str, pa.Schema]] = {
     "model": {"sources": _schema(role=TEXT, name=TEXT, revision=TEXT)},
     "prompts": {"train": _PROMPTS, "test": _PROMPTS, "pairs": _PAIRS},
@@ -34,13 +36,20 @@ SCHEMAS: dict[str, dict[str, pa.Schema]] = {
     "sample": {"rollouts": _ROLLOUTS},
     "score": {
         "scores": _schema(rollout_id=TEXT, reward=NUMBER, correct=FLAG, label=NUMBER),
+        "steps": _schema(rollout_id=TEXT, step=INTEGER, end_token=INTEGER, text=TEXT, reward=NUMBER),
         "errors": _schema(rollout_id=TEXT, source=TEXT, error=TEXT),
     },
-    "logprobs": {"logprobs": _schema(rollout_id=TEXT, reference_logprobs=LOGPROBS)},
+    "logprobs": {
+        "logprobs": _schema(
+            rollout_id=TEXT, reference_logprobs=LOGPROBS, old_logprobs=LOGPROBS, values=LOGPROBS
+        )
+    },
     "advantage": {
-        "advantages": _schema(rollout_id=TEXT, advantages=pa.list_(NUMBER)),
+        "advantages": _schema(
+            rollout_id=TEXT, advantages=pa.list_(NUMBER), kept=FLAG, pair_id=TEXT, returns=pa.list_(NUMBER)
+        ),
         "groups": _schema(
-            group_id=TEXT, scored=INTEGER, accuracy=NUMBER, has_signal=FLAG, unverified_signal=FLAG
+            group_id=TEXT, scored=INTEGER, accuracy=NUMBER, has_signal=FLAG, unverified_signal=FLAG, kept=FLAG
         ),
     },
     "update": {
@@ -55,9 +64,26 @@ SCHEMAS: dict[str, dict[str, pa.Schema]] = {
             logprob_gap=NUMBER,
             logprob_gap_max=NUMBER,
             weights_digest=TEXT,
+            value_loss=NUMBER,
+            critic_digest=TEXT,
         )
     },
     "checkpoint": {"checkpoint": _schema(policy=TEXT, weights_digest=TEXT)},
+    "step_labels": {
+        "labels": _schema(
+            rollout_id=TEXT,
+            prompt_id=TEXT,
+            step=INTEGER,
+            end_token=INTEGER,
+            prefix=TEXT,
+            hard_label=FLAG,
+            soft_label=NUMBER,
+            heldout=FLAG,
+        ),
+        "completions": _JUDGED_ROLLOUTS,
+        "rollouts": _JUDGED_ROLLOUTS,
+        "heldout": _JUDGED_ROLLOUTS,
+    },
     "reward_data": {
         "examples": _schema(
             example_id=TEXT,
@@ -69,6 +95,7 @@ SCHEMAS: dict[str, dict[str, pa.Schema]] = {
             rollout_id=TEXT,
             completion=TEXT,
             correct=FLAG,
+            target=NUMBER,
             rejected_rollout_id=TEXT,
             rejected_completion=TEXT,
         ),
@@ -94,6 +121,10 @@ SCHEMAS: dict[str, dict[str, pa.Schema]] = {
     "reset_reference": {"reference": _schema(checkpoint=TEXT, weights_digest=TEXT)},
     "evaluate": {
         "metrics": _schema(accuracy=NUMBER, prompts=INTEGER, mean_length=NUMBER, truncated=NUMBER),
-        "rollouts": _JUDGED_ROLLOUTS,
+        "rates": _schema(
+            test_set=TEXT, metric=TEXT, k=INTEGER, value=NUMBER, low=NUMBER, high=NUMBER, prompts=INTEGER
+        ),
+        "rollouts": pa.unify_schemas([_JUDGED_ROLLOUTS, _schema(test_set=TEXT)]),
+        "samples": pa.unify_schemas([_JUDGED_ROLLOUTS, _schema(test_set=TEXT, score=NUMBER)]),
     },
 }

@@ -42,3 +42,94 @@ def token_logprobs(module, prompt_ids, completion_ids, temperature=1.0):
     ids = torch.tensor([[*prompt_ids, *completion_ids]], device=module.device)
     logprobs = (module(input_ids=ids, use_cache=False).logits[0] / temperature).log_softmax(-1)
     return torch.stack([logprobs[len(prompt_ids) - 1 + t, token] for t, token in enumerate(completion_ids)])
+
+
+def mean(values):
+    return sum(values) / len(values)
+
+
+def gae(rewards, values, gamma, lam):
+    deltas = [
+        rewards[t] + gamma * (values[t + 1] if t + 1 < len(values) else 0) - values[t]
+        for t in range(len(values))
+    ]
+    return [
+        sum((gamma * lam) ** ahead * delta for ahead, delta in enumerate(deltas[t:]))
+        for t in range(len(deltas))
+    ]
+
+
+def process_advantages(outputs):
+    rewards = [reward for steps in outputs for _, reward in steps]
+    centre, std = statistics.mean(rewards), statistics.stdev(rewards)
+    return [
+        [sum((r - centre) / (std + 1e-4) for end, r in steps if end >= t) for t in range(steps[-1][0] + 1)]
+        for steps in outputs
+    ]
+
+
+def objective(name, groups, kl_coef, max_new_tokens, ppo_kl="reference_in_reward", corrected=False):
+    """Each method's J, with the default settings, from the rewards on.
+
+    An output is a dict of `now`, `old`, `reference` and `values` (by token), `reward` and `correct`.
+    """
+
+    def clipped(ratio, advantage, high=0.2):
+        return min(ratio * advantage, max(0.8, min(1 + high, ratio)) * advantage)
+
+    def log_ratio(output, against):
+        return sum(output["now"]) - sum(output[against])
+
+    def terms(group, output):
+        r, rewards = output["reward"], [each["reward"] for each in group]
+        normalised, d = advantages(rewards)[rewards.index(r)], r - mean(rewards)
+        spread = mean([(each - mean(rewards)) ** 2 for each in rewards])
+        baseline = mean([each["reward"] for other in groups for each in other])
+        in_reward = kl_coef * (ppo_kl == "reference_in_reward")
+        by_token = [
+            -in_reward * (old - ref) for old, ref in zip(output["old"], output["reference"], strict=True)
+        ]
+        by_token[-1] += r
+        estimates = gae(by_token, output["values"], 1.0, 0.95)
+        for t, now in enumerate(output["now"]):
+            ratio, u = math.exp(now - output["old"][t]), math.exp(output["reference"][t] - now)
+            gain = {
+                "sft": now,
+                "rft": output["correct"] * now,
+                "online_rft": output["correct"] * now,
+                "reinforce": (r - baseline) * now,
+                "ppo": clipped(ratio, estimates[t]),
+                "grpo": clipped(ratio, normalised),
+                "dr_grpo": clipped(ratio, d),
+                "dapo": clipped(ratio, normalised, 0.28),
+                "gspo": clipped(math.exp(log_ratio(output, "old") / len(output["now"])), normalised),
+                "mean_variance": clipped(ratio, d - 0.5 * (d * d - spread)),
+            }[name]
+            if name == "ppo":
+                yield gain - (kl_coef - in_reward) * (ratio - math.log(ratio) - 1)
+            else:
+                yield gain - kl_coef * (u - math.log(u) - 1) * (ratio if corrected else 1)
+
+    if name == "dpo":
+        ranked = [sorted(group, key=lambda output: output["reward"]) for group in groups]
+        pairs = [
+            (g[-1 - i], g[i])
+            for g in ranked
+            for i in range(len(g) // 2)
+            if g[-1 - i]["reward"] > g[i]["reward"]
+        ]
+        return mean(
+            [
+                -math.log(1 + math.exp(-0.1 * (log_ratio(a, "reference") - log_ratio(b, "reference"))))
+                for a, b in pairs
+            ]
+        )
+    if name == "gvpo":
+        gaps = [[0.1 * log_ratio(output, "old") - output["reward"] for output in group] for group in groups]
+        return -mean([sum((gap - mean(own)) ** 2 for gap in own) / 2 for own in gaps])
+    if name == "dapo":
+        live = [group for group in groups if len({output["reward"] for output in group}) > 1]
+        return mean([term for group in live for output in group for term in terms(group, output)])
+    if name == "dr_grpo":
+        return mean([sum(terms(group, output)) / max_new_tokens for group in groups for output in group])
+    return mean([mean(list(terms(group, output))) for group in groups for output in group])

@@ -87,3 +87,12 @@ def test_two_rounds_on_one_engine(tmp_path, monkeypatch):
     metrics = tables(tmp_path, "*/*/update/metrics")
     assert metrics.weights_digest.nunique() == 8
     assert metrics.logprob_gap_max.max() < 1e-3
+
+
+def test_lora_reaches_vllm_merged(small, tmp_path):
+    pytest.importorskip("peft")
+    settings = [*small, "sampling.engine=vllm", "lora={}", "optimizer.learning_rate=3e-3", "rounds=1"]
+    train("tiny", tmp_path / "run", settings, direct=True)
+    metrics = tables(tmp_path / "run", "*/*/update/metrics")
+    assert metrics.kl.max() > 1e-3
+    assert metrics.logprob_gap_max.max() < 1e-3

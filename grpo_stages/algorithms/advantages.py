@@ -1,19 +1,67 @@
-"""Group-relative advantages (DeepSeekMath, section 4.1.2)."""
+"""Advantages, in float64. An unscored output (None, NaN) is left out of the statistics and gets 0."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import accumulate
 
 import numpy as np
 
 STD_EPSILON = 1e-4
+Rewards = Sequence[float | None]
+Steps = Sequence[tuple[int, float | None]]  # For each step, its last token's index and its reward.
 
 
-def outcome_advantages(rewards: Sequence[float | None]) -> list[float]:
-    """Â_i = (r_i - mean r) / (std r + 1e-4) for one group. An unscored output (None, NaN) gets 0."""
+def _of_deviations(rewards: Rewards, function: Callable[[np.ndarray], np.ndarray]) -> list[float]:
     values = np.array(rewards, dtype=np.float64)
     scored = np.isfinite(values)
     advantages = np.zeros_like(values)
     # Compared directly, since the mean of equal floats can miss them by a rounding error.
     if len(np.unique(values[scored])) > 1:
-        known = values[scored]
-        advantages[scored] = (known - known.mean()) / (known.std(ddof=1) + STD_EPSILON)
+        advantages[scored] = function(values[scored] - values[scored].mean())
     return advantages.tolist()
+
+
+def outcome_advantages(rewards: Rewards) -> list[float]:
+    """Â_i = (r_i - mean r) / (std r + 1e-4), for one group (DeepSeekMath, section 4.1.2)."""
+    return _of_deviations(rewards, lambda d: d / (d.std(ddof=1) + STD_EPSILON))
+
+
+def centred_advantages(rewards: Rewards) -> list[float]:
+    """Â_i = r_i - mean r."""
+    return _of_deviations(rewards, lambda d: d)
+
+
+def mean_variance_advantages(rewards: Rewards, variance_coef: float) -> list[float]:
+    """For the objective E[r] - alpha Var[r]: Â = d - alpha (d² - mean d²), with d = r - mean r."""
+    return _of_deviations(rewards, lambda d: d - variance_coef * (d**2 - (d**2).mean()))
+
+
+def process_advantages(outputs: Sequence[Steps]) -> list[list[float]]:
+    """Section 4.1.3: a token gets the sum of the normalised rewards of the steps that end at or after it."""
+    normalised = iter(outcome_advantages([reward for steps in outputs for _, reward in steps]))
+    result = []
+    for steps in outputs:
+        at_token = [0.0] * (steps[-1][0] + 1)
+        for end, _ in steps:
+            at_token[end] = next(normalised)
+        result.append(list(accumulate(reversed(at_token)))[::-1])
+    return result
+
+
+def generalised_advantages(
+    rewards: Sequence[float], values: Sequence[float], gamma: float, lam: float
+) -> list[float]:
+    """GAE for one output: A_t = sum_l (gamma lam)^l delta_{t+l}, with delta_t = r_t + gamma V_{t+1} - V_t."""
+    deltas = [
+        r + gamma * after - value for r, value, after in zip(rewards, values, [*values[1:], 0.0], strict=True)
+    ]
+    return list(accumulate(reversed(deltas), lambda later, delta: delta + gamma * lam * later))[::-1]
+
+
+def preference_pairs(rewards: Rewards) -> list[tuple[int, int]]:
+    """(better, worse) within a group: the best with the worst, and inwards while their rewards differ."""
+    ranked = sorted((reward, index) for index, reward in enumerate(rewards) if reward is not None)
+    return [
+        (better, worse)
+        for (high, better), (low, worse) in zip(ranked[::-1], ranked, strict=True)
+        if high > low
+    ]

@@ -53,11 +53,12 @@ class Needs(Section):
         kinds = {reward.kind for reward in config.rewards}
         by_gold = kinds & {"math_answer", "exact_match"}
         unlabelled = config.reward_model and config.judge is None and config.reward_model.pairs is None
+        unlabelled = unlabelled or (config.algorithm.recipe.advantage == "correct" and config.judge is None)
         return cls(
             gold="exact_match" if by_gold == {"exact_match"} else "math_answer",
             needs_gold=bool(by_gold or unlabelled),
             keeps_unreadable=not by_gold or "function" in kinds or len(by_gold) > 1,
-            needs_solutions=config.sft is not None,
+            needs_solutions=config.sft is not None or config.algorithm.recipe.data == "solutions",
             max_new_tokens=config.sampling.max_new_tokens,
             evaluation_prompts=config.evaluation.max_prompts,
         )
@@ -185,6 +186,16 @@ class _Reader:
                 self._splits[identity] = split
                 yield identity, text, not isinstance(prompt, str), answer, solution, others
 
+    def read_test_sets(self, sources: dict[str, Source]) -> dict[str, PromptSet]:
+        """They may share prompts with each other, but none with the training set."""
+        sets, seen = {}, {}
+        for name, source in sources.items():
+            self._splits = {}
+            sets[name] = self.read(source, "test")
+            seen |= self._splits
+        self._splits = seen
+        return sets
+
     def read(self, source: Source, split: str) -> PromptSet:
         data = self._data
         columns, rows = first_rows(source, split, data.prompt_column, data.answer_column)
@@ -204,9 +215,11 @@ class PromptSets:
     max_prompt_tokens: int
     longest_prompt: int
     shortage: str | None  # Why training cannot start with so few prompts.
+    test_sets: dict[str, PromptSet]
 
     def describe(self) -> Iterator[str]:
-        for split, prompts in (("Train", self.train), ("Test", self.test)):
+        named = ((f"Test set {name}", prompts) for name, prompts in self.test_sets.items())
+        for split, prompts in (("Train", self.train), ("Test", self.test), *named):
             if prompts is not None:
                 origin = (
                     "held out of" if split == "Test" and self.held_out else f"from {prompts.rows:,} rows of"
@@ -233,7 +246,8 @@ def load_prompt_sets(data: Data, needs: Needs, renderer: Renderer, context_lengt
         raise UserError(f"The model's context is {context_length} tokens. Lower sampling.max_new_tokens.")
     lengths = LengthCheck(renderer, limit)
     reader = _Reader(data, needs, lengths)
-    test = reader.read(data.test, "test") if data.test else None
+    others = reader.read_test_sets(({"test": data.test} if data.test else {}) | data.test_sets)
+    test = others.pop("test", None)
     train = reader.read(data.train, "train")
     table = train.table
     if needs.needs_solutions and pc.coalesce(table["solution"], table["answer"]).null_count:
@@ -242,7 +256,7 @@ def load_prompt_sets(data: Data, needs: Needs, renderer: Renderer, context_lengt
         )
 
     shortage = None
-    for prompts in (train, test if needs.evaluation_prompts else None):
+    for prompts in (train, *([test, *others.values()] if needs.evaluation_prompts else ())):
         if prompts is not None and not prompts.batches:
             shortage = (
                 f"{prompts.source} has no usable prompt: {prompts.describe_problems()}. "
@@ -259,4 +273,4 @@ def load_prompt_sets(data: Data, needs: Needs, renderer: Renderer, context_lengt
         count = min(needs.evaluation_prompts, max(1, table.num_rows // 10))
         del table  # So that each batch is freed as it is split.
         test = _hold_out(train, count)
-    return PromptSets(train, test, held_out and not shortage, limit, lengths.longest, shortage)
+    return PromptSets(train, test, held_out and not shortage, limit, lengths.longest, shortage, others)

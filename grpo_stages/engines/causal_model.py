@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from copy import deepcopy
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
+from grpo_flow.grpo_stages.engines.adapters import merged_weights, trainable
 from grpo_flow.grpo_stages.engines.compute import Compute
 from grpo_flow.grpo_stages.engines.micro_batches import padded_batches, tree_batches
 from grpo_flow.grpo_stages.engines.output_head import OutputHead
@@ -21,7 +21,7 @@ LOGITS_PER_CHUNK = 2**23  # 32 MB in float32.
 GPU_CHUNK_FACTOR = 16  # Each chunk costs a pass over the head's gradient, which a GPU would wait for.
 
 
-class _Predictions(NamedTuple):
+class Predictions(NamedTuple):
     """A micro-batch's completion tokens: token i is `targets[i]`, predicted from `hidden[rows[i]]`."""
 
     hidden: Tensor  # [nodes that predict a completion token, width]
@@ -31,8 +31,10 @@ class _Predictions(NamedTuple):
 
 
 class CausalModel:
-    def __init__(self, module: Any, compute: Compute) -> None:
+    def __init__(self, module: Any, compute: Compute, adapted: Any = None) -> None:
+        """`adapted` is peft's wrapper of `module`, if that has LoRA adapters."""
         compute.place(module)
+        self.adapted = adapted
         self.module = module
         self.compute = compute
         self.head = OutputHead(module, compute.device)
@@ -42,18 +44,23 @@ class CausalModel:
     def _hidden_states(self, **inputs: Any) -> Tensor:
         return self.head.hidden_states(**inputs, use_cache=False)[0]
 
-    def frozen_copy(self) -> "CausalModel":
-        module = type(self.module)(deepcopy(self.module.config))
-        if self.obstacle_to_trees is None:
-            module.set_attn_implementation("sdpa")  # As loaded.
-        module.load_state_dict(self.module.state_dict())
-        return CausalModel(module, self.compute)
+    @torch.no_grad()
+    def take_weights_of(self, other: "CausalModel") -> None:
+        theirs = trainable(other.module)
+        for name, parameter in trainable(self.module).items():
+            parameter.copy_(theirs[name])
 
     def named_weights(self) -> Iterable[tuple[str, Tensor]]:
         """Named as in a checkpoint, and with a tied head, which `named_parameters` would leave out."""
+        if self.adapted is not None:  # One at a time, so that there is never a merged copy of them all.
+            return (
+                pair
+                for name, weight in merged_weights(self.module)
+                for pair in revert_weight_conversion(self.module, {name: weight}).items()
+            )
         return revert_weight_conversion(self.module, self.module.state_dict()).items()
 
-    def _micro_batches(self, episodes: Sequence[Episode], token_budget: int) -> Iterator[_Predictions]:
+    def _micro_batches(self, episodes: Sequence[Episode], token_budget: int) -> Iterator[Predictions]:
         device = self.compute.device
         sequences = [[*episode.prompt_ids, *episode.completion_ids[:-1]] for episode in episodes]
         starts = [0, *accumulate(len(episode.completion_ids) for episode in episodes)]
@@ -69,11 +76,11 @@ class CausalModel:
             with self.compute.autocast():
                 hidden = self._hidden_states(**batch.inputs).flatten(0, 1)
             needed, rows = torch.tensor(nodes).unique(return_inverse=True)
-            yield _Predictions(
+            yield Predictions(
                 hidden.index_select(0, needed.to(device)), rows, torch.tensor(targets), torch.tensor(places)
             )
 
-    def _chunks(self, batch: _Predictions, temperature: float) -> Iterator[tuple[Tensor, Tensor]]:
+    def _chunks(self, batch: Predictions, temperature: float) -> Iterator[tuple[Tensor, Tensor]]:
         """Log-probs, on the CPU, and their places, from one chunk of logits at a time."""
         device = self.compute.device
         logits = LOGITS_PER_CHUNK * (GPU_CHUNK_FACTOR if device.type == "cuda" else 1)

@@ -105,7 +105,8 @@ class Compute:
         if self.device.type == "cpu":
             # Loaded tensors may map the file, at any alignment, and BLAS rounds by alignment.
             for parameter in module.parameters():
-                parameter.data = parameter.data.clone()
+                if not getattr(parameter, "is_shared_base", False):
+                    parameter.data = parameter.data.clone()
         if self.onednn:
             use_onednn(module)
         if self.activation_checkpointing:

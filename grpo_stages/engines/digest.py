@@ -16,6 +16,8 @@ def weights_digest(module: nn.Module) -> str:
     """
     digest = hashlib.sha256()
     for name, parameter in sorted(module.named_parameters()):
+        if not parameter.requires_grad:
+            continue  # LoRA's base, which the run has pinned.
         matrix = torch.atleast_2d(parameter.detach()).flatten(0, -2).contiguous().view(torch.int32)
         elements = _CHUNK_ELEMENTS if matrix.is_cpu else 256 * _CHUNK_ELEMENTS
         rows, columns = [], torch.zeros(matrix.shape[1], dtype=torch.int64, device=matrix.device)

@@ -1,7 +1,7 @@
 """The policy and its optimizer, in this process."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -9,7 +9,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from grpo_flow.grpo_stages.config import Optimizer
+from grpo_flow.grpo_stages.engines.adapters import save_trainable, trainable
 from grpo_flow.grpo_stages.engines.causal_model import CausalModel
+from grpo_flow.grpo_stages.engines.critic import ValueModel
 from grpo_flow.grpo_stages.engines.digest import weights_digest
 from grpo_flow.grpo_stages.engines.loading import quiet_transformers
 from grpo_flow.grpo_stages.engines.protocols import Episode, TokenLoss
@@ -25,14 +27,34 @@ def clipped_step(optimizer: torch.optim.Optimizer, max_grad_norm: float) -> floa
 
 
 class TorchLearner:
-    def __init__(self, model: CausalModel, optimizer_file: Path | None = None) -> None:
+    def __init__(
+        self,
+        model: CausalModel,
+        optimizer_file: Path | None = None,
+        make_critic: "Callable[[], TorchLearner] | None" = None,
+    ) -> None:
+        self._make_critic = make_critic
+        self._critic: TorchLearner | None = None
         self._model = model
-        self._parameters = dict(model.module.named_parameters())
+        self._parameters = trainable(model.module)
         self._optimizer = torch.optim.AdamW(self._parameters.values(), fused=True)
         self._digest: str | None = None
         for key, value in (load_file(optimizer_file) if optimizer_file else {}).items():
             name, _, slot = key.rpartition("/")
             self._optimizer.state[self._parameters[name]][slot] = value.to(model.compute.device, copy=True)
+
+    @property
+    def has_critic(self) -> bool:
+        return self._critic is not None
+
+    def critic(self) -> "TorchLearner":
+        if self._critic is None:
+            assert self._make_critic is not None
+            self._critic = self._make_critic()
+        return self._critic
+
+    def logprobs(self, episodes: Sequence[Episode], temperature: float, token_budget: int) -> Tensor:
+        return self._model.logprobs(episodes, temperature, token_budget)
 
     def backward(
         self, episodes: Sequence[Episode], loss: TokenLoss, temperature: float, token_budget: int
@@ -54,6 +76,8 @@ class TorchLearner:
         return self._digest
 
     def save_weights(self, folder: Path) -> None:
+        if self._model.adapted is not None or isinstance(self._model, ValueModel):
+            return save_trainable(self._model.module, folder)
         with quiet_transformers():
             self._model.module.save_pretrained(folder)
 

@@ -24,6 +24,7 @@ class OutputHead:
             logits = self._logits_through_model(probe)
             # False where the model scales or caps its logits (Gemma 2, Granite, Cohere).
             self._projection_is_all = torch.equal(logits, self._projection(probe[None])[0])
+        self.width: int = width
         self.vocabulary_size: int = logits.shape[-1]
 
     def hidden_states(self, **inputs: Any) -> tuple[Tensor, Any]:

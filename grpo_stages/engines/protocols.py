@@ -22,6 +22,7 @@ class Episode(NamedTuple):
 class Request(NamedTuple):
     prompt_ids: Sequence[int]
     seed: int
+    max_new_tokens: int | None = None  # Where it has fewer left than the others.
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,13 @@ class Reference(Protocol):
         """One per completion token, episode after episode, on the CPU."""
 
 
-class Learner(Protocol):
+class Learner(Reference, Protocol):
+    @property
+    def has_critic(self) -> bool: ...
+
+    def critic(self) -> "Learner":
+        """PPO's, made on first use. It has values where the policy has log-probs."""
+
     def backward(
         self, episodes: Sequence[Episode], loss: TokenLoss, temperature: float, token_budget: int
     ) -> "Tensor":
@@ -71,7 +78,7 @@ class Learner(Protocol):
     def weights_digest(self) -> str: ...
 
     def save_weights(self, folder: Path) -> None:
-        """As a Hugging Face model folder."""
+        """As a Hugging Face model folder, or with LoRA and for a critic, the trainable weights alone."""
 
     def save_optimizer(self, file: Path) -> None: ...
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from grpo_flow.grpo_stages.algorithms.reward_losses import bradley_terry, cross_entropy
 from grpo_flow.grpo_stages.data.rendering import Prompt, as_messages, as_text, context_length
+from grpo_flow.grpo_stages.engines.adapters import load_trainable, save_trainable, trainable
 from grpo_flow.grpo_stages.engines.compute import Compute
 from grpo_flow.grpo_stages.engines.learner import clipped_step
 from grpo_flow.grpo_stages.engines.loading import quiet_transformers
@@ -24,7 +25,7 @@ class Example(NamedTuple):
     """One output and its verdict, or a right output and a wrong one to the same prompt."""
 
     ids: Ids
-    correct: bool
+    correct: float  # A soft label lies between 0 and 1.
     rejected_ids: Ids | None = None
 
 
@@ -117,7 +118,9 @@ class RewardModel:
     ) -> list[tuple[float, float]]:
         """One step of a fresh AdamW per batch. Returns each step's loss and gradient norm."""
         steps = []
-        optimizer = torch.optim.AdamW(self._module.parameters(), learning_rate, weight_decay=0.0, fused=True)
+        optimizer = torch.optim.AdamW(
+            trainable(self._module).values(), learning_rate, weight_decay=0.0, fused=True
+        )
         for batch in batches:
             sizes = [2 * max(len(ids), len(rejected)) if rejected else len(ids) for ids, _, rejected in batch]
             total = 0.0
@@ -129,7 +132,12 @@ class RewardModel:
             steps.append((total, clipped_step(optimizer, MAX_GRAD_NORM)))
         return steps
 
+    def load_adapters(self, folder: Path) -> None:
+        load_trainable(self._module, folder)
+
     def save(self, folder: Path) -> None:
+        if hasattr(self._module, "peft_config"):
+            return save_trainable(self._module, folder)
         with quiet_transformers():
             self._module.save_pretrained(folder)
         self._tokenizer.save_pretrained(folder)

@@ -108,7 +108,7 @@ class TorchSampler:
             for output, token, value in zip(list(row_of), tokens.tolist(), values.tolist(), strict=True):
                 ids[output].append(token)
                 chosen_logprobs[output].append(value)
-                if token in decoding.eos_ids:
+                if token in decoding.eos_ids or position + 1 == requests[output].max_new_tokens:
                     del row_of[output]
                 else:
                     row_of[output] = branches.setdefault((row_of[output], token), len(branches))
@@ -116,6 +116,6 @@ class TorchSampler:
                 break
             hidden = decoder.extend([row for row, _ in branches], [token for _, token in branches])
         return [
-            Completion(ids[output], chosen_logprobs[output], "length" if output in row_of else "stop")
-            for output in range(len(requests))
+            Completion(own, logprobs, "stop" if own[-1] in decoding.eos_ids else "length")
+            for own, logprobs in zip(ids, chosen_logprobs, strict=True)
         ]

@@ -110,7 +110,7 @@ class VllmSampler:
             SamplingParams(
                 seed=request.seed,
                 temperature=decoding.temperature,
-                max_tokens=decoding.max_new_tokens,
+                max_tokens=request.max_new_tokens or decoding.max_new_tokens,
                 stop_token_ids=list(decoding.eos_ids),
                 ignore_eos=True,
                 logprobs=0,

@@ -31,6 +31,9 @@ class NotANumber(NamedTuple):
     text: str
 
 
+Plain = float | NotANumber | None
+
+
 class _FreshLoader(SourceFileLoader):
     """Ignores cached bytecode, which misses an edit within a second that keeps the file's size."""
 
@@ -38,7 +41,7 @@ class _FreshLoader(SourceFileLoader):
         return self.source_to_code(self.get_data(self.path), self.path)
 
 
-def _import_file(path: Path) -> ModuleType:
+def import_file(path: Path) -> ModuleType:
     """Under the name it has in its package, if any, so that it can import its neighbours."""
     root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
     sys.path[:0] = [str(root), str(path.parent)] if root != path.parent else [str(root)]
@@ -56,7 +59,7 @@ def load(location: str, name: str) -> list[str]:
     """Returns the columns that the function cannot do without."""
     global _function, _parameters, _convention
     sys.path.append(str(Path.cwd()))
-    module = _import_file(Path(location)) if location.endswith(".py") else importlib.import_module(location)
+    module = import_file(Path(location)) if location.endswith(".py") else importlib.import_module(location)
     if not callable(getattr(module, name, None)):
         found = [
             key
@@ -96,7 +99,7 @@ def _awaited(results: list[Any]) -> list[Any]:
     return _loop().run_until_complete(settle_all()) if is_async else results
 
 
-def _plain(value: Any) -> float | NotANumber | None:
+def _plain(value: Any) -> Plain:
     if isinstance(value, dict) and "score" in value:  # verl's way to return more than the score.
         value = value["score"]
     try:
@@ -113,7 +116,7 @@ def _ignore(*_: Any, **__: Any) -> None:
 
 def call(
     trl: dict[str, Any], verl: dict[str, list[Any]], constants: dict[str, Any], seed: int
-) -> list[float | NotANumber | None] | NotANumber:
+) -> list[Plain | list[Plain]] | NotANumber:
     random.seed(seed)
     if "numpy" in sys.modules:
         sys.modules["numpy"].random.seed(seed % 2**32)
@@ -129,4 +132,7 @@ def call(
     result = result.tolist() if hasattr(result, "tolist") else result
     if isinstance(result, str | bytes | dict) or not isinstance(result, Iterable):
         return NotANumber(repr(result)[:80])
-    return [_plain(value) for value in result]
+    values = [value.tolist() if getattr(value, "ndim", 0) and "steps" in trl else value for value in result]
+    return [
+        list(map(_plain, value)) if isinstance(value, list | tuple) else _plain(value) for value in values
+    ]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from grpo_flow.grpo_stages.config import Function
 from grpo_flow.grpo_stages.rewards.extraction import gold_answer
-from grpo_flow.grpo_stages.rewards.function_host import NotANumber
+from grpo_flow.grpo_stages.rewards.function_host import NotANumber, Plain
 from grpo_flow.grpo_stages.rewards.outputs import Output
 from grpo_flow.grpo_stages.rewards.worker import Worker, WorkerError
 from grpo_flow.storage.errors import UserError
@@ -18,6 +18,13 @@ _HOST = "grpo_flow.grpo_stages.rewards.function_host"
 class Value(NamedTuple):
     number: float | None  # None where the function does not apply, or failed.
     error: str | None = None
+    steps: tuple[float | None, ...] | None = None  # Of a source that rewards each reasoning step.
+
+    @classmethod
+    def of_steps(cls, steps: Sequence[float | None]) -> "Value":
+        """A whole output is worth its worst step."""
+        known = tuple(None if step is None or math.isnan(step) else step for step in steps)
+        return cls(min((step for step in known if step is not None), default=None), None, known)
 
 
 NAN = Value(None, "returned NaN")  # Counted as an error, but otherwise taken as None, as TRL does.
@@ -40,6 +47,7 @@ def _trl_arguments(outputs: Sequence[Output], progress: Progress) -> dict[str, A
             for output in outputs
         ],
         "completion_ids": [output.ids for output in outputs],
+        **({"steps": [output.steps for output in outputs]} if outputs[0].steps else {}),
         "trainer_state": SimpleNamespace(global_step=progress.global_step, max_steps=progress.max_steps),
     }
 
@@ -60,7 +68,16 @@ def _verl_arguments(outputs: Sequence[Output]) -> dict[str, list[Any]]:
     }
 
 
-def _checked(value: float | NotANumber | None) -> Value:
+def _checked(value: Plain | list[Plain], output: Output) -> Value:
+    if output.steps and value is not None:
+        if not isinstance(value, list) or len(value) != len(output.steps):
+            return Value(None, f"returned no list with a reward for each of the {len(output.steps)} steps")
+        steps = [_checked(step, output._replace(steps=None)) for step in value]
+        return next((step for step in steps if step.error), Value.of_steps([step.number for step in steps]))
+    if isinstance(value, list):
+        return Value(
+            None, "returned a list for one output, which is not a number (step rewards need `per_step: true`)"
+        )
     if isinstance(value, NotANumber):
         return Value(None, f"returned {value.text}, which is not a number")
     if value is not None and math.isinf(value):
@@ -78,7 +95,10 @@ class UserFunction:
     def start(self) -> set[str]:
         """Returns the columns that the function cannot do without."""
         try:
-            return set(self._worker.start()) - set(self._settings.kwargs)
+            return set(self._worker.start()) - {
+                *self._settings.kwargs,
+                *["steps"] * getattr(self._settings, "per_step", False),
+            }
         except WorkerError as error:
             raise UserError(f"Loading {self._settings.path} {error}. Mend it and run again.") from error
 
@@ -106,7 +126,7 @@ class UserFunction:
                 f"from {outputs[0].rollout_id} on. Make it return a list with one number, or None, for each "
                 "completion, and run the same command again: no committed rollout is lost."
             )
-        return list(map(_checked, values))
+        return list(map(_checked, values, outputs))
 
     def _one_by_one(self, outputs: Sequence[Output], progress: Progress) -> Iterator[Value]:
         for output in outputs:

@@ -14,3 +14,4 @@ class Output(NamedTuple):
     ids: list[int]
     finished: bool  # False where the token limit cut it off.
     opens_think: bool  # The chat template ended the prompt with `<think>`.
+    steps: list[str] | None = None  # Only for a function that rewards each reasoning step.

@@ -1,4 +1,4 @@
-"""Store the policy's weights and its optimizer's state."""
+"""Store the policy's weights and its optimizer's state, and those of any critic."""
 
 from grpo_flow.grpo_stages.stage import NoSettings, Stage, Summary, Work
 from grpo_flow.storage.artifact import Artifact
@@ -8,6 +8,9 @@ def run(work: Work, settings: NoSettings, *, policy: Artifact) -> Summary:
     learner = work.resident.learner(policy)
     learner.save_weights(work.draft.path / "policy")
     learner.save_optimizer(work.draft.path / "optimizer.safetensors")
+    if learner.has_critic:
+        learner.critic().save_weights(work.draft.path / "critic")
+        learner.critic().save_optimizer(work.draft.path / "critic/optimizer.safetensors")
     summary = {"policy": str(policy.address), "weights_digest": learner.weights_digest()}
     work.draft.write_table("checkpoint", [summary])
     return summary

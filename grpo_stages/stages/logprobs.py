@@ -1,6 +1,7 @@
-"""The reference policy's log-prob of every sampled token, at the temperature it was sampled with."""
+"""Each sampled token's log-prob under the reference and, for PPO, under the old policy, with its value."""
 
 from grpo_flow.grpo_stages.config import Config, Section
+from grpo_flow.grpo_stages.engines.protocols import Reference
 from grpo_flow.grpo_stages.rollouts import episodes
 from grpo_flow.grpo_stages.stage import Stage, Summary, Work
 from grpo_flow.storage.artifact import Artifact
@@ -12,20 +13,29 @@ class Settings(Section):
 
 
 def settings(config: Config) -> Settings:
-    return Settings(temperature=config.sampling.temperature, needs_reference=config.algorithm.kl_coef > 0)
+    return Settings(temperature=config.sampling.temperature, needs_reference=config.algorithm.needs_reference)
 
 
-def run(work: Work, settings: Settings, *, rollouts: Artifact, reference: Artifact) -> Summary:
-    rows = rollouts.rows("rollouts")
-    if not settings.needs_reference:
-        work.draft.write_table("logprobs", [row | {"reference_logprobs": None} for row in rows])
-        return {"tokens": 0}
-    model = work.resident.reference(reference)
-    logprobs = model.logprobs(episodes(rows), settings.temperature, work.runtime.learner.token_budget)
-    for row, values in zip(rows, logprobs.split([len(row["completion_ids"]) for row in rows]), strict=True):
-        row["reference_logprobs"] = values.tolist()
+def run(
+    work: Work, settings: Settings, *, rollouts: Artifact, reference: Artifact, policy: Artifact | None = None
+) -> Summary:
+    blank = dict.fromkeys(("reference_logprobs", "old_logprobs", "values"))
+    rows = [row | blank for row in rollouts.rows("rollouts")]
+    lengths = [len(row["completion_ids"]) for row in rows]
+
+    def fill(column: str, model: Reference) -> None:
+        result = model.logprobs(episodes(rows), settings.temperature, work.runtime.learner.token_budget)
+        for row, values in zip(rows, result.split(lengths), strict=True):
+            row[column] = values.tolist()
+
+    if settings.needs_reference:
+        fill("reference_logprobs", work.resident.reference(reference))
+    if policy is not None:
+        learner = work.resident.learner(policy)
+        fill("old_logprobs", learner)
+        fill("values", learner.critic())
     work.draft.write_table("logprobs", rows)
-    return {"tokens": len(logprobs)}
+    return {"tokens": sum(lengths)}
 
 
 LOGPROBS = Stage("logprobs", run, settings)

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from grpo_flow.grpo_stages.config import ClassifierReward, Config, Model, Section
+from grpo_flow.grpo_stages.config import ClassifierReward, Config, Lora, Model, Section
 from grpo_flow.grpo_stages.data.local_files import contents_digest
 from grpo_flow.grpo_stages.data.rendering import context_length
 from grpo_flow.grpo_stages.stage import Stage, Summary, Work
@@ -23,6 +23,7 @@ class Settings(Section):
     models: dict[str, Pin]  # By role: policy, reward_model, classifier_COLUMN.
     trains_reward_model: bool
     precision: str
+    lora: dict[str, Lora]  # By role.
 
 
 def settings(config: Config) -> Settings:
@@ -37,7 +38,13 @@ def settings(config: Config) -> Settings:
             models[f"classifier_{reward.column}"] = Pin(
                 setting=setting, label=reward.label, **reward.model.model_dump()
             )
-    return Settings(models=models, trains_reward_model=own is not None, precision=config.learner.precision)
+    lora = {"policy": config.lora, "reward_model": own and own.lora}
+    return Settings(
+        lora={role: each for role, each in lora.items() if each},
+        models=models,
+        trains_reward_model=own is not None,
+        precision=config.learner.precision,
+    )
 
 
 def _copy_folder(source: "ModelSource", role: str, target: Path) -> None:
@@ -100,9 +107,11 @@ def _eos_ids(tokenizer: Any, *configs: Any) -> list[int]:
 
 
 def run(work: Work, settings: Settings) -> Summary:
-    from grpo_flow.grpo_stages.engines import loading
+    from grpo_flow.grpo_stages.engines import adapters, loading
 
     engine = work.resident.engine  # An engine that cannot run here is refused before any download.
+    if settings.lora:
+        adapters.require_peft()
     sources = {
         role: locate(model, work.seed, work.draft.path / role) for role, model in settings.models.items()
     }

@@ -38,16 +38,21 @@ def run(work: Work, settings: Settings, *, model: Artifact) -> Summary:
     train = sets.train.table
     work.draft.write_arrow("train", train)
     work.draft.write_arrow("test", sets.test.table if sets.test else train.slice(0, 0))
+    for name, prompts in sets.test_sets.items():
+        work.draft.write_arrow(f"test_{name}", prompts.table)
     if settings.pairs:
         work.draft.write_table("pairs", read_pairs(settings.pairs))
     sources = {
         "data.train.path": data.train,
         "data.test.path": data.test,
         "reward_model.pairs.path": settings.pairs,
+        **{f"data.test_sets.{name}.path": source for name, source in data.test_sets.items()},
     }
     return {
         "train": sets.train.summary(),
         "test": sets.test.summary() if sets.test else None,
+        "test_sets": list(sets.test_sets),
+        **{f"test_{name}": prompts.summary() for name, prompts in sets.test_sets.items()},
         "date": renderer.today.isoformat(),
         "longest_prompt": sets.longest_prompt,
         "local_sources": {
@@ -59,5 +64,11 @@ def run(work: Work, settings: Settings, *, model: Artifact) -> Summary:
 
 
 PROMPTS = Stage(
-    "prompts", run, settings, locations={"data": {"train": {"path"}, "test": {"path"}}, "pairs": {"path"}}
+    "prompts",
+    run,
+    settings,
+    locations={
+        "data": {"train": {"path"}, "test": {"path"}, "test_sets": {"__all__": {"path"}}},
+        "pairs": {"path"},
+    },
 )

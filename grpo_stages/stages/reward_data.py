@@ -17,12 +17,25 @@ from grpo_flow.storage.artifact import Artifact, Row
 MAX_HELDOUT_SHARE = 0.25
 
 
-class Settings(Section):
+class Sampling(Section):
+    """How the outputs are sampled that no step provides: the held-out ones, and those of round 0."""
+
     groups: Groups
     verifier: Verifier
-    loss: str
     initial_prompts: int
     heldout_prompts: int
+
+    @classmethod
+    def of(cls, config: Config) -> "Sampling":
+        assert config.reward_model is not None
+        own = config.reward_model.model_dump(include=set(cls.model_fields))
+        return cls(groups=Groups.of(config), verifier=Verifier.of(config), **own)
+
+
+class Settings(Section):
+    sampling: Sampling
+    loss: str
+    step_labels: Literal["hard", "soft"]
     replay_fraction: float
     replay_of: Literal["mix", "history"]
 
@@ -30,13 +43,46 @@ class Settings(Section):
 def settings(config: Config) -> Settings:
     assert config.reward_model is not None
     own = config.reward_model.model_dump(include=set(Settings.model_fields))
-    return Settings(groups=Groups.of(config), verifier=Verifier.of(config), **own)
+    return Settings(sampling=Sampling.of(config), step_labels=config.process.labels, **own)
+
+
+def gather_samples(
+    work: Work,
+    settings: Sampling,
+    policy: Artifact,
+    table: PromptTable,
+    rollouts: Sequence[Artifact],
+    scores: Sequence[Artifact],
+) -> tuple[list[Row], list[Row]]:
+    """The judged outputs to train on, and those to measure on. What it samples, it also stores."""
+    is_labelled = table.has_golds or settings.verifier.kind == "judge"
+
+    def sample(start: int, stop: int, name: str, tag: str) -> list[Row]:
+        chosen = table.shuffled(start, stop) if is_labelled else []
+        rows = judge(
+            work, sample_groups(work, policy, chosen, settings.groups, tag), table, settings.verifier
+        )
+        work.draft.write_table(name, rows)
+        return rows
+
+    # The same prompts are held out in every round, so no reward model of the run has trained on them.
+    count = min(settings.heldout_prompts, int(MAX_HELDOUT_SHARE * len(table)))
+    heldout = sample(0, count, "heldout", "heldout")
+    steps = zip(rollouts, scores, strict=True)
+    samples = [
+        row for sampled, scored in steps for row in joined(sampled.rows("rollouts"), scored.rows("scores"))
+    ]
+    if work.address.round == 0:
+        samples = sample(count, count + settings.initial_prompts, "rollouts", "g")
+    heldout_ids = {row["prompt_id"] for row in heldout}
+    return [row for row in samples if row["prompt_id"] not in heldout_ids], heldout
 
 
 def _example(row: Row, rejected: Row | None = None) -> Row:
     return {
         **{key: row[key] for key in ("prompt_id", "rollout_id", "completion")},
         "correct": True if rejected else row["correct"],
+        "target": float(True if rejected else row["correct"]),
         "rejected_rollout_id": rejected["rollout_id"] if rejected else None,
         "rejected_completion": rejected["completion"] if rejected else None,
     }
@@ -71,6 +117,24 @@ def _given_examples(pairs: Sequence[Row], loss: str) -> Iterator[Row]:
         yield from (pair | _example(*side) for side in sides)
 
 
+def _step_examples(work: Work, labels: Artifact, table: PromptTable, kind: str) -> list[Row]:
+    """An output up to the end of a step, with that step's label. The held-out ones are stored as such."""
+    steps = [
+        step
+        | {"completion": step["prefix"], "correct": step["hard_label"], "label": float(step["hard_label"])}
+        for step in labels.rows("labels")
+        if step["hard_label"] is not None
+    ]
+    whole = {row["rollout_id"]: row for row in labels.rows("heldout")}
+    work.draft.write_table("heldout", [whole[step["rollout_id"]] | step for step in steps if step["heldout"]])
+    by_id = table.by_id(step["prompt_id"] for step in steps)
+    return [
+        by_id[step["prompt_id"]] | _example(step) | {"target": float(step[f"{kind}_label"])}
+        for step in steps
+        if not step["heldout"]
+    ]
+
+
 def run(
     work: Work,
     settings: Settings,
@@ -80,40 +144,22 @@ def run(
     rollouts: Sequence[Artifact] = (),
     scores: Sequence[Artifact] = (),
     history: Sequence[Artifact] = (),
+    labels: Artifact | None = None,
 ) -> Summary:
-    table = work.resident.prompts(prompts)
-    is_labelled = table.has_golds or settings.verifier.kind == "judge"
-
-    def sample(start: int, stop: int, tag: str) -> list[Row]:
-        chosen = table.shuffled(start, stop) if is_labelled else []
-        return judge(
-            work, sample_groups(work, policy, chosen, settings.groups, tag), table, settings.verifier
-        )
-
-    # The same prompts are held out in every round, so no reward model of the run has trained on them.
-    count = min(settings.heldout_prompts, int(MAX_HELDOUT_SHARE * len(table)))
-    heldout = sample(0, count, "heldout")
-    work.draft.write_table("heldout", heldout)
-
-    round = work.address.round
-    if round > 0:
-        steps = zip(rollouts, scores, strict=True)
-        samples = [
-            row
-            for sampled, scored in steps
-            for row in joined(sampled.rows("rollouts"), scored.rows("scores"))
-        ]
+    table, round = work.resident.prompts(prompts), work.address.round
+    if labels is not None:
+        examples = _step_examples(work, labels, table, settings.step_labels)
+    elif round == 0 and "pairs" in prompts.table_names:
+        sampling = settings.sampling.model_copy(update={"initial_prompts": 0})
+        heldout_ids = {row["prompt_id"] for row in gather_samples(work, sampling, policy, table, (), ())[1]}
+        pairs = [pair for pair in prompts.rows("pairs") if pair["prompt_id"] not in heldout_ids]
+        examples = list(_given_examples(pairs, settings.loss))
+    else:
+        samples, _ = gather_samples(work, settings.sampling, policy, table, rollouts, scores)
         examples = _sampled_examples(samples, table, settings.loss)
-    elif "pairs.parquet" in prompts.manifest.files:
-        examples = list(_given_examples(prompts.rows("pairs"), settings.loss))
-    else:  # There are no steps yet whose samples could be used.
-        samples = sample(count, count + settings.initial_prompts, "g")
-        work.draft.write_table("rollouts", samples)
-        examples = _sampled_examples(samples, table, settings.loss)
-    heldout_ids = {row["prompt_id"] for row in heldout}
     fresh = [
         example | {"example_id": f"round-{round:03d}:{number}", "source_round": round, "replayed": False}
-        for number, example in enumerate(e for e in examples if e["prompt_id"] not in heldout_ids)
+        for number, example in enumerate(examples)
     ]
 
     earlier = [[row for row in artifact.rows("examples") if not row["replayed"]] for artifact in history]
@@ -123,4 +169,6 @@ def run(
     return {"fresh": len(fresh), "replayed": len(replayed)}
 
 
-REWARD_DATA = Stage("reward_data", run, settings, locations=VERIFIER_LOCATIONS, calls_functions=True)
+REWARD_DATA = Stage(
+    "reward_data", run, settings, locations={"sampling": VERIFIER_LOCATIONS}, calls_functions=True
+)

@@ -20,11 +20,15 @@ class Settings(Section):
     epochs: int
     batch_size: int
     max_tokens: int
+    step_delimiter: str | None  # None for a model of whole outputs.
 
 
 def settings(config: Config) -> Settings:
     assert config.reward_model is not None
-    return Settings(**config.reward_model.model_dump(include=set(Settings.model_fields)))
+    own = config.reward_model.model_dump(include=set(Settings.model_fields))
+    if config.has_process_model:
+        return Settings(**own | {"loss": "pointwise"}, step_delimiter=config.process.delimiter)
+    return Settings(**own, step_delimiter=None)
 
 
 def _quality(heldout: Sequence[Row], when: str) -> Summary:
@@ -56,12 +60,12 @@ def run(
 
     pairwise = settings.loss == "pairwise"
     encoded = [
-        Example(encode(row), row["correct"], encode(row, "rejected_completion") if pairwise else None)
+        Example(encode(row), row["target"], encode(row, "rejected_completion") if pairwise else None)
         for row in rows
     ]
     usable = [example for example in encoded if example.ids != example.rejected_ids]
     # Outputs that are all right, or all wrong, teach a pointwise model nothing about ranking.
-    trained = bool(usable) if pairwise else len({example.correct for example in usable}) == 2
+    trained = bool(usable) if pairwise else len({example.correct for example in usable}) > 1
 
     summary = measure("before")
     losses: list[Row] = []

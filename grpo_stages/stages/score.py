@@ -1,9 +1,8 @@
 """Give each output the verifier's verdict and a reward: the weighted sum of the reward sources."""
 
 import logging
-import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
+from functools import cache
 
 from grpo_flow.grpo_stages import config as kinds
 from grpo_flow.grpo_stages.config import Config, Reward, Section
@@ -14,18 +13,16 @@ from grpo_flow.grpo_stages.judging import (
     report_errors,
     with_labels,
 )
+from grpo_flow.grpo_stages.model_rewards import learned_values, model_values
+from grpo_flow.grpo_stages.reasoning_steps import ReasoningStep, split_steps
 from grpo_flow.grpo_stages.rewards import rules
 from grpo_flow.grpo_stages.rewards.function_source import source_id
 from grpo_flow.grpo_stages.rewards.functions import NAN, Progress, Value
-from grpo_flow.grpo_stages.rewards.outputs import Output
 from grpo_flow.grpo_stages.rewards.scorer import as_value
 from grpo_flow.grpo_stages.rewards.verifier import Verifier
 from grpo_flow.grpo_stages.rollouts import mean
 from grpo_flow.grpo_stages.stage import Stage, Summary, Work
 from grpo_flow.storage.artifact import Artifact, Row
-
-if TYPE_CHECKING:
-    from grpo_flow.grpo_stages.engines.reward_model import RewardModel
 
 log = logging.getLogger("grpo_flow")
 
@@ -35,6 +32,7 @@ class Settings(Section):
     sources: dict[str, str]  # Score column -> name and hash of its function.
     verifier: Verifier
     max_new_tokens: int
+    step_delimiter: str
 
 
 def settings(config: Config) -> Settings:
@@ -43,17 +41,8 @@ def settings(config: Config) -> Settings:
         sources={r.column: source_id(r) for r in config.rewards if isinstance(r, kinds.FunctionReward)},
         verifier=Verifier.of(config),
         max_new_tokens=config.sampling.max_new_tokens,
+        step_delimiter=config.process.delimiter,
     )
-
-
-def _model_values(
-    work: Work, model: "RewardModel", outputs: Sequence[Output], max_tokens: int, sigmoid: bool
-) -> list[Value]:
-    ids = [model.encode(output.prompt, output.text, max_tokens) for output in outputs]
-    return [
-        Value((1 + math.tanh(score / 2)) / 2 if sigmoid else score) if math.isfinite(score) else NAN
-        for score in model.score(ids, work.runtime.learner.token_budget)
-    ]
 
 
 def _total(rewards: Sequence[Reward], values: Sequence[Value]) -> float | None:
@@ -72,6 +61,29 @@ def is_learned(reward: Reward) -> bool:
 
 def weighted_sum(rewards: Sequence[Reward], scores: Row) -> float | None:
     return _total(rewards, [Value(scores[reward.column]) for reward in rewards])
+
+
+def _step_rows(
+    rewards: Sequence[Reward], scores: Row, steps: Sequence[ReasoningStep], values: Sequence[Value]
+) -> Iterator[Row]:
+    """A reward for the whole output joins the last step's."""
+    for index, step in enumerate(steps):
+        is_last = index + 1 == len(steps)
+        numbers = [
+            value.steps[index] if value.steps else value.number if is_last else None for value in values
+        ]
+        total = None if scores["reward"] is None else _total(rewards, list(map(Value, numbers)))
+        place = {
+            "rollout_id": scores["rollout_id"],
+            "step": index + 1,
+            "end_token": step.end,
+            "text": step.text,
+        }
+        yield (
+            place
+            | {"reward": total}
+            | {reward.column: number for reward, number in zip(rewards, numbers, strict=True)}
+        )
 
 
 def learned_reward(rewards: Sequence[Reward], scores: Row) -> float | None:
@@ -94,6 +106,10 @@ def run(
     )
     labels = resident.scorer.labels(verifier, outputs, progress)
 
+    @cache
+    def steps() -> list[list[ReasoningStep]]:
+        return [split_steps(resident.tokenizer, row, settings.step_delimiter) for row in rows]
+
     def values_of(reward: Reward) -> list[Value]:
         match reward:
             case kinds.MathAnswerReward():
@@ -107,17 +123,20 @@ def run(
                     Value(rules.length_reward(o, reward.target, settings.max_new_tokens)) for o in outputs
                 ]
             case kinds.FunctionReward():
-                return resident.scorer.call(reward, settings.sources[reward.column], outputs, progress)
+                shown = outputs
+                if reward.per_step:
+                    shown = [
+                        o._replace(steps=[step.text for step in own])
+                        for o, own in zip(outputs, steps(), strict=True)
+                    ]
+                return resident.scorer.call(reward, settings.sources[reward.column], shown, progress)
             case kinds.ClassifierReward():
-                return _model_values(
+                return model_values(
                     work, resident.classifier(reward.column), outputs, reward.max_tokens, reward.sigmoid
                 )
             case kinds.LearnedReward():
                 assert reward_model is not None
-                limit = reward_model.manifest.settings["max_tokens"]  # The one it was trained with.
-                return _model_values(
-                    work, resident.reward_model(reward_model), outputs, limit, reward.sigmoid
-                )
+                return learned_values(work, reward_model, rows, outputs, reward.sigmoid)
 
     columns = {reward.column: values_of(reward) for reward in settings.rewards}
     errors = [error for name, values in columns.items() for error in report_errors(name, outputs, values)]
@@ -130,6 +149,13 @@ def run(
         for row, *values in zip(with_labels(rows, labels), *columns.values(), strict=True)
     ]
     work.draft.write_table("scores", scores, list(columns))
+    if any(value.steps for values in columns.values() for value in values):
+        by_step = [
+            step
+            for row, own, *values in zip(scores, steps(), *columns.values(), strict=True)
+            for step in _step_rows(settings.rewards, row, own, values)
+        ]
+        work.draft.write_table("steps", by_step, list(columns))
     work.draft.write_table("errors", errors)
     reward = mean(row["reward"] for row in scores)
     if reward is None:

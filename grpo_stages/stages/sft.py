@@ -3,16 +3,9 @@
 from grpo_flow.grpo_stages.algorithms.schedule import learning_rate
 from grpo_flow.grpo_stages.config import Optimizer, Sft
 from grpo_flow.grpo_stages.data.order import batch_rows
-from grpo_flow.grpo_stages.data.rendering import stored_prompt
-from grpo_flow.grpo_stages.engines.protocols import Episode
+from grpo_flow.grpo_stages.rollouts import episodes, given_groups
 from grpo_flow.grpo_stages.stage import Stage, Summary, Work, require_finite
-from grpo_flow.storage.artifact import Artifact, Row
-
-
-def _episode(work: Work, row: Row) -> Episode:
-    model, prompt_ids = work.resident.model.summary, work.resident.renderer.ids(stored_prompt(row))
-    ids = work.resident.tokenizer(row["solution"] or row["answer"] or "", add_special_tokens=False).input_ids
-    return Episode(prompt_ids, [*ids, *model["eos_ids"][:1]][: model["context_length"] - len(prompt_ids)])
+from grpo_flow.storage.artifact import Artifact
 
 
 def run(work: Work, settings: Sft, *, policy: Artifact, prompts: Artifact) -> Summary:
@@ -30,7 +23,7 @@ def run(work: Work, settings: Sft, *, policy: Artifact, prompts: Artifact) -> Su
     metrics = []
     for step in range(settings.steps):
         rows = table.take(batch_rows(len(table), settings.batch_size, step, work.seed))
-        batch = [_episode(work, row) for row in rows]
+        batch = episodes(given_groups(work, rows, [[row["solution"] or row["answer"] or ""] for row in rows]))
         loss = SftLoss(per_output_mean_weights([len(episode.completion_ids) for episode in batch]))
         logprobs = learner.backward(batch, loss, 1.0, work.runtime.learner.token_budget)
         rate = learning_rate(optimizer, step)

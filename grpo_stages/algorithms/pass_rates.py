@@ -1,0 +1,50 @@
+"""What K samples of a prompt achieve, each estimated from all n >= K that were drawn."""
+
+import math
+import random
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from itertools import combinations
+from statistics import fmean
+
+Z = 1.96
+MAX_SUBSETS = 200
+
+
+def pass_at_k(correct: Sequence[bool], k: int) -> float:
+    """The chance that any of k is right: the unbiased estimator of Chen et al. 2021."""
+    return 1 - math.comb(len(correct) - sum(correct), k) / math.comb(len(correct), k)
+
+
+def best_of_k(correct: Sequence[bool], scores: Sequence[float], k: int) -> float:
+    """The chance that the highest-scored of k is right. Ties are broken at random."""
+    total, below = 0.0, 0
+    for score in sorted(set(scores)):
+        tied = [right for right, each in zip(correct, scores, strict=True) if each == score]
+        total += fmean(tied) * (math.comb(below + len(tied), k) - math.comb(below, k))
+        below += len(tied)
+    return total / math.comb(len(scores), k)
+
+
+def majority_at_k(correct: Sequence[bool], answers: Sequence[Hashable | None], k: int) -> float:
+    """The chance that the commonest answer of k is right. Ties fall at random, and None casts no vote."""
+
+    def vote(members: Sequence[int]) -> float:
+        votes = defaultdict(list)
+        for member in members:
+            if answers[member] is not None:
+                votes[answers[member]].append(correct[member])
+        most = max(map(len, votes.values()), default=0)
+        return fmean([fmean(voters) for voters in votes.values() if len(voters) == most] or [0])
+
+    members, generator = range(len(correct)), random.Random(0)
+    if math.comb(len(members), k) <= MAX_SUBSETS:
+        return fmean(map(vote, combinations(members, k)))
+    return fmean(vote(generator.sample(members, k)) for _ in range(MAX_SUBSETS))
+
+
+def wilson_interval(values: Sequence[float]) -> tuple[float, float]:
+    """95%, for the mean over prompts. It errs on the wide side for values between 0 and 1."""
+    n, p = len(values), fmean(values)
+    centre, half = p + Z**2 / (2 * n), Z * math.sqrt(max(0, p * (1 - p)) / n + Z**2 / (4 * n**2))
+    return max(0.0, (centre - half) / (1 + Z**2 / n)), min(1.0, (centre + half) / (1 + Z**2 / n))

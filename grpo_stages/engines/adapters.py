@@ -1,0 +1,90 @@
+"""LoRA through peft. An adapted model is stored as its trainable weights, beside its unchanging base."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from grpo_flow.grpo_stages.config import Lora
+from grpo_flow.storage.errors import UserError, first_line
+
+TRAINABLE = "trainable.safetensors"
+
+
+def require_peft() -> Any:
+    try:
+        import peft
+    except ImportError as error:
+        raise UserError('LoRA needs peft. Run pip install ".[lora]", or leave `lora` out.') from error
+    return peft
+
+
+def add_adapters(module: Any, settings: Lora, seed: int) -> Any:
+    """Changes `module` in place, and freezes its own weights. Returns peft's wrapper of it."""
+    peft = require_peft()
+    targets = (
+        settings.target_modules if isinstance(settings.target_modules, str) else list(settings.target_modules)
+    )
+    is_conv1d = any(type(layer).__name__ == "Conv1D" for layer in module.modules())
+    config = peft.LoraConfig(
+        r=settings.rank,
+        lora_alpha=settings.alpha,
+        target_modules=targets,
+        fan_in_fan_out=is_conv1d,
+        task_type="CAUSAL_LM" if module.can_generate() else None,
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        try:
+            wrapper = peft.get_peft_model(module, config)
+        except ValueError as error:
+            raise UserError(f"{first_line(error)} Correct lora.target_modules, or leave it out.") from error
+    if any(
+        hasattr(layer, "lora_A") for layer in (module.get_input_embeddings(), module.get_output_embeddings())
+    ):
+        raise UserError(
+            "The embeddings and the output head take no adapter. Remove them from lora.target_modules."
+        )
+    return wrapper
+
+
+def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
+
+
+def save_trainable(module: nn.Module, folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    save_file(
+        {name: weight.detach().contiguous() for name, weight in trainable(module).items()}, folder / TRAINABLE
+    )
+
+
+@torch.no_grad()
+def load_trainable(module: nn.Module, folder: Path) -> None:
+    stored = load_file(folder / TRAINABLE)
+    for name, parameter in trainable(module).items():
+        parameter.copy_(stored[name])
+
+
+@torch.no_grad()
+def share_frozen_weights(module: nn.Module, other: nn.Module) -> None:
+    """Let two adapted models hold their common base once."""
+    theirs = dict(other.named_parameters())
+    for name, parameter in module.named_parameters():
+        if not parameter.requires_grad:
+            parameter.data = theirs[name].data
+            parameter.is_shared_base = True  # type: ignore[attr-defined]
+
+
+@torch.no_grad()
+def merged_weights(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """As the unadapted model names them. Merging in place and back would round the base."""
+    for name, tensor in module.state_dict().items():
+        layer, is_adapted, kind = name.partition(".base_layer.")
+        if is_adapted and kind == "weight":
+            yield f"{layer}.weight", tensor + module.get_submodule(layer).get_delta_weight("default")  # type: ignore[operator]
+        elif ".lora_" not in name:
+            yield name.replace(".base_layer.", "."), tensor

@@ -1,0 +1,121 @@
+"""Label reasoning steps by completing each prefix several times (Math-Shepherd, Wang et al. 2023)."""
+
+import random
+from collections.abc import Sequence
+
+from grpo_flow.grpo_stages.config import Config, Section
+from grpo_flow.grpo_stages.data.prompt_table import PromptTable
+from grpo_flow.grpo_stages.data.rendering import decode
+from grpo_flow.grpo_stages.engines.protocols import Decoding, Request
+from grpo_flow.grpo_stages.judging import VERIFIER_LOCATIONS, judge
+from grpo_flow.grpo_stages.reasoning_steps import split_steps
+from grpo_flow.grpo_stages.rollouts import mean
+from grpo_flow.grpo_stages.seeds import derive_seed
+from grpo_flow.grpo_stages.stage import Stage, Summary, Work
+from grpo_flow.grpo_stages.stages.reward_data import Sampling, gather_samples
+from grpo_flow.storage.artifact import Artifact, Row
+
+
+class Settings(Section):
+    sampling: Sampling
+    delimiter: str
+    completions: int
+    max_outputs: int
+
+
+def settings(config: Config) -> Settings:
+    return Settings(
+        sampling=Sampling.of(config), **config.process.model_dump(include=set(Settings.model_fields))
+    )
+
+
+def _distinct(rollouts: Sequence[Row]) -> list[Row]:
+    labelled = (row for row in rollouts if row["label"] is not None)
+    return list({(row["prompt_id"], *row["completion_ids"]): row for row in labelled}.values())
+
+
+def _steps(work: Work, rollouts: Sequence[Row], delimiter: str, is_heldout: bool) -> list[Row]:
+    """Each distinct prefix once."""
+    steps: dict[tuple[object, ...], Row] = {}
+    for row in rollouts:
+        for number, step in enumerate(split_steps(work.resident.tokenizer, row, delimiter), 1):
+            steps.setdefault(
+                (row["prompt_id"], *row["completion_ids"][: step.end + 1]),
+                row | {"step": number, "end_token": step.end, "prefix": step.prefix, "heldout": is_heldout},
+            )
+    return list(steps.values())
+
+
+def _complete(work: Work, policy: Artifact, steps: Sequence[Row], settings: Settings) -> list[Row]:
+    """Whole outputs that begin with each step's prefix, within the token limit of any other output."""
+    groups, eos_ids = settings.sampling.groups, tuple(work.resident.model.summary["eos_ids"])
+    rows = [
+        step
+        | {
+            "group_id": f"{step['rollout_id']}/{step['step']}",
+            "rollout_id": f"{work.address}:c{index}.{member}",
+        }
+        for index, step in enumerate(steps)
+        for member in range(settings.completions)
+    ]
+    prefixes = [row["completion_ids"][: row["end_token"] + 1] for row in rows]
+    requests = [
+        Request(
+            [*row["prompt_ids"], *prefix],
+            derive_seed(work.seed, row["rollout_id"]),
+            groups.max_new_tokens - len(prefix),
+        )
+        for row, prefix in zip(rows, prefixes, strict=True)
+    ]
+    sampler = work.resident.sampler(policy)
+    completions = sampler.sample(requests, Decoding(groups.max_new_tokens, groups.temperature, eos_ids))
+    for row, prefix, (ids, logprobs, finish_reason) in zip(rows, prefixes, completions, strict=True):
+        whole = [*prefix, *ids]
+        row |= {
+            "completion_ids": whole,
+            "completion": decode(work.resident.tokenizer, whole[:-1] if finish_reason == "stop" else whole),
+            "finish_reason": finish_reason,
+            "sampler_logprobs": logprobs,  # Of the tokens after the prefix.
+            "policy_digest": sampler.weights_digest(),
+        }
+    return rows
+
+
+def run(
+    work: Work,
+    settings: Settings,
+    *,
+    policy: Artifact,
+    prompts: Artifact,
+    rollouts: Sequence[Artifact] = (),
+    scores: Sequence[Artifact] = (),
+) -> Summary:
+    table: PromptTable = work.resident.prompts(prompts)
+    samples, heldout = gather_samples(work, settings.sampling, policy, table, rollouts, scores)
+    generator, steps = random.Random(work.seed), []
+    for candidates, is_heldout in ((_distinct(samples), False), (_distinct(heldout), True)):
+        chosen = generator.sample(candidates, min(len(candidates), settings.max_outputs))
+        steps += _steps(work, chosen, settings.delimiter, is_heldout)
+
+    unfinished = [step for step in steps if step["end_token"] + 1 < len(step["completion_ids"])]
+    completions = judge(
+        work, _complete(work, policy, unfinished, settings), table, settings.sampling.verifier
+    )
+    verdicts: dict[str, list[bool | None]] = {}
+    for row in completions:
+        verdicts.setdefault(row["group_id"], []).append(row["correct"])
+    for step in steps:  # A last step has nothing to complete, and takes the output's own verdict.
+        share = mean(verdicts.get(f"{step['rollout_id']}/{step['step']}", [step["correct"]]))
+        step |= {"soft_label": share, "hard_label": None if share is None else share > 0}
+    work.draft.write_table("completions", completions)
+    work.draft.write_table("labels", steps)
+    return {
+        "steps": len(steps),
+        "completions": len(completions),
+        "positive": mean(step["hard_label"] for step in steps),
+    }
+
+
+STEP_LABELS = Stage(
+    "step_labels", run, settings, locations={"sampling": VERIFIER_LOCATIONS}, calls_functions=True
+)

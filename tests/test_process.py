@@ -1,0 +1,101 @@
+"""Process supervision: steps, their labels, their rewards and the advantages that follow."""
+
+import oracle
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from runs import table
+
+from grpo_flow.flows.api import audit, report, train
+from grpo_flow.grpo_stages.engines.scratch_model import make_tokenizer
+from grpo_flow.grpo_stages.reasoning_steps import split_steps
+from grpo_flow.storage import UserError
+
+TOKENIZER = make_tokenizer()
+STEP = "round-001/step-0001"
+
+
+def steps_of(text, delimiter="\n", finished=True):
+    ids = TOKENIZER(text).input_ids + [0] * finished
+    rollout = {"completion_ids": ids, "completion": text, "finish_reason": "stop" if finished else "length"}
+    return ids, split_steps(TOKENIZER, rollout, delimiter)
+
+
+@given(st.text("ab1é \n", max_size=20), st.sampled_from(["\n", "\n\n", "b "]))
+def test_steps_make_up_the_output_and_end_on_its_tokens(text, delimiter):
+    ids, steps = steps_of(text, delimiter)
+    assert "".join(step.text for step in steps) == text
+    assert [step.end for step in steps] == sorted({step.end for step in steps})
+    assert steps[-1].end == len(ids) - 1
+    assert all(step.text.endswith(delimiter) and step.text.strip() for step in steps[:-1])
+
+
+def test_blank_lines_and_the_eos_are_no_steps():
+    assert [step.text for step in steps_of("\na\n\nb\n")[1]] == ["\na\n", "\nb\n"]
+    assert [step.end for step in steps_of("a\nb", finished=False)[1]] == [1, 2]
+
+
+def assert_advantages_follow_the_steps(run):
+    steps = table(run, f"{STEP}/score/steps")
+    stored = table(run, f"{STEP}/advantage/advantages").set_index("rollout_id").advantages
+    for _, group in steps.groupby(steps.rollout_id.str.rpartition(".")[0]):
+        outputs = {
+            name: list(zip(own.end_token, own.reward, strict=True))
+            for name, own in group.groupby("rollout_id")
+        }
+        for name, expected in zip(outputs, oracle.process_advantages(list(outputs.values())), strict=True):
+            assert stored[name].tolist() == pytest.approx(expected, abs=1e-9)
+
+
+def test_a_process_model_is_trained_on_completed_prefixes_and_rewards_each_step(small, tmp_path):
+    run = tmp_path / "run"
+    train(
+        "tiny",
+        run,
+        [*small, "rounds=1", "reward_model.supervision=process", "process.labels=soft"],
+        direct=True,
+    )
+    labels, completions = (table(run, f"round-001/step_labels/{name}") for name in ("labels", "completions"))
+    labels.index = labels.rollout_id + "/" + labels.step.astype(str)
+    for name, own in completions.groupby("group_id"):
+        assert own.completion.str.startswith(labels.prefix[name]).all()
+        assert (len(own), own.correct.mean(), own.correct.any()) == (
+            4,
+            labels.soft_label[name],
+            labels.hard_label[name],
+        )
+    assert completions.completion_ids.map(len).max() <= 28
+    examples = table(run, "round-001/reward_data/examples")
+    assert examples[~examples.replayed].target.tolist() == labels[~labels.heldout].soft_label.tolist()
+    assert examples.replayed.mean() == pytest.approx(0.1, abs=0.03)
+
+    steps, scores = (
+        table(run, f"{STEP}/score/steps"),
+        table(run, f"{STEP}/score/scores").set_index("rollout_id"),
+    )
+    assert steps.groupby("rollout_id").reward_model.min().to_dict() == scores.reward_model.to_dict()
+    assert steps.reward.tolist() == pytest.approx(
+        (0.25 * steps.reward_model + steps.math_answer.fillna(0)).tolist()
+    )
+    assert steps.math_answer.count() == len(scores)
+    assert_advantages_follow_the_steps(run)
+    assert '"steps": [{' in report(run, tmp_path / "report.html").read_text()
+
+
+def test_a_users_function_may_reward_each_step(small, tmp_path):
+    (code := tmp_path / "mine.py").write_text(
+        "def sizes(steps, **_): return [[len(step) for step in own] for own in steps]\n"
+        "def one(completions, **_): return [[1.0]] * len(completions)\n"
+    )
+
+    def settings(name):
+        reward = f"rewards=[{{kind: function, path: '{code}:{name}', per_step: true}}]"
+        return [*small, "rounds=1", "reward_model=null", reward]
+
+    train("tiny", tmp_path / "run", settings("sizes"), direct=True)
+    steps = table(tmp_path / "run", f"{STEP}/score/steps")
+    assert steps.reward.tolist() == steps.text.str.len().tolist()
+    assert_advantages_follow_the_steps(tmp_path / "run")
+    assert audit(tmp_path / "run", recompute=True).sound
+    with pytest.raises(UserError, match=r"a reward for each of the \d steps"):
+        train("tiny", tmp_path / "wrong", settings("one"), direct=True)
