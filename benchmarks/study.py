@@ -2,8 +2,8 @@
 
     python benchmarks/study.py runs/study
 
-Every arm is a fork of its seed's warm start. Each tries the same learning rates on a seed of its own, and keeps the
-one with the best held-out accuracy there. The figures come from the other seeds.
+Every arm is a fork of its seed's warm start. Each tries the same learning rates on a seed of its own, and
+keeps the one with the best held-out accuracy there. The figures come from the other seeds.
 """
 
 import argparse

@@ -13,6 +13,7 @@ import jinja2
 from grpo_flow.flows.display import ROUND_HEADINGS, round_cells
 from grpo_flow.flows.groups import read_groups, spread
 from grpo_flow.flows.plots import COLOURS, PANELS, Curves, plot
+from grpo_flow.grpo_stages.config_loading import stored_config
 from grpo_flow.storage import UserError, read_status
 from grpo_flow.storage.manifest import flatten
 from grpo_flow.storage.run_folder import RunFolder
@@ -31,6 +32,7 @@ def _names(folders: Sequence[RunFolder]) -> list[str]:
 
 def _describe(folder: RunFolder, name: str, colour: str) -> dict[str, Any]:
     status, record = read_status(folder.path), folder.record()
+    algorithm = stored_config(folder).algorithm.resolved().model_dump()
     group_size = record.config["sampling"]["group_size"]
     steps = spread(folder.addresses("advantage"), min(MAX_STEPS, max(2, MAX_OUTPUTS // group_size)))
     per_step = max(1, MAX_OUTPUTS // (max(1, len(steps)) * group_size))
@@ -39,7 +41,7 @@ def _describe(folder: RunFolder, name: str, colour: str) -> dict[str, Any]:
         "colour": colour,
         "status": status,
         "model": record.config["model"]["name"],
-        "settings": {key: str(value) for key, value in flatten(record.config)},
+        "settings": {key: str(value) for key, value in flatten(record.config | {"algorithm": algorithm})},
         "rounds": [round_cells(summary) for summary in status.rounds],
         "hacking": [event.details for event in record.events if event.kind == "reward_hacking"],
         "groups": read_groups(folder, list(map(folder.require, steps)), per_step, MAX_CHARACTERS),

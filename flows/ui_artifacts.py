@@ -138,7 +138,7 @@ class _RunView:
                     self._later(self._show_warnings)
             if job.stage.name == "update":
                 self._later(self._show_progress, artifact)
-            if job.stage.name == self._round_ends_with and job.address.round > 0:
+            if job.stage.name == self._round_ends_with and job.address.round > 0 and job.address.step is None:
                 self._later(self._show_summary, job.address.round)
                 self._later(self._show_groups, job.address.round)
             return artifact

@@ -29,12 +29,15 @@ def _policy_after(folder: RunFolder, at: str | None) -> Artifact:
     return [policy for policy in policies if policy.address.order <= address.order][-1]
 
 
-def _write_adapted(model: "CausalModel", target: Path, as_adapter: bool, base: str) -> None:
+def _write_adapted(
+    model: "CausalModel", target: Path, as_adapter: bool, base: tuple[str, str | None]
+) -> None:
     from grpo_flow.grpo_stages.engines.loading import quiet_transformers
 
     with quiet_transformers():
         if as_adapter:
-            model.adapted.peft_config["default"].base_model_name_or_path = base
+            config = model.adapted.peft_config["default"]
+            config.base_model_name_or_path, config.revision = base
             model.adapted.save_pretrained(target, save_embedding_layers=False)
         else:
             model.adapted.merge_and_unload().save_pretrained(target)
@@ -49,7 +52,9 @@ def _write_policy(resident: Resident, policy: Artifact, target: Path, as_adapter
             if resident.model.has_folder("policy")
             else pinned["models"]["policy"]["name"]
         )
-        _write_adapted(resident.model_of(policy), target, as_adapter, base)
+        _write_adapted(
+            resident.model_of(policy), target, as_adapter, (base, resident.model.summary["revision"])
+        )
     elif stored is not None and stored.has_folder("policy"):  # No model is loaded, on a GPU that may be busy.
         shutil.copytree(stored.folder("policy"), target, dirs_exist_ok=True)
     else:

@@ -39,6 +39,17 @@ def _check_settings(parent: RunFolder, at: Address, old: Config, new: Config) ->
                 raise _too_late(key, at, settled_at)
     if "steps_per_round" in changed and at.position > (1, new.steps_per_round) and at.round > 0:
         raise _too_late("steps_per_round", at, "round-001/step-0001/sample")
+
+    def iterates(config: Config) -> dict[str, bool | None]:
+        retrains = config.reward_model.retrain if config.reward_model else None
+        return {
+            "algorithm.reset_reference": config.algorithm.resolved().reset_reference,
+            "reward_model.retrain": retrains,
+        }
+
+    for key, value in iterates(new).items():  # Turned off later, it would go back to the model of round 0.
+        if value is False and iterates(old)[key] and at.order > Address(1, None, "checkpoint").order:
+            raise _too_late(key, at, "round-001/checkpoint")
     if at.stage == "model":
         return
     pinned = model.settings(old).models

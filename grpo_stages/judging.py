@@ -58,7 +58,7 @@ def with_labels(rollouts: Sequence[Row], labels: Sequence[Value]) -> list[Row]:
     return [
         row
         | {"label": label, "correct": None if label is None else label >= RIGHT_FROM, "label_error": error}
-        for row, (label, error) in zip(rollouts, labels, strict=True)
+        for row, (label, error, _) in zip(rollouts, labels, strict=True)
     ]
 
 

@@ -25,14 +25,21 @@ def model_values(
 
 
 def learned_values(
-    work: Work, trained: Artifact, rollouts: Sequence[Row], outputs: Sequence[Output], sigmoid: bool = False
+    work: Work,
+    trained: Artifact,
+    rollouts: Sequence[Row],
+    outputs: Sequence[Output],
+    sigmoid: bool = False,
+    delimiter: str | None = None,
 ) -> list[Value]:
     """By the run's reward model, with the settings that it was trained with."""
     model, settings = work.resident.reward_model(trained), trained.manifest.settings
     if settings["step_delimiter"] is None:
         return model_values(work, model, outputs, settings["max_tokens"], sigmoid)
     # A step's reward is the score of the output up to its end. A causal model computes them as one path.
-    steps = [split_steps(work.resident.tokenizer, row, settings["step_delimiter"]) for row in rollouts]
+    steps = [
+        split_steps(work.resident.tokenizer, row, delimiter or settings["step_delimiter"]) for row in rollouts
+    ]
     prefixes = [
         output._replace(text=step.prefix) for output, own in zip(outputs, steps, strict=True) for step in own
     ]

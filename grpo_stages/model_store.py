@@ -78,11 +78,6 @@ class ModelStore:
         module = load_score_model(weights, self._pinned.manifest.seed)
         if lora is not None:
             adapters.add_adapters(module, lora, self._pinned.manifest.seed)
-            for child in module.children():
-                if child is not module.base_model and not any(
-                    "lora_" in name for name, _ in child.named_parameters()
-                ):
-                    child.requires_grad_()  # The score head.
         return RewardModel(
             module, tokenizer, self._compute, self._pinned.summary["rewarded_classes"].get(role, 0)
         )

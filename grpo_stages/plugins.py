@@ -32,6 +32,12 @@ class Plugin(Section):
     def of(cls, path: str | None) -> Self | None:
         return None if path is None else cls(path=path, source=source_id(Function(path=path)))
 
+    def is_unchanged(self) -> bool:
+        try:
+            return source_id(Function(path=self.path)) == self.source
+        except UserError:
+            return False
+
     def __call__(self, *arguments: Any) -> Any:
         try:
             return _load(self.path, source_id(Function(path=self.path)))(*arguments)

@@ -15,7 +15,7 @@ from typing import Any
 from grpo_flow.grpo_stages.config import Runtime
 from grpo_flow.grpo_stages.engines.protocols import Sampler
 from grpo_flow.grpo_stages.execute import library_versions
-from grpo_flow.grpo_stages.plugins import UntrustedCodeError
+from grpo_flow.grpo_stages.plugins import Plugin, UntrustedCodeError
 from grpo_flow.grpo_stages.recorded import RecordedSampler, RecordedScorer
 from grpo_flow.grpo_stages.resident import Resident
 from grpo_flow.grpo_stages.stage import NotReproducibleError, Stage, Summary, Work
@@ -67,6 +67,11 @@ class _AuditingResident(Resident):
 
     def _accept(self, error: NotReproducibleError) -> None:
         """That update has been judged already."""
+
+    def require_trust(self, plugin: Plugin | None) -> None:
+        super().require_trust(plugin)
+        if plugin is not None and not plugin.is_unchanged():
+            raise UntrustedCodeError(f"{plugin.path} has changed, or is not here.")
 
     @cached_property
     def engine(self) -> str:

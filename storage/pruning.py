@@ -56,7 +56,9 @@ def _inexact_rounds(folder: RunFolder) -> set[int]:
     rounds = {
         update.address.round
         for update in updates
-        if not update.manifest.runtime["deterministic"] or _set_up(update) != _set_up(updates[-1])
+        if not update.manifest.runtime["deterministic"]
+        or _set_up(update) != _set_up(updates[-1])
+        or update.manifest.settings["function"]  # A user's loss, whose file may change.
     }
     if folder.inheritance and any(event.kind == "inexact_replay" for event in folder.record().events):
         at = folder.inheritance.at

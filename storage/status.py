@@ -66,7 +66,8 @@ def _summarise(number: int, artifacts: list[Artifact]) -> RoundSummary:
 
 
 def rounds_done(folder: RunFolder) -> int:
-    return max((address.round for address in folder.addresses(folder.record().round_ends_with)), default=0)
+    ends = folder.addresses(folder.record().round_ends_with)
+    return max((address.round for address in ends if address.step is None), default=0)
 
 
 def read_status(run: str | Path) -> Status:

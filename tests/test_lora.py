@@ -95,6 +95,7 @@ def test_the_reference_shares_the_base(run):
 
     folder = RunFolder(run)
     first, second = folder.artifacts("checkpoint")
+    assert ModelStore(folder, CPU).reward_model(folder.artifacts("reward_train")[-1]).takes_trees
     policy = ModelStore(folder, CPU).policy(second)
     reference = ModelStore(folder, CPU).policy(first, policy)
     for ours, theirs in zip(policy.module.parameters(), reference.module.parameters(), strict=True):

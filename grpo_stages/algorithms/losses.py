@@ -149,7 +149,9 @@ class GspoLoss(GrpoLoss):
     def ratio(self, logprobs: Tensor, tokens: Tokens = ALL) -> Tensor:
         lengths = torch.tensor(self.lengths)
         means = self._by_output(logprobs - self._old(logprobs)) / lengths
-        return means.clamp(max=MAX_LOG_RATIO).exp().repeat_interleave(lengths)
+        # Each token carries its own part of the gradient, so that advantages may differ within an output.
+        own = (logprobs - logprobs.detach()).exp()
+        return own * means.detach().clamp(max=MAX_LOG_RATIO).exp().repeat_interleave(lengths)
 
 
 class _OfWholeOutputs(_Unclipped):

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from jinja2 import TemplateError
@@ -84,8 +84,11 @@ class Renderer:
         return self.tokenizer(self.text(prompt), add_special_tokens=special, verbose=False).input_ids
 
 
+_vocabulary_size = lru_cache(maxsize=1)(len)  # Some tokenizers count it afresh each time.
+
+
 def decode(tokenizer: Any, ids: Sequence[int]) -> str:
     """For rewards and for people. A model's vocabulary is often padded beyond its tokenizer's."""
-    size = len(tokenizer)
+    size = _vocabulary_size(tokenizer)
     known = [token for token in ids if token < size]
     return tokenizer.decode(known, skip_special_tokens=True, clean_up_tokenization_spaces=False)

@@ -28,11 +28,14 @@ def add_adapters(module: Any, settings: Lora, seed: int) -> Any:
     targets = (
         settings.target_modules if isinstance(settings.target_modules, str) else list(settings.target_modules)
     )
+    # Outside the base model, an output head stays frozen, and a score head is trained whole.
+    heads = {name: child for name, child in module.named_children() if child is not module.base_model}
     is_conv1d = any(type(layer).__name__ == "Conv1D" for layer in module.modules())
     config = peft.LoraConfig(
         r=settings.rank,
         lora_alpha=settings.alpha,
         target_modules=targets,
+        exclude_modules=f"({'|'.join(heads)})(\\..*)?",
         fan_in_fan_out=is_conv1d,
         task_type="CAUSAL_LM" if module.can_generate() else None,
     )
@@ -42,12 +45,10 @@ def add_adapters(module: Any, settings: Lora, seed: int) -> Any:
             wrapper = peft.get_peft_model(module, config)
         except ValueError as error:
             raise UserError(f"{first_line(error)} Correct lora.target_modules, or leave it out.") from error
-    if any(
-        hasattr(layer, "lora_A") for layer in (module.get_input_embeddings(), module.get_output_embeddings())
-    ):
-        raise UserError(
-            "The embeddings and the output head take no adapter. Remove them from lora.target_modules."
-        )
+    if hasattr(module.get_input_embeddings(), "lora_A"):
+        raise UserError("The embeddings take no adapter. Remove them from lora.target_modules.")
+    for head in () if module.can_generate() else heads.values():
+        head.requires_grad_()
     return wrapper
 
 

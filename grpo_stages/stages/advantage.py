@@ -11,6 +11,7 @@ from grpo_flow.grpo_stages.plugins import Plugin
 from grpo_flow.grpo_stages.rollouts import by_group, joined, mean
 from grpo_flow.grpo_stages.stage import Stage, Summary, Work
 from grpo_flow.storage.artifact import Artifact, Row
+from grpo_flow.storage.errors import UserError
 
 PerToken = list[list[float]]  # For each output of a group.
 
@@ -127,6 +128,10 @@ def run(
 ) -> Summary:
     recipe, rows = RECIPES[settings.name], _read(rollouts, scores, logprobs)
     work.resident.require_trust(settings.function)
+    if recipe.has_critic and rows[0]["values"] is None:
+        raise UserError(
+            f"{settings.name} needs a critic's values. Fork at {work.address._replace(stage='logprobs')}."
+        )
     groups: list[Row] = []
     for group_id, members in by_group(rows).items():
         advantages = _advantages(members, settings, rollouts.summary["is_given"])

@@ -112,7 +112,7 @@ def run(
         name: _test(work, settings, policy, work.resident.prompts(prompts, split), name, reward_model)
         for name, split in {
             "test": "test",
-            **{name: f"test_{name}" for name in prompts.summary["test_sets"]},
+            **{name: f"test_{name}" for name in prompts.summary["named_tests"]},
         }.items()
     }
     rates = [

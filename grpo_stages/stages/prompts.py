@@ -51,7 +51,7 @@ def run(work: Work, settings: Settings, *, model: Artifact) -> Summary:
     return {
         "train": sets.train.summary(),
         "test": sets.test.summary() if sets.test else None,
-        "test_sets": list(sets.test_sets),
+        "named_tests": list(sets.test_sets),
         **{f"test_{name}": prompts.summary() for name, prompts in sets.test_sets.items()},
         "date": renderer.today.isoformat(),
         "longest_prompt": sets.longest_prompt,

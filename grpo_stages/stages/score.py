@@ -136,7 +136,9 @@ def run(
                 )
             case kinds.LearnedReward():
                 assert reward_model is not None
-                return learned_values(work, reward_model, rows, outputs, reward.sigmoid)
+                return learned_values(
+                    work, reward_model, rows, outputs, reward.sigmoid, settings.step_delimiter
+                )
 
     columns = {reward.column: values_of(reward) for reward in settings.rewards}
     errors = [error for name, values in columns.items() for error in report_errors(name, outputs, values)]

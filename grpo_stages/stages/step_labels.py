@@ -97,7 +97,8 @@ def run(
         chosen = generator.sample(candidates, min(len(candidates), settings.max_outputs))
         steps += _steps(work, chosen, settings.delimiter, is_heldout)
 
-    unfinished = [step for step in steps if step["end_token"] + 1 < len(step["completion_ids"])]
+    limit = settings.sampling.groups.max_new_tokens
+    unfinished = [step for step in steps if step["end_token"] + 1 < min(limit, len(step["completion_ids"]))]
     completions = judge(
         work, _complete(work, policy, unfinished, settings), table, settings.sampling.verifier
     )

@@ -15,6 +15,7 @@ from grpo_flow.grpo_stages.stage import (
     Work,
 )
 from grpo_flow.storage.artifact import Artifact, Row
+from grpo_flow.storage.errors import UserError
 from grpo_flow.storage.run_folder import RunFolder
 
 log = logging.getLogger("grpo_flow")
@@ -59,6 +60,10 @@ def run(
 
     batch = _batch(rollouts, logprobs, advantages)
     work.resident.require_trust(settings.function)
+    if (made_for := advantages.manifest.settings["name"]) != settings.algorithm.name:
+        raise UserError(
+            f"{advantages.address} was made for {made_for}. To change the method, fork there or earlier."
+        )
     learner = work.resident.learner(policy, to_train=True)
     is_checked = settings.algorithm.recipe.data == "live" and not work.resident.is_inexact
     if is_checked and {row["policy_digest"] for row in batch} != {learner.weights_digest()}:
@@ -93,6 +98,11 @@ def replay(folder: RunFolder, learner: Learner, update: Artifact) -> None:
         -1
     ]
     if any(last[key] != update.summary[key] for key in ("weights_digest", "critic_digest")):
+        if recorded.function and not recorded.function.is_unchanged():
+            raise NotReproducibleError(
+                update.address,
+                f"{recorded.function.path} has changed since {update.address}, which it no longer repeats.",
+            )
         raise NotReproducibleError(
             update.address,
             f"Replaying {update.address} gives other bits here than where it first ran "
