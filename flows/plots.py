@@ -55,10 +55,8 @@ class Curves:
 def _line(axes: Axes, rows: Sequence[Row], key: str, x: str = "global_step", **style: Any) -> None:
     known = [row for row in rows if row[key] is not None]
     if known:
-        dots: dict[str, Any] = {"marker": "o", "markersize": 3} if len(known) <= 40 else {}
-        axes.plot(
-            [row[x] for row in known], [row[key] for row in known], **(dots | {"linewidth": 1.5} | style)
-        )
+        style = {"linewidth": 1.5, "markersize": 3, "marker": "o" if len(known) <= 40 else ""} | style
+        axes.plot([row[x] for row in known], [row[key] for row in known], **style)
 
 
 def _by_step(*series: tuple[str, str | None], percent: bool = False, resets: bool = False) -> "Panel":

@@ -188,7 +188,8 @@ class _Reader:
 
     def read_test_sets(self, sources: dict[str, Source]) -> dict[str, PromptSet]:
         """They may share prompts with each other, but none with the training set."""
-        sets, seen = {}, {}
+        sets = {}
+        seen: dict[str, str] = {}
         for name, source in sources.items():
             self._splits = {}
             sets[name] = self.read(source, "test")

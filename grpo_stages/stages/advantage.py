@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
+import numpy as np
+
 from grpo_flow.grpo_stages.algorithms import advantages as formulas
 from grpo_flow.grpo_stages.algorithms.recipes import RECIPES
 from grpo_flow.grpo_stages.config import Config, Section
@@ -65,9 +67,7 @@ def _by_plugin(group: Sequence[Row], function: Plugin) -> PerToken:
     returned = function([row["reward"] for row in group], [dict(row) for row in group])
     try:
         result = [
-            [float(each) for each in value]
-            if hasattr(value, "__len__") and getattr(value, "ndim", 1)
-            else _spread([row], [float(value)])[0]
+            [float(each) for each in value] if np.ndim(value) else _spread([row], [float(value)])[0]
             for row, value in zip(group, returned, strict=True)
         ]
     except (TypeError, ValueError):

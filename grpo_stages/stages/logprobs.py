@@ -4,7 +4,7 @@ from grpo_flow.grpo_stages.config import Config, Section
 from grpo_flow.grpo_stages.engines.protocols import Reference
 from grpo_flow.grpo_stages.rollouts import episodes
 from grpo_flow.grpo_stages.stage import Stage, Summary, Work
-from grpo_flow.storage.artifact import Artifact
+from grpo_flow.storage.artifact import Artifact, Row
 
 
 class Settings(Section):
@@ -19,7 +19,7 @@ def settings(config: Config) -> Settings:
 def run(
     work: Work, settings: Settings, *, rollouts: Artifact, reference: Artifact, policy: Artifact | None = None
 ) -> Summary:
-    blank = dict.fromkeys(("reference_logprobs", "old_logprobs", "values"))
+    blank: Row = dict.fromkeys(("reference_logprobs", "old_logprobs", "values"))
     rows = [row | blank for row in rollouts.rows("rollouts")]
     lengths = [len(row["completion_ids"]) for row in rows]
 

@@ -49,7 +49,7 @@ def _steps(work: Work, rollouts: Sequence[Row], delimiter: str, is_heldout: bool
 def _complete(work: Work, policy: Artifact, steps: Sequence[Row], settings: Settings) -> list[Row]:
     """Whole outputs that begin with each step's prefix, within the token limit of any other output."""
     groups, eos_ids = settings.sampling.groups, tuple(work.resident.model.summary["eos_ids"])
-    rows = [
+    rows: list[Row] = [
         step
         | {
             "group_id": f"{step['rollout_id']}/{step['step']}",
