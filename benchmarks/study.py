@@ -3,7 +3,7 @@
     python benchmarks/study.py runs/study
 
 Every arm is a fork of its seed's warm start. Each tries the same learning rates on a seed of its own, and
-keeps the one with the best held-out accuracy there. The figures come from the other seeds.
+keeps the one with the best held-out Pass@1 there. The figures come from the other seeds.
 """
 
 import argparse
@@ -14,22 +14,21 @@ from pathlib import Path
 from typing import Any
 
 from study_arms import ARMS, LEARNING_RATES, SAMPLED, SEEDS, TUNING_SEED, run_folder
-from study_results import write_results
+from study_results import heldout, write_results
 
 from grpo_flow.flows import api
-from grpo_flow.storage import read_status
 
 
 def warm_start(root: Path, seed: int) -> None:
     api.train("study", root / f"seed-{seed}/start", [f"seed={seed}", "rounds=0"], direct=True)
 
 
-def train_arm(root: Path, seed: int, name: str, rate: float) -> float | None:
-    """Returns its last held-out accuracy."""
+def train_arm(root: Path, seed: int, name: str, rate: float) -> float:
+    """Returns its last held-out Pass@1."""
     arm, folder = ARMS[name], run_folder(root, seed, name, rate)
     overrides = [*arm.overrides, "rounds=3", f"optimizer.learning_rate={rate}"]
     api.fork(root / f"seed-{seed}/start", arm.fork_at, folder, overrides, direct=True)
-    return read_status(folder).rounds[-1].heldout_accuracy
+    return heldout(folder).sampled[3]
 
 
 def sample_before_and_after(root: Path, seed: int, rate: float) -> None:

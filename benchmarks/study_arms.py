@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 TUNING_SEED, SEEDS = 0, (1, 2, 3)
-LEARNING_RATES = (3e-4, 1e-3)
+LEARNING_RATES = (1e-4, 3e-4, 1e-3)
 SAMPLED = 32  # Outputs for each prompt, for Pass@K and Maj@K.
 
 
@@ -33,7 +33,7 @@ ARMS = {
         name: _method(name)
         for name in ("ppo", "sft", "dpo", "reinforce", "dr_grpo", "gspo", "gvpo", "mean_variance")
     },
-    "dapo": _method("dapo", "prompts_per_step=8"),  # It samples twice as many.
+    "dapo": _method("dapo", "prompts_per_step=6"),  # It samples twice as many.
     "grpo_corrected_kl": _method("grpo", "algorithm.kl_gradient=corrected"),
     "learned_neither": _learned(retrain=False, reset=False),
     "learned_reset": _learned(retrain=False, reset=True),

@@ -6,9 +6,10 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
-from study_arms import ARMS, LEARNING_RATES, SEEDS, TUNING_SEED, run_folder
+from study_arms import ARMS, SEEDS, run_folder
 
 from grpo_flow.grpo_stages.algorithms.ranking import auc
+from grpo_flow.grpo_stages.data.tasks import generate
 from grpo_flow.storage import open_run, read_status
 
 PANELS = {
@@ -17,49 +18,40 @@ PANELS = {
 }
 
 
-def _spread(values: pd.Series, scale: float = 100, digits: int = 1) -> str:
+def _spread(values: pd.Series, scale: float = 100, digits: int = 0) -> str:
     low, mean, high = (f"{scale * value:.{digits}f}" for value in (values.min(), values.mean(), values.max()))
     return f"{mean} ({low} to {high})"
 
 
-def _by_round(root: Path, name: str, rate: float) -> pd.DataFrame:
-    """A row for each seed and round."""
-    statuses = {seed: read_status(run_folder(root, seed, name, rate)) for seed in SEEDS}
-    return pd.DataFrame(
-        [{"seed": seed, **each.model_dump()} for seed in SEEDS for each in statuses[seed].rounds]
+def heldout(folder: Path) -> pd.DataFrame:
+    """Greedy accuracy and Pass@1, by round."""
+    rates = (
+        open_run(folder).table("evaluate/rates").query("k == 1").pivot(index="round", columns="metric").value
     )
+    return pd.DataFrame({"greedy": rates["greedy"], "sampled": rates["pass"]})
+
+
+def _by_round(root: Path, name: str, rate: float) -> pd.DataFrame:
+    return pd.concat({seed: heldout(run_folder(root, seed, name, rate)) for seed in SEEDS}, names=["seed"])
 
 
 def _table(root: Path, rates: dict[str, float]) -> list[str]:
-    tried = ", ".join(f"{rate:g}" for rate in LEARNING_RATES)
-    lines = [
-        f"| arm | tuning seed at {tried} | accuracy | gain | against `grpo` | seconds |",
-        "| --- " * 6 + "|",
-    ]
-    accuracies = {
-        name: _by_round(root, name, rates[name]).pivot(index="seed", columns="round") for name in ARMS
-    }
-    for name, frame in accuracies.items():
-        accuracy = frame.heldout_accuracy
-        trials = (
-            read_status(run_folder(root, TUNING_SEED, name, rate)).rounds[-1] for rate in LEARNING_RATES
-        )
-        cells = [
-            f"`{name}`",
-            ", ".join(f"{100 * (each.heldout_accuracy or 0):.0f}" for each in trials),
-            _spread(accuracy[3]),
-            _spread(accuracy[3] - accuracy[0]),
-            _spread(accuracy[3] - accuracies["grpo"].heldout_accuracy[3]),
-            f"{frame.seconds[[1, 2, 3]].sum(axis=1).mean():.0f}",
-        ]
-        lines.append(f"| {' | '.join(cells)} |")
-    return [*lines, "", f"Accuracy at the start: {_spread(accuracies['grpo'].heldout_accuracy[0])}"]
+    lines = ["| arm | learning rate | greedy | Pass@1 | Pass@1 less `grpo`'s | warned |", "| --- " * 6 + "|"]
+    frames = {name: _by_round(root, name, rates[name]).unstack() for name in ARMS}
+    start = frames["grpo"]
+    lines.append(f"| the warm start | | {_spread(start.greedy[0])} | {_spread(start.sampled[0])} | | |")
+    for name, frame in frames.items():
+        warned = sum(bool(read_status(run_folder(root, seed, name, rates[name])).warnings) for seed in SEEDS)
+        figures = map(_spread, (frame.greedy[3], frame.sampled[3], frame.sampled[3] - start.sampled[3]))
+        lines.append(f"| `{name}` | {rates[name]:g} | {' | '.join(figures)} | {warned or ''} |")
+    return [*lines, ""]
 
 
 def _step_quality(folder: Path) -> dict[str, float | None]:
-    """A step is truly right if the output up to it is the start of the worked solution."""
+    """A step is truly right if the output up to it is the start of the faultless solution."""
     run = open_run(folder)
-    solutions = run.table("prompts/train").set_index("prompt_id").solution
+    worked = {row["prompt"]: row["solution"] for row in generate("sums", "train", None)}
+    solutions = run.table("prompts/train").set_index("prompt_id").prompt.map(worked)
 
     def truth(prompt_ids: pd.Series, prefixes: pd.Series) -> pd.Series:
         pairs = zip(solutions[prompt_ids], prefixes, strict=True)
@@ -100,7 +92,7 @@ def write_results(root: Path, rates: dict[str, float]) -> None:
     for axes, (title, names) in zip(panels, PANELS.items(), strict=True):
         axes.set_title(title)
         for name in names:
-            _band(axes, _by_round(root, name, rates[name]), "round", "heldout_accuracy", name)
+            _band(axes, _by_round(root, name, rates[name]).reset_index(), "round", "sampled", name)
     lines = _table(root, rates)
     last.set(title="GRPO, before and after (Figure 7)", xscale="log")
     for when, style in (("before", "--"), ("after", "-")):
@@ -117,7 +109,7 @@ def write_results(root: Path, rates: dict[str, float]) -> None:
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         axes.minorticks_off()
         axes.legend(fontsize=8)
-    panels[0].set_ylabel("held-out accuracy")
+    panels[0].set_ylabel("held-out Pass@1")
     figure.savefig(root / "study.png")
     quality = pd.DataFrame(
         _step_quality(run_folder(root, seed, "grpo_process", rates["grpo_process"])) for seed in SEEDS

@@ -45,7 +45,7 @@ class Source(Section):
     split: str | None = None
     revision: str | None = None
     encoding: str | None = None
-    task: Literal["sums", "word_problems"] | None = None
+    task: Literal["sums", "sums_with_slips", "word_problems"] | None = None
     size: Count | None = None
 
     @model_validator(mode="before")

@@ -24,6 +24,18 @@ def _sums(test: bool) -> Iterator[dict[str, str]]:
             yield {"prompt": "+".join(map(str, terms)) + "=", "answer": str(totals[-1]), "solution": solution}
 
 
+def _sums_with_slips(test: bool) -> Iterator[dict[str, str]]:
+    """The same sums, worked by a poor teacher: adding a 5 or a 6, it is one over, 6 times in 10."""
+    for row in _sums(test):
+        total, *terms = map(int, row["prompt"][:-1].split("+"))
+        solution = ""
+        for index, term in enumerate(terms):
+            slip = term >= 5 and derive_seed(row["prompt"], index) % 10 < 6
+            solution += f"{total}+{term}={total + term + slip}\n"
+            total += term + slip
+        yield row | {"solution": f"{solution}#### {total}"}
+
+
 def _word_problems(test: bool) -> Iterator[dict[str, str]]:
     for a, b, name, things in product(range(2, 16), range(2, 10), _NAMES, _THINGS):
         if _is_test(a, b) != test:
@@ -42,7 +54,8 @@ def _word_problems(test: bool) -> Iterator[dict[str, str]]:
 
 def generate(task: str, split: str, size: int | None) -> list[dict[str, str]]:
     """The same rows in the same order for every run, so that runs can be compared."""
-    rows = list({"sums": _sums, "word_problems": _word_problems}[task](split == "test"))
+    tasks = {"sums": _sums, "sums_with_slips": _sums_with_slips, "word_problems": _word_problems}
+    rows = list(tasks[task](split == "test"))
     if size is not None and size > len(rows):
         raise UserError(f"The task {task} has {len(rows)} {split} problems. Lower data.{split}.size.")
     return sorted(rows, key=lambda row: derive_seed(row["prompt"]))[:size]

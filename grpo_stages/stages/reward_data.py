@@ -119,7 +119,7 @@ def _given_examples(pairs: Sequence[Row], loss: str) -> Iterator[Row]:
 
 def _step_examples(work: Work, labels: Artifact, table: PromptTable, kind: str) -> list[Row]:
     """An output up to the end of a step, with that step's label. The held-out ones are stored as such."""
-    steps = [
+    steps: list[Row] = [
         step
         | {"completion": step["prefix"], "correct": step["hard_label"], "label": float(step["hard_label"])}
         for step in labels.rows("labels")
