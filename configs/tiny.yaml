@@ -1,9 +1,9 @@
 # A two-layer model made on the spot, for tests and for trying things out. Needs no network.
 model: {name: "scratch:64x2"}
 data:
-  train: {task: sums}
+  train: {task: sums_with_slips}
   test: {task: sums}
-sft: {steps: 250, batch_size: 8, learning_rate: 4e-3}  # Stops while groups still have right and wrong outputs.
+sft: {steps: 500, batch_size: 8, learning_rate: 4e-3}  # It learns to add, and its teacher's slips too.
 rounds: 3
 steps_per_round: 4
 prompts_per_step: 8

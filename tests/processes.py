@@ -48,6 +48,7 @@ def _main(arguments, log, environment, crash):
     from grpo_flow.flows.cli import main
 
     os.setsid()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job inherits it ignored.
     os.environ.update(environment)
     with Path(log).open("w") as file:
         os.dup2(file.fileno(), 1)
