@@ -89,7 +89,9 @@ def _parser() -> argparse.ArgumentParser:
     rerun.add_argument("address", metavar="ADDRESS", help="such as round-001/step-0002/score")
     fork.add_argument("--at", required=True, metavar="ADDRESS", help="the first stage to run again")
     audit.add_argument("--recompute", action="store_true", help="also redo scores, advantages and updates")
-    audit.add_argument("--trust-code", action="store_true", help="let that run the run's reward functions")
+    audit.add_argument(
+        "--trust-code", action="store_true", help="with --recompute, also run the run's own functions"
+    )
     trace.add_argument("rollout", metavar="ROLLOUT_ID", help="such as round-001/step-0002/sample:g0.3")
     report.add_argument("runs", nargs="+", metavar="RUN", help="run folders")
     report.add_argument("--out", default="report.html", metavar="FILE", help="(default: report.html)")

@@ -78,6 +78,8 @@ def fork(arguments: Namespace) -> None:
 def audit(arguments: Namespace) -> int:
     from grpo_flow.flows import api
 
+    if arguments.trust_code and not arguments.recompute:
+        raise UserError("--trust-code acts only while recomputing. Add --recompute.")
     result = api.audit(arguments.run, recompute=arguments.recompute, trust_code=arguments.trust_code)
     print(result.model_dump_json(indent=2) if arguments.json else display.describe_audit(result))
     return 0 if result.sound else 1

@@ -72,11 +72,11 @@ def print_status(status: Status) -> None:
         table.add_column(heading, justify="right")
     for summary in status.rounds:
         table.add_row(*round_cells(summary))
-    if status.rounds:
+    if status.rounds and not status.is_rerun:
         output.print(table)
+    extent = f"{status.rounds_done} of {status.rounds_planned} rounds, {status.steps_done} steps"
     lines = [
-        f"{status.run}: {status.state}, {status.rounds_done} of {status.rounds_planned} rounds, "
-        f"{status.steps_done} steps",
+        f"{status.run}: {status.state}, {'a rerun of one stage' if status.is_rerun else extent}",
         status.weights_digest and f"weights digest: {status.weights_digest}",
         status.forked_from and f"forked from {status.forked_from}",
         *(f"Warning: {warning}" for warning in status.warnings),
@@ -158,9 +158,9 @@ def describe_trace(trace: Trace) -> str:
         f"Sampled by the policy of {trace.sampled_by} ({trace.policy_digest[:12]})."
         if trace.policy_digest
         else "Given with its prompt.",
-        f"Scored by {trace.scored_by or 'no reward model of the run'}: "
-        f"reward {figure(trace.reward, '.3f')}, correct {trace.correct}.",
-        f"Trained the policy in {trace.updated or 'no update'}.",
+        f"Reward {figure(trace.reward, '.3f')}, correct {trace.correct}"
+        + (f", scored by {trace.scored_by}." if trace.scored_by else "."),
+        f"Trained the policy: {trace.updated or 'never'}.",
         f"Trained the reward models: {', '.join(trained) or 'none'}.",
     ]
     return printable("\n".join(lines))

@@ -49,7 +49,11 @@ def _check_settings(parent: RunFolder, at: Address, old: Config, new: Config) ->
 
     for key, value in iterates(new).items():  # Turned off later, it would go back to the model of round 0.
         if value is False and iterates(old)[key] and at.order > Address(1, None, "checkpoint").order:
-            raise _too_late(key, at, "round-001/checkpoint")
+            raise _too_late(
+                f"{key}=false, which is dpo's default," if new.algorithm.name == "dpo" else key,
+                at,
+                "round-001/checkpoint",
+            )
     if at.stage == "model":
         return
     pinned = model.settings(old).models
@@ -114,12 +118,7 @@ def _resume(folder: RunFolder, parent: RunFolder, at: Address, config: Config, i
         and record.is_rerun == is_rerun
     ):
         raise UserError(f"{folder.path} holds another run. Give a new folder.")
-    if folder.locate(at) is None and all(map(folder.inherits, folder.addresses())):
-        # It has done no work with the old settings.
-        folder.amend_record(
-            config=config.model_dump(mode="json"), round_ends_with=last_stage_of_round(config).name
-        )
-    elif is_rerun:
+    if is_rerun:
         sources = {
             key: source_id(function)
             for key, function in functions_of(config).items()
@@ -152,7 +151,9 @@ def open_fork(
     _check_settings(parent, at, old, config)
     _check_reachable(parent, at, config, rounds)
     with folder.locked():
-        if folder.exists():
+        # A fork that has done no work yet, as after a refusal, gives way to the corrected command.
+        is_blank = folder.inheritance is not None and all(map(folder.inherits, folder.addresses()))
+        if folder.exists() and not is_blank:
             _resume(folder, parent, at, config, is_rerun)
             if rounds > folder.record().rounds:
                 folder.amend_record(rounds=rounds, outcome=None)

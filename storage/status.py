@@ -38,6 +38,7 @@ class Status(BaseModel):
     steps_done: int
     weights_digest: str | None  # Of the newest policy. None until a stage has trained it.
     error: str | None
+    is_rerun: bool
     forked_from: str | None  # The parent's folder and the fork's first address.
     warnings: list[str]
     rounds: list[RoundSummary]
@@ -89,6 +90,7 @@ def read_status(run: str | Path) -> Status:
         steps_done=sum(summary.steps for summary in rounds),
         weights_digest=policies[-1].summary["weights_digest"] if policies else None,
         error=record.error,
+        is_rerun=record.is_rerun,
         forked_from=f"{origin.parent.path} at {origin.at}" if (origin := folder.inheritance) else None,
         warnings=[event.details["message"] for event in record.events if event.kind == "reward_hacking"],
         rounds=rounds,

@@ -155,7 +155,8 @@ def run(
                 "accuracy": accuracy,
                 "has_signal": has_signal,
                 # Where the verifier sees no difference, dividing by std blows other rewards' noise up.
-                "unverified_signal": has_signal and accuracy in (0, 1) and recipe.needs_groups,
+                "unverified_signal": accuracy in (0, 1)
+                and len({row["reward"] for row in members} - {None}) > 1,
                 "kept": is_kept,
             }
         )

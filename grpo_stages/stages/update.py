@@ -62,7 +62,7 @@ def run(
     work.resident.require_trust(settings.function)
     if (made_for := advantages.manifest.settings["name"]) != settings.algorithm.name:
         raise UserError(
-            f"{advantages.address} was made for {made_for}. To change the method, fork there or earlier."
+            f"{advantages.address} was made for {made_for}. To change the method, fork at {rollouts.address}."
         )
     learner = work.resident.learner(policy, to_train=True)
     is_checked = settings.algorithm.recipe.data == "live" and not work.resident.is_inexact
