@@ -44,9 +44,9 @@ def main() -> None:
     listener = socket.socket(fileno=int(sys.argv[1]))
     if not get_current_settings().server.api.auth_string:
         # With no password, a web page must not get in by pointing a name of its own at loopback.
-        app.add_middleware(
-            TrustedHostMiddleware, allowed_hosts=["localhost", "[::1]", listener.getsockname()[0]]
-        )
+        # The last is the name by which the server's own services, such as automations, call it.
+        hosts = ["localhost", "[::1]", listener.getsockname()[0], "prefect-in-memory"]
+        app.add_middleware(TrustedHostMiddleware, allowed_hosts=hosts)
     config = uvicorn.Config(app, log_level="error", lifespan="on", timeout_graceful_shutdown=2)
     Server(config).run([listener])
 

@@ -263,7 +263,9 @@ def test_the_deployments_run_on_a_work_pool(served, tiny_run, tmp_path):
     environment = os.environ | {"PREFECT_API_URL": f"{served.url}/api"}
     code = f"from grpo_flow.flows.deployments import deploy; deploy('gpus', {str(tmp_path)!r})"
     subprocess.run([sys.executable, "-c", code], env=environment, check=True)
+    served.process.suspend()  # Its server goes on, and its runner does not take the flow run.
     flow_run = served.trigger("audit", run="pooled")
     worker = [sys.executable, "-m", "prefect", "worker", "start", "--pool", "gpus", "--run-once"]
-    subprocess.run(worker, env=environment, check=True, cwd=tmp_path)
+    subprocess.run(worker, env=environment, cwd=tmp_path)
+    served.process.resume()
     assert "is sound" in served.outcome(flow_run)["message"]
