@@ -76,8 +76,10 @@ def main() -> None:
                 train_arm, f"{name} at {rate:g}, seed {seed}", seed, name, rate, after=starts[seed]
             )
 
-        trials = {name: {rate: train(TUNING_SEED, name, rate) for rate in LEARNING_RATES} for name in ARMS}
+        tuned = [name for name, arm in ARMS.items() if arm.rate is None]
+        trials = {name: {rate: train(TUNING_SEED, name, rate) for rate in LEARNING_RATES} for name in tuned}
         rates = {name: max(tried, key=lambda rate: tried[rate].result()) for name, tried in trials.items()}
+        rates |= {name: arm.rate for name, arm in ARMS.items() if arm.rate is not None}
         runs = {(seed, name): train(seed, name, rates[name]) for seed in SEEDS for name in ARMS}
         sampled = [
             in_worker(sample_before_and_after, f"seed {seed}", seed, rates["grpo"], after=runs[seed, "grpo"])

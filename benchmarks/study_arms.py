@@ -11,6 +11,7 @@ SAMPLED = 32  # Outputs for each prompt, for Pass@K and Maj@K.
 class Arm(NamedTuple):
     overrides: list[str]
     fork_at: str = "round-001/step-0001/sample"
+    rate: float | None = None  # Of an arm that is not tuned.
 
 
 def _method(name: str, *more: str) -> Arm:
@@ -35,6 +36,9 @@ ARMS = {
     },
     "dapo": _method("dapo", "prompts_per_step=6"),  # It samples twice as many.
     "grpo_corrected_kl": _method("grpo", "algorithm.kl_gradient=corrected"),
+    # Tuning gives these two different rates, so each also runs at the other's.
+    "grpo_faster": _method("grpo")._replace(rate=1e-3),
+    "grpo_process_slower": Arm(_PROCESS, "round-000/step_labels", 3e-4),
     "learned_neither": _learned(retrain=False, reset=False),
     "learned_reset": _learned(retrain=False, reset=True),
     "learned_retrain": _learned(retrain=True, reset=False),

@@ -13,13 +13,22 @@ from grpo_flow.grpo_stages.data.tasks import generate
 from grpo_flow.storage import open_run, read_status
 
 PANELS = {
-    "Methods (the paper's Figure 5)": ["rft", "online_rft", "grpo", "grpo_process", "ppo"],
+    "Methods (the paper's Figure 5)": [
+        "rft",
+        "online_rft",
+        "grpo",
+        "grpo_process",
+        "grpo_process_slower",
+        "ppo",
+    ],
     "Learned reward alone (Figure 6)": [name for name in ARMS if name.startswith("learned")],
 }
 
 
 def _spread(values: pd.Series, scale: float = 100, digits: int = 0) -> str:
-    low, mean, high = (f"{scale * value:.{digits}f}" for value in (values.min(), values.mean(), values.max()))
+    low, mean, high = (
+        f"{scale * value:z.{digits}f}" for value in (values.min(), values.mean(), values.max())
+    )
     return f"{mean} ({low} to {high})"
 
 
