@@ -112,6 +112,13 @@ class Executor:
         locations = [key for key, _ in flatten(recorded) if key not in meaning]
         fingerprint = fingerprint_of(stage.version, links, recorded, locations, seed)
         self.resident.begin_stage()
+        if job.address.step in (None, 1) and stage.name in (
+            "sample",
+            "checkpoint",
+            "reward_train",
+            "evaluate",
+        ):
+            self.resident.trim_memory()
         with _explain_out_of_memory(job.address), self._folder.draft(job.address) as draft:
             summary = stage.run(
                 Work(job.address, seed, draft, self.resident, self._runtime), settings, **job.inputs

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from grpo_flow.grpo_stages.config import Runtime
 from grpo_flow.grpo_stages.data.prompt_table import PromptTable
 from grpo_flow.grpo_stages.data.rendering import Renderer
+from grpo_flow.grpo_stages.engines.allocator import Trimmer
 from grpo_flow.grpo_stages.engines.engine_choice import choose_engine
 from grpo_flow.grpo_stages.engines.protocols import Learner, Reference, Sampler
 from grpo_flow.grpo_stages.plugins import Plugin, UntrustedCodeError
@@ -59,6 +60,7 @@ class Resident:
         self.trusts_code = True  # Whether a user's advantage function or loss may run.
         self._reward_model: RewardModel | None = None
         self._classifiers: dict[str, RewardModel] = {}
+        self._trimmer = Trimmer()
         self.scorer = Scorer()
         self._prompts: dict[tuple[str, str], PromptTable] = {}
 
@@ -114,6 +116,12 @@ class Resident:
         if self._changing is not None:
             self._holds[self._changing] = artifact.id
         self._changing = None
+        if artifact.address.stage == "update":
+            self._trimmer.after_step()
+
+    def trim_memory(self) -> None:
+        """Before work of other shapes than a step's, which could not reuse what the steps have kept."""
+        self._trimmer.trim()
 
     def forget_policy(self) -> None:
         self._holds.pop("policy", None)
@@ -208,6 +216,7 @@ class Resident:
             else:
                 model = self._store.policy(policy, self._policy)
             self._frozen[role], self._holds[role] = model, policy.id
+            self.trim_memory()  # What loading left behind.
         return self._frozen[role]
 
     def _sampler_for(self, role: str, model: "CausalModel") -> Sampler:

@@ -4,7 +4,11 @@ import ctypes
 import os
 import platform
 
+import psutil
+
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4  # From glibc's malloc.h.
+SETTLING_STEPS = 2  # The optimizer's state comes with the first, and the second finds room around it.
+MAX_GROWTH = 1.1
 
 
 def keep_freed_memory() -> None:
@@ -15,3 +19,20 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_MXFAST, 0)  # Small free pieces would keep large ones from joining.
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+class Trimmer:
+    """Kept memory fragments, and so creeps up. This gives the free part back before that adds up."""
+
+    def __init__(self) -> None:
+        self._resident: list[int] = []  # After each step since the last trim.
+
+    def trim(self) -> None:
+        self._resident.clear()
+        if platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)
+
+    def after_step(self) -> None:
+        self._resident.append(psutil.Process().memory_info().rss)
+        if self._resident[-1] > MAX_GROWTH * max(self._resident[:SETTLING_STEPS]):
+            self.trim()
