@@ -34,12 +34,26 @@ def is_gone(process):
         return True
 
 
+class Patient(httpx.HTTPTransport):
+    """Like Prefect's client, it asks again when the server's SQLite is busy or a connection has closed."""
+
+    def handle_request(self, request):
+        for _ in range(20):
+            with suppress(httpx.RemoteProtocolError, httpx.ReadError):
+                response = super().handle_request(request)
+                if response.status_code != 503:
+                    return response
+                response.close()
+            time.sleep(0.5)
+        return super().handle_request(request)
+
+
 class Served:
     def __init__(self, folder):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
         self.folder, self.runs, self.url = folder, folder / "runs", f"http://127.0.0.1:{self.port}"
-        self.api = httpx.Client(base_url=f"{self.url}/api", trust_env=False, timeout=120)
+        self.api = httpx.Client(base_url=f"{self.url}/api", trust_env=False, timeout=120, transport=Patient())
 
     def start(self):
         log = self.folder / "serve.log"

@@ -42,8 +42,11 @@ def submit(page, served, deployment, **fields):
     for name, value in fields.items():
         page.get_by_label(re.compile(rf"^{name}( \(Optional\))?$")).fill(value)
     page.wait_for_timeout(1000)  # The form takes its fields in after a pause.
-    with page.expect_response("**/create_flow_run") as response:
-        page.get_by_role("button", name="Submit").click()
+    for _ in range(5):
+        with page.expect_response("**/create_flow_run") as response:
+            page.get_by_role("button", name="Submit").click()
+        if response.value.status != 503:  # The server's SQLite was busy.
+            break
     assert response.value.ok, response.value.text()
     return response.value.json()["id"]
 
@@ -107,6 +110,7 @@ def test_a_models_markup_stays_text_in_the_ui_and_the_report(served, page, tmp_p
         page.goto(f"{served.url}/v2/runs/flow-run/{refused}?tab={tab}")
         stays_text()
     named = shutil.copytree(served.runs / "hostile", tmp_path / "<img src=x.png> $a^$")
+    page.goto("about:blank")  # The UI goes on asking its server for news.
     page.requested.clear()
     page.goto(report([named, served.runs / "hostile"], tmp_path / "report.html").as_uri())
     stays_text()
