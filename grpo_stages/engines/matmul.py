@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 MIN_WEIGHTS = 2**16  # Below this, oneDNN's set-up for each new shape costs more than it saves.
+HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _DECODING_ROWS = 16  # Only a hint for the packed layout.
 
 
@@ -27,10 +28,20 @@ def suits_onednn(processor: str) -> bool:
         return False
 
 
+def _add_gradient(weight: Tensor, outputs: Tensor, inputs: Tensor) -> None:
+    """weight.grad += outputs @ inputs. With AVX2, MKL is the faster at this layout, and it adds in place."""
+    if HAS_AVX512:
+        product = _product(outputs, inputs.t())
+        weight.grad = product if weight.grad is None else weight.grad.add_(product)
+    else:
+        weight.grad = outputs @ inputs if weight.grad is None else weight.grad.addmm_(outputs, inputs)
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         context.save_for_backward(inputs, weight)
+        context.leaf = weight
         return _product(inputs, weight, bias)
 
     @staticmethod
@@ -38,9 +49,11 @@ class _Linear(torch.autograd.Function):
         inputs, weight = context.saved_tensors
         for_inputs, for_weight, for_bias = context.needs_input_grad
         outputs = gradient.reshape(-1, weight.shape[0]).contiguous()  # [tokens, out]
+        if for_weight:
+            _add_gradient(context.leaf, outputs.t(), inputs.reshape(-1, weight.shape[1]))
         return (
             _product(outputs, weight.t()).view(inputs.shape) if for_inputs else None,
-            _product(outputs.t(), inputs.reshape(-1, weight.shape[1]).t()) if for_weight else None,
+            None,
             outputs.sum(0) if for_bias else None,
         )
 
