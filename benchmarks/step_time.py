@@ -4,10 +4,12 @@
     python benchmarks/step_time.py gsm8k fewshot --prompts gsm8k/train.jsonl
 
 Each trainer runs in a process of its own from the pretrained weights. Its first step is not counted.
+Beside TRL, grpo-flow runs twice: as configured, and lean, with the settings that save memory.
 """
 
 import argparse
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -18,6 +20,7 @@ from typing import Any
 
 # Name -> prompts in a step, group size, new tokens, worked examples before each prompt.
 WORKLOADS = {"short": (4, 8, 24, 0), "gsm8k": (2, 8, 96, 0), "fewshot": (1, 16, 48, 2)}
+LEAN = ("learner.offload=true", "learner.activation_checkpointing=true")
 WORKER = Path(__file__).with_name("step_worker.py")
 
 
@@ -64,7 +67,7 @@ def show(name: str, result: dict[str, Any]) -> None:
     seconds = result["seconds"][1:]
     each = " ".join(f"{value:.1f}" for value in seconds)
     print(
-        f"  {name:<22} {median(seconds):6.2f} s a step ({each})  {result['peak_gb']:5.2f} GB  "
+        f"  {name:<28} {median(seconds):6.2f} s a step ({each})  {result['peak_gb']:5.2f} GB  "
         f"{result['mean_length']:.1f} tokens an output",
         flush=True,
     )
@@ -83,15 +86,22 @@ def run(workload: str, arguments: argparse.Namespace, folder: Path) -> None:
         f"{ours['peak_gflops']:.0f}",
         flush=True,
     )
-    results = [measure(folder, "trl", str(splits)) for splits in arguments.trl_splits]
+    both = {"grpo-flow": ours}
+    if arguments.trl_splits:
+        shutil.rmtree(folder / "run")
+        both["lean"] = measure(folder, "ours", *arguments.set, *LEAN)
+        show("grpo-flow, lean", both["lean"])
+    results = [
+        measure(folder, "trl", str(splits), allocator)
+        for allocator in arguments.trl_allocators
+        for splits in arguments.trl_splits
+    ]
     for theirs in sorted(results, key=lambda result: median(result["seconds"][1:])):  # The fastest first.
-        show(f"TRL, micro-batch {theirs['micro_batch']}", theirs)
-        speed = median(theirs["seconds"][1:]) / median(ours["seconds"][1:])
-        print(
-            f"    grpo-flow has {speed:.1f}x its speed, at {ours['peak_gb'] / theirs['peak_gb']:.0%} "
-            "of its memory",
-            flush=True,
-        )
+        show(f"TRL, {theirs['setting']}", theirs)
+        for name, own in both.items():
+            speed = median(theirs["seconds"][1:]) / median(own["seconds"][1:])
+            memory = own["peak_gb"] / theirs["peak_gb"]
+            print(f"    {name} has {speed:.1f}x its speed, at {memory:.0%} of its memory", flush=True)
 
 
 def main() -> None:
@@ -114,6 +124,13 @@ def main() -> None:
         default=[1, 4],
         metavar="N",
         help="numbers of micro-batches to try; the fastest counts, and none leaves TRL out",
+    )
+    parser.add_argument(
+        "--trl-allocators",
+        nargs="+",
+        choices=["stock", "tuned"],
+        default=["stock", "tuned"],
+        help="TRL as it comes, and with freed memory kept as grpo-flow keeps it",
     )
     arguments = parser.parse_args()
     for workload in arguments.workloads:

@@ -1,4 +1,4 @@
-"""One trainer's steps, for step_time.py: FOLDER ours [KEY=VALUE ...], and then FOLDER trl SPLITS."""
+"""One trainer's steps, for step_time.py: FOLDER ours [KEY=VALUE ...], then FOLDER trl SPLITS ALLOCATOR."""
 
 import json
 import os
@@ -132,7 +132,7 @@ def ours(folder: Path, overrides: list[str]) -> dict[str, Any]:
         is_over = job.address.round > 0 and job.address.step is None
         marks.extend([clock()] * (is_over or job.stage.name == "sample"))
         if is_over:
-            result.update(self.resident.compute.describe(), peak_gb=peak_gb())
+            result.update(self.resident.host.describe(), peak_gb=peak_gb())
             raise TimedStepsDone
         return perform(self, job)
 
@@ -154,7 +154,7 @@ def ours(folder: Path, overrides: list[str]) -> dict[str, Any]:
     )
 
 
-def theirs(folder: Path, splits: int) -> dict[str, Any]:
+def theirs(folder: Path, splits: int, allocator: str) -> dict[str, Any]:
     """With the settings and prompts of our run. Activation checkpointing is off, for speed."""
     import datasets
     import transformers
@@ -163,7 +163,8 @@ def theirs(folder: Path, splits: int) -> dict[str, Any]:
     from grpo_flow.grpo_stages.engines.allocator import keep_freed_memory
     from grpo_flow.grpo_stages.rewards.checker import AnswerChecker
 
-    keep_freed_memory()  # It is not part of TRL, but any user could set it, and it speeds TRL up too.
+    if allocator == "tuned":  # It is no setting of TRL's, but any user could ask glibc for it.
+        keep_freed_memory()
     run = RunFolder(folder / "run")
     config, runtime = stored_config(run), run.artifacts("update")[0].manifest.runtime
     groups = open_run(run.path).rollouts().drop_duplicates("group_id")
@@ -213,11 +214,11 @@ def theirs(folder: Path, splits: int) -> dict[str, Any]:
         "seconds": [later - earlier for earlier, later in pairwise(marks)],
         "peak_gb": peak_gb(),
         "mean_length": fmean(lengths[1:]),
-        "micro_batch": micro_batch,
+        "setting": f"micro-batch {micro_batch}, {allocator}",
     }
 
 
 if __name__ == "__main__":
     place, trainer, *rest = sys.argv[1:]
-    measured = ours(Path(place), rest) if trainer == "ours" else theirs(Path(place), int(rest[0]))
+    measured = ours(Path(place), rest) if trainer == "ours" else theirs(Path(place), int(rest[0]), rest[1])
     Path(place, "result.json").write_text(json.dumps(measured))

@@ -72,12 +72,14 @@ def fork(
     return read_status(into)
 
 
-def audit(run: str | Path, *, recompute: bool = False, trust_code: bool = False) -> Audit:
+def audit(
+    run: str | Path, *, recompute: bool = False, trust_code: bool = False, processes: int | None = None
+) -> Audit:
     result = check_files(run)
     if recompute and result.sound:
         from grpo_flow.grpo_stages.recompute import recompute as add_recomputation
 
-        add_recomputation(result, trust_code)
+        add_recomputation(result, trust_code, processes)
     return result
 
 

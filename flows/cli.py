@@ -77,6 +77,8 @@ def _parser() -> argparse.ArgumentParser:
         subparser.add_argument("--json", action="store_true", help="print JSON")
     for subparser in (rerun, fork):
         subparser.add_argument("--into", required=True, metavar="DIR", help="a new run folder")
+    for subparser in (export, audit):
+        subparser.add_argument("--processes", type=int, metavar="N", help="replay on this many ranks, on Ray")
     for subparser in (serve, schedule):
         subparser.add_argument("--port", type=int, metavar="N", help="the server's (default: 4200)")
 

@@ -33,7 +33,12 @@ def export(arguments: Namespace) -> None:
     from grpo_flow.flows import api
 
     address = api.export(
-        arguments.run, arguments.out, arguments.at, adapter=arguments.adapter, trust_code=arguments.trust_code
+        arguments.run,
+        arguments.out,
+        arguments.at,
+        adapter=arguments.adapter,
+        trust_code=arguments.trust_code,
+        processes=arguments.processes,
     )
     print(f"Exported the weights of {address} to {arguments.out}")
 
@@ -80,7 +85,14 @@ def audit(arguments: Namespace) -> int:
 
     if arguments.trust_code and not arguments.recompute:
         raise UserError("--trust-code acts only while recomputing. Add --recompute.")
-    result = api.audit(arguments.run, recompute=arguments.recompute, trust_code=arguments.trust_code)
+    if arguments.processes is not None and not arguments.recompute:
+        raise UserError("--processes acts only while recomputing. Add --recompute.")
+    result = api.audit(
+        arguments.run,
+        recompute=arguments.recompute,
+        trust_code=arguments.trust_code,
+        processes=arguments.processes,
+    )
     print(result.model_dump_json(indent=2) if arguments.json else display.describe_audit(result))
     return 0 if result.sound else 1
 

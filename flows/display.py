@@ -92,7 +92,16 @@ def describe_check(report: dict[str, Any]) -> str:
         rule = "-" * 60
         lines += [f"First prompt as the model sees it ({report['rendered_prompt_tokens']} tokens):", rule]
         lines += [report["rendered_prompt"], rule]
-    for title, key in (("Memory", "memory_gb"), ("Disk", "disk_gb")):
+    ranks, samplers = (report["estimate"][key] for key in ("ranks", "samplers"))
+    titles = {
+        "memory_gb": f"Memory of each of {ranks} ranks" if ranks > 1 else "Memory",
+        "sampler_gb": f"Memory of each of {samplers} samplers" if samplers > 1 else "Memory of the sampler",
+        "host_gb": "Host memory of rank 0, while it loads a model",
+        "disk_gb": "Disk",
+    }
+    for key, title in titles.items():
+        if not report["estimate"][key]:
+            continue
         parts = dict(report["estimate"][key])
         total = parts.pop("total")
         shown = ", ".join(

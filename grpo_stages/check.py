@@ -15,6 +15,8 @@ from grpo_flow.grpo_stages.engines.engine_choice import choose_engine
 from grpo_flow.grpo_stages.plugins import Plugin
 from grpo_flow.grpo_stages.rewards.function_source import functions_of, source_id
 from grpo_flow.grpo_stages.rewards.functions import UserFunction
+from grpo_flow.grpo_stages.runtime import Runtime
+from grpo_flow.grpo_stages.scaling.cluster import address_of, require_ray
 from grpo_flow.grpo_stages.stages import model
 from grpo_flow.storage.errors import UserError
 
@@ -35,16 +37,21 @@ def _required_columns(config: Config) -> dict[str, set[str]]:
 def _warnings(config: Config, sets: PromptSets, required: dict[str, set[str]]) -> Iterator[str]:
     from grpo_flow.grpo_stages.engines.compute import Compute
 
-    kept = sets.train.table.num_rows
+    kept, runtime = sets.train.table.num_rows, Runtime.of(config)
     if sets.shortage:
         yield sets.shortage
     elif kept < config.prompts_per_step:
         yield f"A step takes {config.prompts_per_step} prompts and there are only {kept}, so it repeats some."
+    if config.prompts_per_step < (workers := max(config.learner.processes, runtime.samplers)):
+        yield f"A step has {config.prompts_per_step} groups for {workers} workers, so some will be idle."
     for path, names in required.items():
         if missing := sorted(names - set(sets.train.columns)):
             yield f"{path} needs {', '.join(missing)}, which {sets.train.source} has no column for."
     try:  # Only a warning: a config is often checked on another machine than it trains on.
-        choose_engine(config.sampling.engine, Compute.choose(config.learner).device.type)
+        if runtime.uses_ray:
+            require_ray()
+        if not (runtime.uses_ray and address_of(runtime)):
+            choose_engine(config.sampling.engine, Compute.choose(config.learner).device.type)
     except UserError as error:
         yield str(error)
 

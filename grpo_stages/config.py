@@ -84,6 +84,7 @@ class Data(Section):
 class Vllm(Section):
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.3
     enforce_eager: bool = False
+    tensor_parallel_size: Count = 1
 
 
 class Sampling(Section):
@@ -92,6 +93,8 @@ class Sampling(Section):
     max_new_tokens: Count = 256
     temperature: Annotated[float, Field(ge=0.01)] = 1.0  # vLLM would silently raise a lower one.
     max_logprob_gap: Positive | None = None  # None goes by the precision.
+    replicas: Count | None = None  # None goes by the learner's devices.
+    devices: Literal["auto", "shared", "own"] = "auto"
     vllm: Vllm = Vllm()
 
 
@@ -289,13 +292,21 @@ class RewardModel(Section):
 
 
 class Learner(Section):
-    processes: Literal[1] = 1
+    processes: Count = 1
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     token_budget: Count = 2048
     activation_checkpointing: bool = False
+    offload: bool = False
     deterministic: bool = False
     matmul: Literal["auto", "plain"] = "auto"
+
+
+class Ray(Section):
+    address: Name | None = None
+    cpus_per_worker: Count = 1
+    retries: CountOrZero = 3
+    wait_seconds: Positive = 600.0
 
 
 class Evaluation(Section):
@@ -334,6 +345,7 @@ class Config(Section):
     process: Process = Process()
     reward_model: RewardModel | None = None
     learner: Learner = Learner()
+    ray: Ray = Ray()
     evaluation: Evaluation = Evaluation()
     checkpoint: Checkpoint = Checkpoint()
     reward_hacking: RewardHacking = RewardHacking()
@@ -368,26 +380,3 @@ class Config(Section):
                 "add the section (`reward_model: {}` gives the defaults) or remove the entry"
             )
         return self
-
-
-class Runtime(Section):
-    """How stages are computed, not what they compute. Changing it moves results by rounding at most."""
-
-    learner: Learner
-    engine: Literal["auto", "vllm", "torch"]
-    vllm: Vllm
-    max_logprob_gap: float | None
-    planned_steps: int
-    max_new_tokens: int
-
-    @classmethod
-    def of(cls, config: Config, rounds: int = 0) -> Self:
-        sampling = config.sampling
-        return cls(
-            learner=config.learner,
-            engine=sampling.engine,
-            vllm=sampling.vllm,
-            max_logprob_gap=sampling.max_logprob_gap,
-            planned_steps=rounds * config.steps_per_round,
-            max_new_tokens=sampling.max_new_tokens,
-        )

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 
 from grpo_flow.grpo_stages.config import Config, Section, Source
 from grpo_flow.grpo_stages.data.text_files import open_text
+from grpo_flow.grpo_stages.runtime import Runtime
 from grpo_flow.storage.errors import UserError
 from grpo_flow.storage.run_folder import RunFolder
 
@@ -214,7 +215,9 @@ def build_config(settings: dict[str, Any], origin: str, overrides: Sequence[str]
     for override in overrides:
         _override(settings, override)
     try:
-        return Config.model_validate(settings)
+        config = Config.model_validate(settings)
     except ValidationError as error:
         problems = "".join(f"\n  {line}" for line in _explain(error))
         raise UserError(f"{origin} cannot be used:{problems}") from error
+    Runtime.of(config).check()
+    return config

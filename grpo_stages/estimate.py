@@ -1,5 +1,6 @@
 """Memory and disk, worked out from the models' shapes."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import transformers
 from grpo_flow.grpo_stages.config import Config, Lora
 from grpo_flow.grpo_stages.engines.causal_model import GPU_CHUNK_FACTOR, LOGITS_PER_CHUNK
 from grpo_flow.grpo_stages.engines.torch_sampler import CACHED_PER_BUDGET_TOKEN
+from grpo_flow.grpo_stages.runtime import Runtime
 
 FLOAT = 4
 LIBRARY_BYTES = 0.8e9
@@ -21,16 +23,41 @@ def _parameters(model_config: Any, role: str) -> int:
         return sum(parameter.numel() for parameter in loader.from_config(model_config).parameters())
 
 
-def _activation_bytes(config: Config, shape: Any, longest_sequence: int) -> float:
+def _cache_bytes(shape: Any, tokens: int) -> float:
+    heads = getattr(shape, "num_attention_heads", 1)
+    width = shape.hidden_size * (getattr(shape, "num_key_value_heads", None) or heads) / heads
+    return FLOAT * tokens * 2 * shape.num_hidden_layers * width
+
+
+def _training_bytes(config: Config, shape: Any, tokens: int) -> float:
     width, layers = shape.hidden_size, shape.num_hidden_layers
-    tokens = max(config.learner.token_budget, longest_sequence)
     # What a gated block keeps for its backward pass: norms, attention's inputs and output, the MLP's four.
     layer = 10 * width + 4 * (getattr(shape, "intermediate_size", None) or 4 * width)
     kept = layers * width + layer if config.learner.activation_checkpointing else layers * layer
-    training = tokens * kept + 2 * min(GPU_CHUNK_FACTOR * LOGITS_PER_CHUNK, tokens * shape.vocab_size)
-    heads = getattr(shape, "num_attention_heads", 1)
-    cache_width = width * (getattr(shape, "num_key_value_heads", None) or heads) / heads
-    return FLOAT * max(training, CACHED_PER_BUDGET_TOKEN * tokens * 2 * layers * cache_width)
+    logits = LOGITS_PER_CHUNK * (1 if config.learner.device == "cpu" else GPU_CHUNK_FACTOR)
+    return FLOAT * (tokens * kept + 2 * min(logits, tokens * shape.vocab_size))
+
+
+def _gathered_bytes(shape: Any, weights: float) -> float:
+    """What FSDP holds whole: the embeddings and two layers, each with a gradient and a buffer to send."""
+    ends = (
+        FLOAT * shape.vocab_size * shape.hidden_size * (2 - bool(getattr(shape, "tie_word_embeddings", True)))
+    )
+    return 3 * (ends + 2 * (weights - ends) / shape.num_hidden_layers)
+
+
+def _sampler_bytes(config: Config, shape: Any, weights: float, sequence: int) -> dict[str, float]:
+    """Of an actor. vLLM's cache is that for all its outputs at once: with less, it takes them in turn."""
+    runtime, learner = Runtime.of(config), config.learner
+    is_vllm = runtime.engine == "vllm" or (runtime.engine == "auto" and learner.device != "cpu")
+    cache = _cache_bytes(shape, CACHED_PER_BUDGET_TOKEN * max(learner.token_budget, sequence))
+    if is_vllm:
+        is_half = learner.precision == "bfloat16" or (learner.precision == "auto" and learner.device != "cpu")
+        part = (0.5 if is_half else 1) / runtime.vllm.tensor_parallel_size
+        groups = math.ceil(config.prompts_per_step / runtime.samplers)
+        tokens = groups * (sequence + (config.sampling.group_size - 1) * config.sampling.max_new_tokens)
+        weights, cache = part * weights, part * _cache_bytes(shape, tokens)
+    return {"weights": weights, "cache": cache, "libraries": LIBRARY_BYTES}
 
 
 def _adapter_bytes(lora: Lora, model_config: Any) -> float:
@@ -44,7 +71,7 @@ def _in_gb(parts: dict[str, float]) -> dict[str, float]:
 
 
 def estimate(config: Config, model_configs: dict[str, Any], longest_prompt: int) -> dict[str, Any]:
-    """`model_configs` are by role. vLLM's share of a GPU comes on top, but only while it samples."""
+    """`model_configs` are by role. Memory is that of one device. vLLM's comes on top while it samples."""
     parameters = {role: _parameters(model_config, role) for role, model_config in model_configs.items()}
     policy = FLOAT * parameters["policy"]
     reward = FLOAT * parameters.get("reward_model", parameters["policy"]) if config.reward_model else 0
@@ -57,14 +84,24 @@ def estimate(config: Config, model_configs: dict[str, Any], longest_prompt: int)
         _adapter_bytes(own, model_configs.get("reward_model", model_configs["policy"])) if own else reward
     )
     recipe = config.algorithm.recipe
-    memory: dict[str, float] = {
-        "policy_and_optimizer": (policy if config.lora else 0) + 3 * trained,
-        "reference": trained * max(config.algorithm.needs_reference, recipe.data == "starting"),
-        "critic_and_optimizer": 3 * trained * recipe.has_critic,
+    runtime, shape = Runtime.of(config), model_configs["policy"].get_text_config()
+    ranks, tokens = config.learner.processes, max(config.learner.token_budget, sequence)
+    # With LoRA, one process holds the base once for all its models, but ranks hold one for each.
+    base = policy * bool(config.lora and runtime.uses_ray)
+    moments = 0 if config.learner.offload else 2 * trained
+    holds_reference = config.algorithm.needs_reference and not (config.learner.offload and not config.lora)
+    models: dict[str, float] = {
+        "policy_and_optimizer": (policy if config.lora else 0) + trained + moments,
+        "reference": (base + trained) * max(holds_reference, recipe.data == "starting"),
+        "critic_and_optimizer": (base + trained + moments) * recipe.has_critic,
         "reward_models": reward + frozen,
         # The policy's gradient and the reward model's gradient and moments are never held together.
         "gradients": max(trained, 3 * reward_trained),
-        "activations": _activation_bytes(config, model_configs["policy"].get_text_config(), sequence),
+    }
+    cache = 0 if runtime.uses_ray else _cache_bytes(shape, CACHED_PER_BUDGET_TOKEN * tokens)
+    memory = {name: size / ranks for name, size in models.items()} | {
+        "gathered": _gathered_bytes(shape, policy) * runtime.uses_ray,
+        "activations": max(_training_bytes(config, shape, tokens), cache),
         "libraries": LIBRARY_BYTES,
     }
     rollouts = config.rounds * config.steps_per_round * config.prompts_per_step * config.sampling.group_size
@@ -76,4 +113,12 @@ def estimate(config: Config, model_configs: dict[str, Any], longest_prompt: int)
         "reward_models": reward_trained * (config.rounds + 1),
         "tables": TABLE_BYTES_PER_TOKEN * rollouts * config.sampling.max_new_tokens,
     }
-    return {"parameters": parameters, "memory_gb": _in_gb(memory), "disk_gb": _in_gb(disk)}
+    return {
+        "parameters": parameters,
+        "ranks": ranks,
+        "samplers": runtime.samplers,
+        "memory_gb": _in_gb(memory),
+        "sampler_gb": _in_gb(_sampler_bytes(config, shape, policy, sequence)) if runtime.uses_ray else None,
+        "host_gb": _in_gb({"weights": FLOAT * max(parameters.values())}) if runtime.uses_ray else None,
+        "disk_gb": _in_gb(disk),
+    }

@@ -3,19 +3,21 @@
 import logging
 import platform
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 
-from grpo_flow.grpo_stages.config import Config, Runtime
+from grpo_flow.grpo_stages.config import Config
 from grpo_flow.grpo_stages.hacking import HackingWatch
 from grpo_flow.grpo_stages.job import Job, Perform, StopWalk, Wrap, walk
 from grpo_flow.grpo_stages.plugins import Plugin
 from grpo_flow.grpo_stages.resident import Resident
 from grpo_flow.grpo_stages.rewards.function_source import functions_of, source_id
+from grpo_flow.grpo_stages.runtime import Runtime
 from grpo_flow.grpo_stages.seeds import derive_seed
-from grpo_flow.grpo_stages.stage import NotReproducibleError, UnusableArtifactError, Work
+from grpo_flow.grpo_stages.stage import NotReproducibleError, UnusableArtifactError, Work, WorkerLostError
 from grpo_flow.storage.address import Address
 from grpo_flow.storage.artifact import Artifact
 from grpo_flow.storage.errors import DamagedRunError, GrpoFlowError, UserError, first_line
@@ -55,7 +57,8 @@ def _explain_out_of_memory(address: Address) -> Iterator[None]:
         raise GrpoFlowError(
             f"{address} ran out of memory. Nothing committed is lost. Resume with a lower "
             "learner.token_budget or sampling.vllm.gpu_memory_utilization, "
-            "or with learner.activation_checkpointing=true."
+            "or with learner.activation_checkpointing, more learner.processes or, without Ray, "
+            "learner.offload."
         ) from error
 
 
@@ -71,6 +74,8 @@ class Executor:
             planned = origin.parent.require(origin.at).manifest.runtime["planned_steps"]
             self._runtime = self._runtime.model_copy(update={"planned_steps": planned})
         self._sources: dict[str, str] = {}
+        self._losses: Counter[Address] = Counter()  # Of workers, by the stage that they failed.
+        self._performing = Address(0, None, "model")
         self.resident = Resident(folder, self._runtime, self._on_inexact)
 
     def _on_inexact(self, error: NotReproducibleError) -> None:
@@ -101,6 +106,7 @@ class Executor:
         self._sources = sources
 
     def perform(self, job: Job) -> Artifact:
+        self._performing = job.address
         if job.stage.calls_functions or not self._is_rerun:
             self._load_functions()
         started_at = now()
@@ -133,7 +139,7 @@ class Executor:
                 inputs=links,
                 settings=recorded,
                 locations=locations,
-                runtime=self._runtime.model_dump(mode="json") | self.resident.compute.describe(),
+                runtime=self._runtime.model_dump(mode="json") | self.resident.describe(),
                 seed=seed,
                 files=files,
                 summary=summary,
@@ -176,10 +182,27 @@ class Executor:
 
         walk(self._config, rounds, visit)
 
+    def _replace_workers(self, error: WorkerLostError) -> None:
+        address = self._performing
+        self.resident.drop_models()
+        self._losses[address] += 1
+        self._folder.amend_record(
+            Event(kind="worker_lost", details={"at": str(address), "cause": str(error)})
+        )
+        if self._losses[address] > self._runtime.ray.retries:
+            raise GrpoFlowError(
+                f"{address} has lost its workers {self._losses[address]} time(s). {error}\n"
+                "Nothing committed is lost. Look for a lack of memory or a bad node in Ray's logs, "
+                "and run the same command again."
+            ) from error
+        log.warning("%s failed. %s Starting new workers.", address, error)
+
     def _walk_until_done(self, rounds: int, perform: Perform) -> None:
         while True:
             try:
                 return self._walk(rounds, perform)
+            except WorkerLostError as error:
+                self._replace_workers(error)
             except UnusableArtifactError as error:
                 if self._folder.inherits(error.address):
                     raise UserError(

@@ -5,9 +5,9 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from grpo_flow.grpo_stages.config import Runtime
 from grpo_flow.grpo_stages.config_loading import stored_config
 from grpo_flow.grpo_stages.resident import Resident
+from grpo_flow.grpo_stages.runtime import Runtime
 from grpo_flow.grpo_stages.stage import NotReproducibleError
 from grpo_flow.storage.address import Address
 from grpo_flow.storage.artifact import Artifact
@@ -27,6 +27,19 @@ def _policy_after(folder: RunFolder, at: str | None) -> Artifact:
         return policies[-1]
     address = folder.require(Address.parse(at)).address
     return [policy for policy in policies if policy.address.order <= address.order][-1]
+
+
+def _adapted_model(resident: Resident, policy: Artifact, scratch: Path) -> "CausalModel":
+    """Whole and on the CPU, wherever its updates were replayed."""
+    from grpo_flow.grpo_stages.engines.compute import HOST
+
+    stored = resident.stored(policy)
+    blueprint = resident.store.policy(stored or resident.model)
+    if stored is None:
+        resident.learner(policy).save_weights(scratch)
+        resident.drop_models()
+        blueprint = blueprint._replace(trained_adapters=scratch)
+    return blueprint.build(HOST)
 
 
 def _write_adapted(
@@ -52,9 +65,8 @@ def _write_policy(resident: Resident, policy: Artifact, target: Path, as_adapter
             if resident.model.has_folder("policy")
             else pinned["models"]["policy"]["name"]
         )
-        _write_adapted(
-            resident.model_of(policy), target, as_adapter, (base, resident.model.summary["revision"])
-        )
+        model = _adapted_model(resident, policy, target.with_name("adapters"))
+        _write_adapted(model, target, as_adapter, (base, resident.model.summary["revision"]))
     elif stored is not None and stored.has_folder("policy"):  # No model is loaded, on a GPU that may be busy.
         shutil.copytree(stored.folder("policy"), target, dirs_exist_ok=True)
     else:
@@ -72,19 +84,18 @@ def export(
     *,
     adapter: bool = False,
     trust_code: bool = False,
+    processes: int | None = None,
 ) -> str:
     """Write the weights after the stage `at` (by default the newest) to `out`. Returns their address."""
     folder, out = RunFolder(run), Path(out).absolute()
     config = stored_config(folder)
-    if config.learner.device == "cuda":  # The machine that exports may have none.
-        config = stored_config(folder, ["learner.device=auto"])
     folder.check_lineage()
     policy = _policy_after(folder, at)
     if adapter and config.lora is None:
         raise UserError(
             f"{folder.path} was trained without `lora`, so it has no adapter. Leave --adapter out."
         )
-    resident = Resident(folder, Runtime.of(config))
+    resident = Resident(folder, Runtime.of(config).for_reading(processes))
     resident.trusts_code = trust_code
     try:
         with explain_full_disk(out):
@@ -95,7 +106,11 @@ def export(
                 _write_policy(resident, policy, Path(scratch, "model"), adapter)
                 Path(scratch, "model").replace(out)
     except NotReproducibleError as error:
-        raise GrpoFlowError(f"{error} Export a round's end instead, whose weights are stored.") from error
+        ranks = folder.require(error.address).manifest.runtime.get("ranks")
+        other_cure = f", or give --processes {ranks}" if ranks and ranks != processes else ""
+        raise GrpoFlowError(
+            f"{error} Export a round's end instead, whose weights are stored{other_cure}."
+        ) from error
     except OSError as error:
         raise UserError(f"Cannot write {out}: {error.strerror}. Choose another folder.") from error
     finally:

@@ -105,6 +105,12 @@ def _config_as_run(parent: RunFolder, at: Address, overrides: Sequence[str]) -> 
     settings = _owner(parent, at).record().config
     settings |= {"learner": runtime["learner"]}
     settings["sampling"] |= {key: runtime[key] for key in ("engine", "vllm", "max_logprob_gap")}
+    settings["sampling"] |= {
+        "replicas": runtime.get("replicas"),
+        "devices": runtime.get("sampler_devices", "auto"),
+    }
+    if "ray" in runtime:  # Its threads are part of the set-up, but a cluster's address may be out of date.
+        settings["ray"] = runtime["ray"] | {"address": stored_config(parent).ray.address}
     old = build_config(settings, f"The config of {parent.path}", ())
     return old, build_config(settings, f"The config of {parent.path}", overrides)
 

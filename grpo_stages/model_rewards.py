@@ -2,22 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+from grpo_flow.grpo_stages.engines.protocols import ScoringModel
 from grpo_flow.grpo_stages.reasoning_steps import split_steps
 from grpo_flow.grpo_stages.rewards.functions import NAN, Value
 from grpo_flow.grpo_stages.rewards.outputs import Output
 from grpo_flow.grpo_stages.stage import Work
 from grpo_flow.storage.artifact import Artifact, Row
 
-if TYPE_CHECKING:
-    from grpo_flow.grpo_stages.engines.reward_model import RewardModel
-
 
 def model_values(
-    work: Work, model: "RewardModel", outputs: Sequence[Output], max_tokens: int, sigmoid: bool
+    work: Work, model: ScoringModel, outputs: Sequence[Output], max_tokens: int, sigmoid: bool
 ) -> list[Value]:
-    ids = [model.encode(output.prompt, output.text, max_tokens) for output in outputs]
+    ids = [model.encoder.encode(output.prompt, output.text, max_tokens) for output in outputs]
     return [
         Value((1 + math.tanh(score / 2)) / 2 if sigmoid else score) if math.isfinite(score) else NAN
         for score in model.score(ids, work.runtime.learner.token_budget)

@@ -12,13 +12,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from grpo_flow.grpo_stages.config import Runtime
 from grpo_flow.grpo_stages.engines.protocols import Sampler
 from grpo_flow.grpo_stages.execute import library_versions
 from grpo_flow.grpo_stages.plugins import Plugin, UntrustedCodeError
 from grpo_flow.grpo_stages.recorded import RecordedSampler, RecordedScorer
 from grpo_flow.grpo_stages.resident import Resident
-from grpo_flow.grpo_stages.stage import NotReproducibleError, Stage, Summary, Work
+from grpo_flow.grpo_stages.runtime import Runtime
+from grpo_flow.grpo_stages.stage import NotReproducibleError, Stage, Summary, Work, WorkerLostError
 from grpo_flow.grpo_stages.stages import score
 from grpo_flow.grpo_stages.stages.advantage import ADVANTAGE
 from grpo_flow.grpo_stages.stages.evaluate import EVALUATE
@@ -33,7 +33,7 @@ from grpo_flow.storage.address import Address
 from grpo_flow.storage.artifact import Artifact, Draft
 from grpo_flow.storage.audit import Audit, Finding, add_findings
 from grpo_flow.storage.comparison import Difference, differences
-from grpo_flow.storage.errors import GrpoFlowError, first_line
+from grpo_flow.storage.errors import GrpoFlowError, UserError, first_line
 from grpo_flow.storage.manifest import flatten
 from grpo_flow.storage.run_folder import RunFolder
 
@@ -92,15 +92,11 @@ def _inputs(folder: RunFolder, artifact: Artifact) -> dict[str, Any]:
     return inputs
 
 
-def _runtime(artifact: Artifact) -> Runtime:
+def _runtime(artifact: Artifact, processes: int | None = None) -> Runtime:
     recorded = artifact.manifest.runtime
-    learner = recorded["learner"] | {
-        "device": "cpu" if recorded["device"] == "cpu" else "auto",
-        "precision": recorded["precision"],
-    }
-    return Runtime.model_validate(
-        {key: recorded[key] for key in Runtime.model_fields} | {"learner": learner, "engine": "torch"}
-    )
+    learner = recorded["learner"] | {key: recorded[key] for key in ("device", "precision")}
+    known = {key: value for key, value in recorded.items() if key in Runtime.model_fields}
+    return Runtime.model_validate(known | {"learner": learner}).for_reading(processes)
 
 
 def _summary_differences(stored: Summary, summary: Summary) -> Iterator[Difference]:
@@ -164,10 +160,10 @@ class _Recomputation:
 
     def _should_match(self, artifact: Artifact) -> bool:
         """Whether this is the very set-up that made it, on which other bits can only mean damage."""
-        here, manifest = self.resident.compute.describe(), artifact.manifest
+        here, manifest = self.resident.host.describe(), artifact.manifest
         return (
             here["deterministic"]
-            and all(manifest.runtime[key] == value for key, value in here.items())
+            and all(manifest.runtime.get(key) == value for key, value in here.items())
             and manifest.versions == library_versions()
             and self.resident.trusts_digests
             and not self.resident.is_inexact
@@ -199,7 +195,7 @@ class _Recomputation:
     def _tolerance(self, artifact: Artifact, difference: Difference) -> float:
         if not _is_from_models(artifact, difference):
             return ARITHMETIC_TOLERANCE
-        precisions = (artifact.manifest.runtime["precision"], self.resident.compute.precision)
+        precisions = (artifact.manifest.runtime["precision"], self.resident.host.describe()["precision"])
         return 0 if self._should_match(artifact) else max(TOLERANCE[precision] for precision in precisions)
 
     def _recompute(self, stage: Stage, artifact: Artifact) -> None:
@@ -229,7 +225,7 @@ class _Recomputation:
         except UntrustedCodeError as error:
             self._audit.notes.append(f"Not recomputed: {artifact.address.stage}. {error}")
         except (GrpoFlowError, LookupError, ValueError) as error:
-            if isinstance(error, GrpoFlowError) and error.exit_code == 2:
+            if isinstance(error, UserError | WorkerLostError):
                 raise  # Of this machine, such as a model that cannot be downloaded, and not of the run.
             self.problems.append((artifact.address, f"it cannot be recomputed: {first_line(error)}"))
 
@@ -237,13 +233,14 @@ class _Recomputation:
         self.resident.close()
 
 
-def recompute(audit: Audit, trust_code: bool) -> None:
+def recompute(audit: Audit, trust_code: bool, processes: int | None = None) -> None:
     """Add to the audit of a run whose files are sound. It stops at the first broken artifact."""
     folder = RunFolder(audit.run)
     artifacts = folder.artifacts()
     if not artifacts:
         return
-    with closing(_Recomputation(folder, audit, _runtime(artifacts[-1]), trust_code)) as recomputation:
+    runtime = _runtime((folder.artifacts("update") or artifacts)[-1], processes)
+    with closing(_Recomputation(folder, audit, runtime, trust_code)) as recomputation:
         for artifact in artifacts:
             if artifact.path.exists():  # A trainer may have dropped a checkpoint since.
                 recomputation.check(artifact)

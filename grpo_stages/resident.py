@@ -4,20 +4,20 @@ Torch is imported on first use, so that a finished run, or a refused one, answer
 """
 
 import logging
-import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from datetime import date
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from grpo_flow.grpo_stages.config import Runtime
 from grpo_flow.grpo_stages.data.prompt_table import PromptTable
 from grpo_flow.grpo_stages.data.rendering import Renderer
 from grpo_flow.grpo_stages.engines.allocator import Trimmer
-from grpo_flow.grpo_stages.engines.engine_choice import choose_engine
-from grpo_flow.grpo_stages.engines.protocols import Learner, Reference, Sampler
+from grpo_flow.grpo_stages.engines.protocols import Learner, Reference, Sampler, ScoringModel
 from grpo_flow.grpo_stages.plugins import Plugin, UntrustedCodeError
 from grpo_flow.grpo_stages.rewards.scorer import Scorer
+from grpo_flow.grpo_stages.runtime import Runtime
+from grpo_flow.grpo_stages.scaling.cluster import connected
 from grpo_flow.grpo_stages.stage import NotReproducibleError
 from grpo_flow.grpo_stages.stages.update import replay
 from grpo_flow.storage.artifact import Artifact
@@ -25,9 +25,7 @@ from grpo_flow.storage.errors import DamagedRunError
 from grpo_flow.storage.run_folder import RunFolder
 
 if TYPE_CHECKING:
-    from grpo_flow.grpo_stages.engines.causal_model import CausalModel
-    from grpo_flow.grpo_stages.engines.compute import Compute
-    from grpo_flow.grpo_stages.engines.reward_model import RewardModel
+    from grpo_flow.grpo_stages.engines.host import Host, Policy, SamplerBlueprint
     from grpo_flow.grpo_stages.model_store import ModelStore
 
 log = logging.getLogger("grpo_flow")
@@ -52,33 +50,47 @@ class Resident:
         # Role -> id of the artifact that the model in memory equals. No entry means absent, or dirty.
         self._holds: dict[str, str] = {}
         self._changing: str | None = None
-        self._policy: CausalModel | None = None
+        self._host: Host[Any] | None = None
+        self._policy: Policy | None = None
         self._learner: Learner | None = None
-        self._frozen: dict[str, CausalModel] = {}
-        self._torch_samplers: dict[str, Sampler] = {}
-        self._vllm: Sampler | None = None
+        self._frozen: dict[str, Policy] = {}
         self.trusts_code = True  # Whether a user's advantage function or loss may run.
-        self._reward_model: RewardModel | None = None
-        self._classifiers: dict[str, RewardModel] = {}
+        self._reward_model: ScoringModel | None = None
+        self._classifiers: dict[str, ScoringModel] = {}
         self._trimmer = Trimmer()
+        self._at_close = ExitStack()
         self.scorer = Scorer()
         self._prompts: dict[tuple[str, str], PromptTable] = {}
 
     @cached_property
-    def compute(self) -> "Compute":
-        from grpo_flow.grpo_stages.engines.compute import Compute
+    def _on_ray(self) -> Runtime:
+        """The connection outlasts any loss of workers."""
+        return self._at_close.enter_context(connected(self._runtime))
 
-        compute = Compute.choose(self._runtime.learner)
-        is_gpu = compute.device.type == "cuda"
-        if is_gpu and compute.deterministic and choose_engine(self._runtime.engine, "cuda")[0] == "vllm":
-            from grpo_flow.grpo_stages.engines.vllm_sampler import use_batch_invariant_kernels
+    @property
+    def host(self) -> "Host[Any]":
+        if self._host is None and self._runtime.uses_ray:
+            runtime = self._on_ray  # First, for it says how to install Ray.
+            from grpo_flow.grpo_stages.scaling.ray_host import RayHost
 
-            use_batch_invariant_kernels()
-        return compute
+            self._host = RayHost(runtime, self._folder.path)
+        elif self._host is None:
+            from grpo_flow.grpo_stages.engines.host import LocalHost
+
+            self._host = LocalHost(self._runtime)
+        return self._host
+
+    def describe(self) -> dict[str, Any]:
+        """What a stage has just run on. One that needed no model starts no workers for this."""
+        if self._host is None and self._runtime.uses_ray:
+            from grpo_flow.grpo_stages.engines.compute import HOST
+
+            return HOST.describe() | {"ranks": None}
+        return self.host.describe()
 
     @cached_property
     def engine(self) -> str:
-        engine, reason = choose_engine(self._runtime.engine, self.compute.device.type)
+        engine, reason = self.host.choose_engine()
         log.info("Sampling with %s, because %s.", engine, reason)
         return engine
 
@@ -126,15 +138,11 @@ class Resident:
     def forget_policy(self) -> None:
         self._holds.pop("policy", None)
 
-    def _make_room(self) -> None:
-        if self._vllm is not None:
-            self._vllm.sleep()
-
     @cached_property
-    def _store(self) -> "ModelStore":
+    def store(self) -> "ModelStore":
         from grpo_flow.grpo_stages.model_store import ModelStore
 
-        return ModelStore(self._folder, self.compute)
+        return ModelStore(self._folder)
 
     def require_trust(self, plugin: Plugin | None) -> None:
         if plugin is not None and not self.trusts_code:
@@ -154,15 +162,26 @@ class Resident:
                 return checkpoint
         return None
 
+    def _load_learner(self, stored: Artifact, policy: "Policy") -> Learner:
+        host, store = self.host, self.store
+
+        def critic() -> Learner:
+            values = host.policy(store.critic(stored), policy)
+            return host.learner(values, store.optimizer(stored, "critic/optimizer"), None)
+
+        learner = host.learner(policy, store.optimizer(stored), critic)
+        if stored.has_folder("critic"):
+            learner.critic()  # Now, for a checkpoint in mid-round does not stay.
+        return learner
+
     def _rebuild(self, policy: Artifact) -> None:
         self._policy = self._learner = None
-        self._torch_samplers.pop("policy", None)  # It is a view of the model that is about to go.
         updates = []
         while (stored := self.stored(policy)) is None:
             updates += [] if policy.is_pruned else [policy]
             policy = self._folder.input_of(policy, "policy")
-        self._policy = self._store.policy(stored, self._frozen.get("reference"))
-        self._learner = self._store.learner(stored, self._policy)
+        self._policy = self.host.policy(self.store.policy(stored), self._frozen.get("reference"))
+        self._learner = self._load_learner(stored, self._policy)
         if stored.summary.get("weights_digest") not in (None, self._learner.weights_digest()):
             raise DamagedRunError(
                 f"The weights of {stored.address} load with another digest than they were saved with. "
@@ -187,7 +206,7 @@ class Resident:
         wanted = policy.manifest.inputs["policy"].id if policy.address.stage == "checkpoint" else policy.id
         if self._holds.get("policy") != wanted:
             self._holds.pop("policy", None)
-            self._make_room()
+            self.host.make_room()
             self._rebuild(policy)
             self._holds["policy"] = wanted
         assert self._learner is not None
@@ -195,102 +214,90 @@ class Resident:
 
     def learner(self, policy: Artifact, *, to_train: bool = False) -> Learner:
         """A learner taken `to_train` is dirty until the commit, so a retry never applies an update twice."""
-        self._make_room()
+        self.host.make_room()
         learner = self._ensure_policy(policy)
         if to_train:
             self._changing = "policy"
             del self._holds["policy"]
         return learner
 
-    def _frozen_model(self, role: str, policy: Artifact) -> "CausalModel":
+    def _load_frozen(self, policy: Artifact) -> "Policy":
+        if not policy.is_pruned:
+            return self.host.policy(self.store.policy(policy), self._policy)
+        self._ensure_policy(policy)
+        model = self.host.policy(self.store.policy(self.model), self._policy)
+        model.take_weights_of(self._policy)
+        return model
+
+    def _frozen_model(self, role: str, policy: Artifact) -> "Policy":
         if role not in self._frozen or self._holds.get(role) != policy.id:
             self._frozen.pop(role, None)
-            self._torch_samplers.pop(role, None)
-            if twins := [other for other in self._frozen if self._holds[other] == policy.id]:
-                model = self._frozen[twins[0]]
-            elif policy.is_pruned:
-                self._ensure_policy(policy)
-                assert self._policy is not None
-                model = self._store.policy(self.model, self._policy)
-                model.take_weights_of(self._policy)
-            else:
-                model = self._store.policy(policy, self._policy)
+            offloads = self._runtime.learner.offload
+            twins = [model for other, model in self._frozen.items() if self._holds[other] == policy.id]
+            model = twins[0] if twins and not offloads else self._load_frozen(policy)
+            if offloads and role == "reference":
+                model.offload()
             self._frozen[role], self._holds[role] = model, policy.id
             self.trim_memory()  # What loading left behind.
         return self._frozen[role]
 
-    def _sampler_for(self, role: str, model: "CausalModel") -> Sampler:
-        from grpo_flow.grpo_stages.engines.torch_sampler import TorchSampler
-        from grpo_flow.grpo_stages.engines.vllm_sampler import VllmSampler
+    def _sampler_blueprint(self) -> "SamplerBlueprint":
+        from grpo_flow.grpo_stages.engines.host import SamplerBlueprint
 
-        if self.engine == "torch":
-            if role not in self._torch_samplers:
-                self._torch_samplers[role] = TorchSampler(model, self._runtime.learner.token_budget)
-            return self._torch_samplers[role]
-        self._sampled = weakref.proxy(model)
-        if self._vllm is None:
-            longest = self._pinned("prompts").summary["longest_prompt"] + self._runtime.max_new_tokens
-            self._vllm = VllmSampler(
-                self.model.folder("tokenizer"),
-                lambda: self._sampled.named_weights(),
-                longest,
-                self.compute,
-                self._runtime.vllm,
-            )
-        return self._vllm
+        longest = self._pinned("prompts").summary["longest_prompt"] + self._runtime.max_new_tokens
+        source = self.store.policy(self.model).source if self._runtime.uses_ray else None
+        return SamplerBlueprint(self.engine, source, self.model.folder("tokenizer"), longest)
 
     def sampler(self, policy: Artifact, *, is_frozen: bool = False) -> Sampler:
         """A frozen policy is held apart from the learner's, as the starting model is for offline methods."""
-        from grpo_flow.grpo_stages.engines.digest import weights_digest
-
         if is_frozen:
             model = self._frozen_model("starting", policy)
-            digest = policy.summary.get("weights_digest") or weights_digest(model.module)
+            digest = policy.summary.get("weights_digest") or model.weights_digest()
         else:
             digest = self._ensure_policy(policy).weights_digest()
             assert self._policy is not None
             model = self._policy
-        sampler = self._sampler_for("starting" if is_frozen else "policy", model)
+        sampler = self.host.sampler(model, self._sampler_blueprint)
         sampler.sync(digest)
         return sampler
 
     def reference(self, reference: Artifact) -> Reference:
         """`reference` is the policy of round 0, or a pointer to a checkpoint."""
-        self._make_room()
+        self.host.make_room()
         is_pointer = reference.address.stage == "reset_reference"
         return self._frozen_model(
             "reference", self._folder.input_of(reference, "policy") if is_pointer else reference
         )
 
-    def model_of(self, policy: Artifact) -> "CausalModel":
-        """For an export, which alone needs more than the protocols offer."""
-        self._ensure_policy(policy)
-        assert self._policy is not None
-        return self._policy
-
-    def classifier(self, column: str) -> "RewardModel":
+    def classifier(self, column: str) -> ScoringModel:
         """The frozen model of the reward with this score column."""
-        self._make_room()
+        self.host.make_room()
         if (role := f"classifier_{column}") not in self._classifiers:
-            self._classifiers[role] = self._store.classifier(role)
+            self._classifiers[role] = self.host.reward_model(self.store.classifier(role))
         return self._classifiers[role]
 
-    def reward_model(self, artifact: Artifact, *, to_train: bool = False) -> "RewardModel":
+    def reward_model(self, artifact: Artifact, *, to_train: bool = False) -> ScoringModel:
         """`artifact` is a trained reward model, or the pretrained model that the first one starts from."""
-        self._make_room()
+        self.host.make_room()
         if self._reward_model is None or self._holds.get("reward_model") != artifact.id:
             self._reward_model = None
-            self._reward_model = self._store.reward_model(artifact)
+            self._reward_model = self.host.reward_model(self.store.reward_model(artifact))
             self._holds["reward_model"] = artifact.id
         if to_train:
             self._changing = "reward_model"
             del self._holds["reward_model"]
         return self._reward_model
 
+    def drop_models(self) -> None:
+        """With their host, such as Ray's workers. Whatever is asked for next is rebuilt from the folder."""
+        host, self._host = self._host, None
+        self._policy = self._learner = self._reward_model = None
+        for held in (self._classifiers, self._frozen, self._holds):
+            held.clear()
+        if host is not None:
+            host.close()
+
     def close(self) -> None:
         self.scorer.close()
-        if self._vllm is not None:
-            self._vllm.close()
-        self._policy = self._learner = self._vllm = self._reward_model = None
-        for held in (self._classifiers, self._frozen, self._torch_samplers, self._holds):
-            held.clear()
+        self.drop_models()
+        self._at_close.close()

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from grpo_flow.grpo_stages.config import Config, Runtime, Section
+from grpo_flow.grpo_stages.config import Config, Section
+from grpo_flow.grpo_stages.runtime import Runtime
 from grpo_flow.storage.address import Address
 from grpo_flow.storage.artifact import Artifact, Draft
 from grpo_flow.storage.errors import GrpoFlowError, UserError
@@ -54,6 +55,10 @@ def require_finite(values: Iterable[float], address: Address, section: str) -> N
             f"{address} diverged: its numbers are no longer finite. "
             f"Start a run with a lower {section}.learning_rate."
         )
+
+
+class WorkerLostError(GrpoFlowError):
+    """An actor or its node has died. New ones can go on from what is stored."""
 
 
 class UnusableArtifactError(GrpoFlowError):

@@ -106,7 +106,13 @@ class Event(BaseModel):
 
     at: datetime = Field(default_factory=now)
     kind: Literal[
-        "settings_changed", "function_changed", "superseded", "pruned", "inexact_replay", "reward_hacking"
+        "settings_changed",
+        "function_changed",
+        "superseded",
+        "pruned",
+        "inexact_replay",
+        "reward_hacking",
+        "worker_lost",
     ]
     details: dict[str, Any]
 

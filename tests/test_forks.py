@@ -10,7 +10,7 @@ from forgery import edit, forge
 from runs import ids, manifest, snapshot, stopping_before, table, train_until
 
 from grpo_flow.flows.api import advance, audit, export, fork, prune, rerun, train
-from grpo_flow.grpo_stages import model_store
+from grpo_flow.grpo_stages.engines import blueprints
 from grpo_flow.storage import UserError, open_run, read_status
 from grpo_flow.storage.errors import DamagedRunError
 from grpo_flow.storage.run_folder import RunFolder
@@ -61,7 +61,7 @@ def test_an_unchanged_rerun_is_identical_and_leaves_the_parent_alone(address, ti
 def test_a_rerun_with_other_settings_shows_the_difference_and_loads_no_policy(
     tiny_run, tmp_path, cli, monkeypatch
 ):
-    monkeypatch.setattr(model_store, "load_causal_model", lambda _: pytest.fail("loaded a policy"))
+    monkeypatch.setattr(blueprints, "load_causal_model", lambda _: pytest.fail("loaded a policy"))
     rerun(tiny_run, f"{STEP}/advantage", tmp_path / "advantage", direct=True)
     command = (
         "rerun",

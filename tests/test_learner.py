@@ -108,12 +108,14 @@ def test_attention_in_blocks_gives_the_oracles_gradient(kind, block, monkeypatch
 
 @pytest.mark.skipif(not matmul.suits_onednn("AMD"), reason="torch has no oneDNN")
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "gemma2"])
-def test_onednn_gives_the_plain_gradient_and_samples(kind, monkeypatch):
+@pytest.mark.parametrize("has_avx512", [False, True])
+def test_onednn_gives_the_plain_gradient_and_samples(kind, has_avx512, monkeypatch):
+    monkeypatch.setattr(matmul, "HAS_AVX512", has_avx512)
     monkeypatch.setattr(matmul, "MIN_WEIGHTS", 1)
     plain, fast = make_model(kind), make_model(kind, replace(CPU, onednn=True))
     assert isinstance(fast.module.lm_head, matmul.OneDnnLinear)
     loss = loss_for(plain)
-    assert_same_gradient(learner_gradient(fast, loss), learner_gradient(plain, loss))
+    assert_same_gradient(learner_gradient(fast, loss, 17), learner_gradient(plain, loss))
     requests = [Request(episode.prompt_ids, seed) for seed, episode in enumerate(EPISODES)]
     for _ in range(2):  # The packed weights must not outlive an update.
         ours, theirs = (

@@ -39,7 +39,7 @@ def test_kl_is_zero_after_a_reset_and_positive_after_an_update(run):
 def test_only_adapters_are_stored_and_a_resume_finds_them(run, settings, tmp_path):
     whole = (run / "round-000/model/policy/model.safetensors").stat().st_size
     for folder in ("checkpoint/policy", "reward_train/reward_model"):
-        assert (run / "round-001" / folder / adapters.TRAINABLE).stat().st_size < whole / 8
+        assert (run / "round-001" / folder / "trainable.safetensors").stat().st_size < whole / 8
     assert table(run, "round-001/reward_train/heldout_scores").score_after.nunique() > 1
     train_until("round-002/step-0002/score", tmp_path / "run", settings)
     train("tiny", tmp_path / "run", settings, direct=True)
@@ -95,7 +95,7 @@ def test_the_reference_shares_the_base(run):
 
     folder = RunFolder(run)
     first, second = folder.artifacts("checkpoint")
-    assert ModelStore(folder, CPU).reward_model(folder.artifacts("reward_train")[-1]).takes_trees
+    assert ModelStore(folder).reward_model(folder.artifacts("reward_train")[-1]).build(CPU).takes_trees
     policy = ModelStore(folder, CPU).policy(second)
     reference = ModelStore(folder, CPU).policy(first, policy)
     for ours, theirs in zip(policy.module.parameters(), reference.module.parameters(), strict=True):

@@ -46,7 +46,7 @@ def test_light_commands_load_neither_torch_nor_prefect(tiny_copy):
         report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
         loaded = {line.rpartition("|")[2].strip() for line in report.splitlines()}
         assert "grpo_flow.storage" in loaded
-        assert not loaded & {"torch", "prefect", "transformers", "vllm", "datasets"}
+        assert not loaded & {"torch", "prefect", "transformers", "vllm", "datasets", "ray"}
 
 
 def test_every_package_is_listed():
@@ -61,12 +61,13 @@ def test_telemetry_is_off_unless_the_user_says_otherwise():
         "PREFECT_SERVER_ANALYTICS_ENABLED",
         "VLLM_NO_USAGE_STATS",
         "HF_HUB_DISABLE_TELEMETRY",
+        "RAY_USAGE_STATS_ENABLED",
         "DO_NOT_TRACK",
     ]
     output = subprocess.check_output(
         [sys.executable, "-c", code, *names], env={"DO_NOT_TRACK": "mine"}, text=True
     )
-    assert output.split() == ["false", "1", "1", "mine"]
+    assert output.split() == ["false", "1", "1", "0", "mine"]
 
 
 @pytest.mark.parametrize("how", ["wheel", "git"])

@@ -9,6 +9,7 @@ from runs import manifest, table, tables
 from grpo_flow.flows.api import train
 from grpo_flow.grpo_stages.engines.loading import ModelSource, load_score_model, load_tokenizer
 from grpo_flow.grpo_stages.engines.reward_model import Example, RewardModel
+from grpo_flow.grpo_stages.engines.reward_text import RewardEncoder
 from grpo_flow.grpo_stages.engines.scratch_model import make_tokenizer
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -56,7 +57,7 @@ def test_a_pretrained_encoder_starts_at_zero_learns_and_ignores_padding():
 
     def pair(n):
         return [
-            model.encode(f"What is {n} + 1?", text, 64)
+            model.encoder.encode(f"What is {n} + 1?", text, 64)
             for text in (f"It is {n + 1}.", "Well, let me see" * n)
         ]
 
@@ -66,7 +67,7 @@ def test_a_pretrained_encoder_starts_at_zero_learns_and_ignores_padding():
     right, wrong = model.score(pair(9), 1000)
     assert right > wrong
     assert model.score(pair(9), 1) == pytest.approx([right, wrong], abs=1e-5)
-    assert model.encode("2 [SEP] 2", "4", 64).count(load_tokenizer(source).sep_token_id) == 2
+    assert model.encoder.encode("2 [SEP] 2", "4", 64).count(load_tokenizer(source).sep_token_id) == 2
 
 
 def test_it_has_its_own_tokenizer_and_trains_on_the_ids_that_it_scores(small, tmp_path, monkeypatch):
@@ -95,9 +96,9 @@ def test_it_has_its_own_tokenizer_and_trains_on_the_ids_that_it_scores(small, tm
 
 
 def test_pairs_that_truncation_makes_identical_are_dropped_and_counted(small, tmp_path, monkeypatch):
-    encode = RewardModel.encode  # Outputs that differ only before the last `max_tokens` tokens.
+    encode = RewardEncoder.encode  # Outputs that differ only before the last `max_tokens` tokens.
     monkeypatch.setattr(
-        RewardModel, "encode", lambda self, p, text, limit: encode(self, p, text + " tail" * 3, limit)
+        RewardEncoder, "encode", lambda self, p, text, limit: encode(self, p, text + " tail" * 3, limit)
     )
     train("tiny", tmp_path, [*small, "rounds=0", "reward_model.max_tokens=8"], direct=True)
     (metrics,) = table(tmp_path, "round-000/reward_train/metrics").itertuples()

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from grpo_flow.grpo_stages.config import Lora
 from grpo_flow.storage.errors import UserError, first_line
 
-TRAINABLE = "trainable.safetensors"
+TRAINABLE = "trainable*.safetensors"
 
 
 def require_peft() -> Any:
@@ -56,16 +56,9 @@ def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
 
 
-def save_trainable(module: nn.Module, folder: Path) -> None:
-    folder.mkdir(exist_ok=True)
-    save_file(
-        {name: weight.detach().contiguous() for name, weight in trainable(module).items()}, folder / TRAINABLE
-    )
-
-
 @torch.no_grad()
 def load_trainable(module: nn.Module, folder: Path) -> None:
-    stored = load_file(folder / TRAINABLE)
+    stored = {name: weight for file in folder.glob(TRAINABLE) for name, weight in load_file(file).items()}
     for name, parameter in trainable(module).items():
         parameter.copy_(stored[name])
 

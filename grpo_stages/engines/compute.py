@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -15,7 +16,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from grpo_flow.grpo_stages.config import Learner
-from grpo_flow.grpo_stages.engines.allocator import keep_freed_memory
 from grpo_flow.grpo_stages.engines.matmul import suits_onednn, use_onednn
 from grpo_flow.storage.errors import UserError
 
@@ -42,6 +42,7 @@ class Compute:
     activation_checkpointing: bool = False
     deterministic: bool = True
     onednn: bool = False
+    offload: bool = False
 
     @classmethod
     def choose(cls, settings: Learner) -> Self:
@@ -50,8 +51,6 @@ class Compute:
         cuda = settings.device != "cpu" and torch.cuda.is_available()
         if cuda and settings.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        if not cuda:
-            keep_freed_memory()
         fast = cuda and torch.cuda.is_bf16_supported(including_emulation=False)
         precision = (
             ("bfloat16" if fast else "float32") if settings.precision == "auto" else settings.precision
@@ -60,6 +59,7 @@ class Compute:
             device=torch.device("cuda" if cuda else "cpu"),
             precision=precision,
             activation_checkpointing=settings.activation_checkpointing,
+            offload=settings.offload,
             deterministic=settings.deterministic or not cuda,
             onednn=settings.matmul == "auto"
             and not cuda
@@ -107,13 +107,20 @@ class Compute:
             for parameter in module.parameters():
                 if not getattr(parameter, "is_shared_base", False):
                     parameter.data = parameter.data.clone()
+        self.equip(module)
+
+    def equip(self, module: nn.Module) -> None:
         if self.onednn:
             use_onednn(module)
         if self.activation_checkpointing:
             _checkpoint_layers(module)
 
 
-def _recomputed(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+HOST = Compute(torch.device("cpu"))  # For work that only loads and saves.
+
+
+def _recomputed(method: Callable[[], Any], *arguments: Any, **keywords: Any) -> Any:
+    forward = method()
     if not torch.is_grad_enabled():
         return forward(*arguments, **keywords)
     return checkpoint(partial(forward, **keywords), *arguments, use_reentrant=False)
@@ -130,4 +137,5 @@ def _checkpoint_layers(module: nn.Module) -> None:
             "Set learner.activation_checkpointing=false."
         )
     for layer in layers:
-        layer.forward = partial(_recomputed, layer.forward)
+        # Weakly, for a cycle would keep a dropped model in memory.
+        layer.forward = partial(_recomputed, weakref.WeakMethod(layer.forward))

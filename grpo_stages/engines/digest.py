@@ -3,28 +3,41 @@
 import hashlib
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+
+from grpo_flow.grpo_stages.engines.adapters import trainable
+from grpo_flow.grpo_stages.engines.ranks import Ranks, own_part
 
 _CHUNK_ELEMENTS = 2**18  # Widened to int64, a chunk still fits the CPU's cache.
 
 
-def weights_digest(module: nn.Module) -> str:
+def _sums(parameter: Tensor) -> tuple[Tensor, Tensor]:
+    """Of the rows and of the columns that this rank holds."""
+    own = own_part(parameter.detach())
+    matrix = torch.atleast_2d(own).flatten(0, -2).contiguous().view(torch.int32)
+    elements = _CHUNK_ELEMENTS if matrix.is_cpu else 256 * _CHUNK_ELEMENTS
+    rows, columns = [], torch.zeros(matrix.shape[1], dtype=torch.int64, device=matrix.device)
+    for chunk in matrix.split(max(1, elements // max(1, matrix.shape[1]))):
+        wide = chunk.long()
+        rows.append(wide.sum(1))
+        columns += wide.sum(0)
+    return torch.cat(rows).cpu(), columns.cpu()
+
+
+def weights_digest(module: nn.Module, ranks: Ranks | None = None) -> str:
     """sha256 over the exact row and column sums of each parameter's bits, read as integers.
 
-    Integer sums come out the same on any device and in any order, and only the sums leave the device.
-    They expose any accidental difference. Against forgery there are the files' hashes.
+    Integer sums come out the same on any device, in any order and on any number of ranks, and only the sums
+    leave the device. They expose any accidental difference. Against forgery there are the files' hashes.
     """
+    parameters = sorted(trainable(module).items())  # Not LoRA's base, which the run has pinned.
+    shards = (ranks or Ranks()).gather([_sums(parameter) for _, parameter in parameters])
     digest = hashlib.sha256()
-    for name, parameter in sorted(module.named_parameters()):
-        if not parameter.requires_grad:
-            continue  # LoRA's base, which the run has pinned.
-        matrix = torch.atleast_2d(parameter.detach()).flatten(0, -2).contiguous().view(torch.int32)
-        elements = _CHUNK_ELEMENTS if matrix.is_cpu else 256 * _CHUNK_ELEMENTS
-        rows, columns = [], torch.zeros(matrix.shape[1], dtype=torch.int64, device=matrix.device)
-        for chunk in matrix.split(max(1, elements // max(1, matrix.shape[1]))):
-            wide = chunk.long()
-            rows.append(wide.sum(1))
-            columns += wide.sum(0)
+    for index, (name, parameter) in enumerate(parameters):
+        rows, columns = zip(*(shard[index] for shard in shards), strict=True)
+        # Ranks divide the first dimension, which for a vector is its columns.
+        is_matrix = parameter.ndim > 1
+        sums = [*rows, torch.stack(columns).sum(0)] if is_matrix else [torch.stack(rows).sum(0), *columns]
         digest.update(name.encode())
-        digest.update(torch.cat([*rows, columns]).cpu().numpy().astype("<i8").tobytes())
+        digest.update(torch.cat(sums).numpy().astype("<i8").tobytes())
     return digest.hexdigest()

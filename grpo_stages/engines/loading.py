@@ -91,10 +91,16 @@ def load_generation_config(source: ModelSource) -> Any:
     return None
 
 
+def _load_weights(loader: Any, source: ModelSource, **options: Any) -> tuple[Any, dict[str, Any]]:
+    """The module and transformers' report. Extras that a config asks for leave hooks, which do not pickle."""
+    config = _load(transformers.AutoConfig, source)
+    extras = ("output_attentions", "output_hidden_states", "output_router_logits", "gradient_checkpointing")
+    options |= {name: False for name in extras if vars(config).get(name) or vars(config).get(f"_{name}")}
+    return _load(loader, source, dtype=torch.float32, output_loading_info=True, **options)
+
+
 def load_causal_model(source: ModelSource) -> Any:
-    module, report = _load(
-        transformers.AutoModelForCausalLM, source, dtype=torch.float32, output_loading_info=True
-    )
+    module, report = _load_weights(transformers.AutoModelForCausalLM, source)
     if missing := sorted(report["missing_keys"]):
         raise UserError(
             f"{source.name} has no weights for {', '.join(missing[:3])}. Choose a causal language model."
@@ -128,13 +134,8 @@ def load_score_model(source: ModelSource, seed: int) -> Any:
     head = {} if is_classifier(_load(transformers.AutoConfig, source)) else {"num_labels": 1}
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        module, report = _load(
-            transformers.AutoModelForSequenceClassification,
-            source,
-            ignore_mismatched_sizes=True,
-            dtype=torch.float32,
-            output_loading_info=True,
-            **head,
+        module, report = _load_weights(
+            transformers.AutoModelForSequenceClassification, source, ignore_mismatched_sizes=True, **head
         )
     new = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
     for name, parameter in module.named_parameters():

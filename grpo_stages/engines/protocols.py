@@ -10,6 +10,9 @@ from grpo_flow.grpo_stages.config import Optimizer
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from grpo_flow.grpo_stages.engines.reward_model import Example
+    from grpo_flow.grpo_stages.engines.reward_text import Ids, RewardEncoder
+
 # (log-probs of a micro-batch's tokens, their places among the batch's tokens) -> its share of the loss.
 TokenLoss = Callable[["Tensor", "Tensor"], "Tensor"]
 
@@ -80,6 +83,39 @@ class Learner(Reference, Protocol):
     def save_weights(self, folder: Path) -> None:
         """As a Hugging Face model folder, or with LoRA and for a critic, the trainable weights alone."""
 
-    def save_optimizer(self, file: Path) -> None: ...
+    def save_optimizer(self, folder: Path) -> None: ...
 
     def reset_optimizer(self) -> None: ...
+
+
+class WithCritic:
+    """The critic's part of `Learner`."""
+
+    def __init__(self, make_critic: Callable[[], Learner] | None) -> None:
+        self._make_critic = make_critic
+        self._critic: Learner | None = None
+
+    @property
+    def has_critic(self) -> bool:
+        return self._critic is not None
+
+    def critic(self) -> Learner:
+        if self._critic is None:
+            assert self._make_critic is not None
+            self._critic = self._make_critic()
+        return self._critic
+
+
+class ScoringModel(Protocol):
+    """The learned reward model, or a frozen classifier."""
+
+    @property
+    def encoder(self) -> "RewardEncoder": ...
+
+    def score(self, sequences: Sequence["Ids"], token_budget: int) -> list[float]: ...
+
+    def fit(
+        self, batches: Sequence[Sequence["Example"]], learning_rate: float, token_budget: int
+    ) -> list[tuple[float, float]]: ...
+
+    def save(self, folder: Path) -> None: ...

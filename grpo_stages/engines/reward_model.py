@@ -1,6 +1,7 @@
 """A pretrained transformer with a score head."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,17 +9,18 @@ import torch
 from torch import Tensor
 
 from grpo_flow.grpo_stages.algorithms.reward_losses import bradley_terry, cross_entropy
-from grpo_flow.grpo_stages.data.rendering import Prompt, as_messages, as_text, context_length
-from grpo_flow.grpo_stages.engines.adapters import load_trainable, save_trainable, trainable
+from grpo_flow.grpo_stages.data.rendering import context_length
+from grpo_flow.grpo_stages.engines.adapters import trainable
+from grpo_flow.grpo_stages.engines.checkpoints import save_model, save_trainable
 from grpo_flow.grpo_stages.engines.compute import Compute
 from grpo_flow.grpo_stages.engines.learner import clipped_step
-from grpo_flow.grpo_stages.engines.loading import quiet_transformers
 from grpo_flow.grpo_stages.engines.micro_batches import pad_right, split_by_padded_size, tree_batches
 from grpo_flow.grpo_stages.engines.prefix_tree import pack_trees
+from grpo_flow.grpo_stages.engines.ranks import Ranks, balance
+from grpo_flow.grpo_stages.engines.reward_text import Ids, RewardEncoder
 from grpo_flow.grpo_stages.engines.tree_check import enable_trees
 
 MAX_GRAD_NORM = 1.0
-Ids = tuple[int, ...]
 
 
 class Example(NamedTuple):
@@ -32,63 +34,57 @@ class Example(NamedTuple):
 class RewardModel:
     def __init__(self, module: Any, tokenizer: Any, compute: Compute, rewarded_class: int = 0) -> None:
         compute.place(module)
-        tokenizer.truncation_side = "left"  # The answer is at the end.
-        self._module = module
+        self.module = module
         self._tokenizer = tokenizer
         self._compute = compute
         self._class = rewarded_class
         self._marks_segments = bool(tokenizer.sep_token) and any(
             tokenizer("a", "b").get("token_type_ids", ())
         )
-        self._context = min(context_length(module.config), tokenizer.model_max_length)
+        self._ranks = Ranks()
+        self.encoder = RewardEncoder(tokenizer, context_length(module.config))
         # Transformers' causal classifiers apply `score` to the last token's state.
         is_causal = isinstance(getattr(module, "score", None), torch.nn.Linear)
         self.takes_trees = is_causal and enable_trees(module, self._hidden_states) is None
 
     def _hidden_states(self, **inputs: Any) -> Tensor:
-        return self._module.base_model(**inputs, use_cache=False)[0]
+        return self.module.base_model(**inputs, use_cache=False)[0]
 
-    def encode(self, prompt: Prompt, completion: str, max_tokens: int) -> Ids:
-        """The one way from text to this model's ids, for training and for scoring."""
-        tokenizer = self._tokenizer
-        limit = {"truncation": True, "max_length": min(max_tokens, self._context)}
-        if tokenizer.chat_template:
-            messages = [*as_messages(prompt), {"role": "assistant", "content": completion}]
-            text = tokenizer.apply_chat_template(messages, tokenize=False)
-            return tuple(tokenizer(text, add_special_tokens=False, **limit).input_ids)
-        # An encoder has a format for two texts, which is what its classifiers were trained on.
-        texts = (
-            [as_text(prompt), completion] if tokenizer.sep_token else [f"{as_text(prompt)}\n\n{completion}"]
-        )
-        encoded = tokenizer(*texts, split_special_tokens=True, **limit)
-        return tuple(encoded.input_ids)
+    def move(self, compute: Compute, ranks: Ranks) -> None:
+        """Follow a module that has been sharded."""
+        self._compute, self._ranks = compute, ranks
+
+    def _my_parts(self, parts: list[list[int]], sizes: Sequence[int]) -> Iterator[list[int]]:
+        """This rank's micro-batches. An empty one only keeps it in step with the others."""
+        costs = [sum(sizes[index] for index in part) for part in parts]
+        mine = balance(costs, self._ranks.count)[self._ranks.rank]
+        return self._ranks.in_step([parts[number] for number in mine], list)
 
     def _tree_logits(self, sequences: Sequence[Ids]) -> Tensor:
         (batch,) = tree_batches(sequences, sum(map(len, sequences)), self._compute.device)
         last_nodes = [batch.paths[index][-1] for index in range(len(sequences))]
-        return self._module.score(self._hidden_states(**batch.inputs)[0, last_nodes])
+        return self.module.score(self._hidden_states(**batch.inputs)[0, last_nodes])
 
     def _padded_logits(self, sequences: Sequence[Ids]) -> Tensor:
         # A causal classifier scores the last token that is not padding, so no row may end in the padding.
         last_ids = {sequence[-1] for sequence in sequences}
         candidates = [self._tokenizer.pad_token_id or 0, *range(len(last_ids) + 1)]
         pad_id = next(candidate for candidate in candidates if candidate not in last_ids)
-        config = self._module.config.get_text_config()
+        config = self.module.config.get_text_config()
         declared, config.pad_token_id = getattr(config, "pad_token_id", None), pad_id
         inputs = pad_right(sequences, pad_id, self._compute.device)
         if self._marks_segments:
             separators = (inputs["input_ids"] == self._tokenizer.sep_token_id).long()
             inputs["token_type_ids"] = (separators.cumsum(1) - separators).clamp(max=1)
         try:
-            return self._module(**inputs).logits
+            return self.module(**inputs).logits
         finally:
             config.pad_token_id = declared
 
     def _forward(self, sequences: Sequence[Ids]) -> Tensor:
+        compute_logits = self._tree_logits if self.takes_trees else self._padded_logits
         with self._compute.autocast():
-            logits = (self._tree_logits if self.takes_trees else self._padded_logits)(
-                sequences
-            ).float()  # [rows, classes]
+            logits = self._ranks.forward(partial(compute_logits, sequences)).float()  # [rows, classes]
         others = [index for index in range(logits.shape[1]) if index != self._class]
         return logits[:, self._class] - (logits[:, others].logsumexp(1) if others else 0)
 
@@ -96,14 +92,14 @@ class RewardModel:
     def score(self, sequences: Sequence[Ids], token_budget: int) -> list[float]:
         # Equal outputs are scored once. Rounding would otherwise part them, and std would magnify it.
         distinct = list(dict.fromkeys(sequences))
-        scores: dict[Ids, float] = {}
+        sizes, result = list(map(len, distinct)), torch.zeros(len(distinct))
         if self.takes_trees:
             parts = [list(tree.paths) for tree in pack_trees(distinct, token_budget)]
         else:
-            parts = split_by_padded_size([len(sequence) for sequence in distinct], token_budget)
-        for part in parts:
-            rows = [distinct[index] for index in part]
-            scores.update(zip(rows, self._forward(rows).tolist(), strict=True))
+            parts = split_by_padded_size(sizes, token_budget)
+        for part in self._my_parts(parts, sizes):
+            result[part] = self._forward([distinct[index] for index in part or [0]])[: len(part)].cpu()
+        scores = dict(zip(distinct, self._ranks.total(result).tolist(), strict=True))
         return [scores[sequence] for sequence in sequences]
 
     def _losses(self, examples: Sequence[Example]) -> Tensor:
@@ -119,25 +115,23 @@ class RewardModel:
         """One step of a fresh AdamW per batch. Returns each step's loss and gradient norm."""
         steps = []
         optimizer = torch.optim.AdamW(
-            trainable(self._module).values(), learning_rate, weight_decay=0.0, fused=True
+            trainable(self.module).values(), learning_rate, weight_decay=0.0, fused=True
         )
         for batch in batches:
             sizes = [2 * max(len(ids), len(rejected)) if rejected else len(ids) for ids, _, rejected in batch]
-            total = 0.0
+            total = torch.zeros((), dtype=torch.float64)
             with self._compute.repeatable():
-                for part in split_by_padded_size(sizes, token_budget):
-                    loss = self._losses([batch[index] for index in part]).sum() / len(batch)
+                for part in self._my_parts(split_by_padded_size(sizes, token_budget), sizes):
+                    losses = self._losses([batch[index] for index in part or [0]])[: len(part)]
+                    loss = losses.sum() / len(batch)
                     loss.backward()
                     total += loss.item()
-            steps.append((total, clipped_step(optimizer, MAX_GRAD_NORM)))
+            steps.append((self._ranks.total(total).item(), clipped_step(optimizer, MAX_GRAD_NORM)))
         return steps
 
-    def load_adapters(self, folder: Path) -> None:
-        load_trainable(self._module, folder)
-
     def save(self, folder: Path) -> None:
-        if hasattr(self._module, "peft_config"):
-            return save_trainable(self._module, folder)
-        with quiet_transformers():
-            self._module.save_pretrained(folder)
-        self._tokenizer.save_pretrained(folder)
+        if hasattr(self.module, "peft_config"):
+            return save_trainable(self.module, folder, self._ranks)
+        save_model(self.module, folder, self._ranks)
+        if self._ranks.rank == 0:
+            self._tokenizer.save_pretrained(folder)

@@ -2,18 +2,19 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from grpo_flow.grpo_stages.config import Vllm
 from grpo_flow.grpo_stages.engines.compute import Compute
 from grpo_flow.grpo_stages.engines.protocols import Completion, Decoding, Request
+from grpo_flow.grpo_stages.engines.weight_stream import Weights, cast_matrices
 from grpo_flow.storage.errors import GrpoFlowError, first_line
 
-NamedWeights = Callable[[], Iterable[tuple[str, Tensor]]]
+NamedWeights = Callable[[], Weights]
 
 
 def _set_environment(compute: Compute) -> None:
@@ -43,7 +44,13 @@ class VllmSampler:
     name = "vllm"
 
     def __init__(
-        self, config_folder: Path, weights: NamedWeights, max_tokens: int, compute: Compute, settings: Vllm
+        self,
+        config_folder: Path,
+        weights: NamedWeights,
+        max_tokens: int,
+        compute: Compute,
+        settings: Vllm,
+        **options: Any,
     ) -> None:
         _set_environment(compute)
         self._weights = weights
@@ -53,10 +60,13 @@ class VllmSampler:
         self.shares_gpu = compute.device.type == "cuda"
         if self.shares_gpu:
             torch.cuda.empty_cache()
-            options = {"enable_sleep_mode": True, "gpu_memory_utilization": settings.gpu_memory_utilization}
+            options = {
+                "enable_sleep_mode": True,
+                "gpu_memory_utilization": settings.gpu_memory_utilization,
+            } | options
         else:
             # The CPU build cannot seed a request whose prefill is chunked.
-            options = {"max_num_seqs": 64, "max_num_batched_tokens": 64 * max_tokens}
+            options = {"max_num_seqs": 64, "max_num_batched_tokens": 64 * max_tokens} | options
         try:
             from vllm import LLM
 
@@ -71,7 +81,8 @@ class VllmSampler:
                 logprobs_mode="processed_logprobs",  # After the temperature.
                 enable_prefix_caching=True,
                 enforce_eager=settings.enforce_eager or not self.shares_gpu,
-                distributed_executor_backend="uni",
+                tensor_parallel_size=settings.tensor_parallel_size,
+                distributed_executor_backend="uni" if settings.tensor_parallel_size == 1 else "mp",
                 use_tqdm_on_load=False,
                 **options,
             )
@@ -81,21 +92,24 @@ class VllmSampler:
                 "Adjust `sampling.vllm`, or set sampling.engine=torch."
             ) from error
 
-    def sync(self, digest: str) -> None:
+    def wake(self) -> None:
         if self._asleep:
             torch.cuda.empty_cache()  # vLLM cannot take back memory that torch has cached.
             self._engine.wake_up()
             self._asleep = False
+
+    def _forget_prefixes(self) -> None:
+        if not self._engine.reset_prefix_cache():
+            raise GrpoFlowError("vLLM kept prefixes from the old weights. Run the same command again.")
+
+    def sync(self, digest: str) -> None:
+        self.wake()
         if digest == self._digest:
             return
         self._digest = None
-        weights = (  # Cast one at a time, so that there is never a second copy of them all.
-            (name, tensor.to(self._dtype) if tensor.is_floating_point() else tensor)
-            for name, tensor in self._weights()
-        )
+        weights = cast_matrices(self._weights(), self._dtype)  # One at a time, so never a copy of them all.
         self._engine.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
-        if not self._engine.reset_prefix_cache():
-            raise GrpoFlowError("vLLM kept prefixes from the old weights. Run the same command again.")
+        self._forget_prefixes()
         self._digest = digest
 
     def weights_digest(self) -> str | None:

@@ -7,10 +7,10 @@ from grpo_flow.storage.artifact import Artifact
 def run(work: Work, settings: NoSettings, *, policy: Artifact) -> Summary:
     learner = work.resident.learner(policy)
     learner.save_weights(work.draft.path / "policy")
-    learner.save_optimizer(work.draft.path / "optimizer.safetensors")
+    learner.save_optimizer(work.draft.path)
     if learner.has_critic:
         learner.critic().save_weights(work.draft.path / "critic")
-        learner.critic().save_optimizer(work.draft.path / "critic/optimizer.safetensors")
+        learner.critic().save_optimizer(work.draft.path / "critic")
     summary = {"policy": str(policy.address), "weights_digest": learner.weights_digest()}
     work.draft.write_table("checkpoint", [summary])
     return summary

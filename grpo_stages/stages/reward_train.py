@@ -50,7 +50,7 @@ def run(
     model, budget = work.resident.reward_model(reward_model, to_train=True), work.runtime.learner.token_budget
 
     def encode(row: Row, column: str = "completion") -> tuple[int, ...]:
-        return model.encode(stored_prompt(row), row[column], settings.max_tokens)
+        return model.encoder.encode(stored_prompt(row), row[column], settings.max_tokens)
 
     def measure(when: str) -> Summary:
         for row, score in zip(heldout, model.score([encode(row) for row in heldout], budget), strict=True):

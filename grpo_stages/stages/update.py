@@ -72,7 +72,7 @@ def run(
             f"The sampler held other weights than those of {policy.address}. No update was made. "
             "Run the same command again to sample afresh.",
         )
-    precisions = (work.resident.compute.precision, rollouts.manifest.runtime["precision"])
+    precisions = (work.resident.host.describe()["precision"], rollouts.manifest.runtime["precision"])
     max_gap = work.runtime.max_logprob_gap or max(DEFAULT_MAX_GAP[precision] for precision in precisions)
     metrics = optimise(learner, batch, work.address, settings, work.runtime.learner.token_budget, max_gap)
     if any(row["skipped"] and row["grad_norm"] is not None for row in metrics):
@@ -103,11 +103,12 @@ def replay(folder: RunFolder, learner: Learner, update: Artifact) -> None:
                 update.address,
                 f"{recorded.function.path} has changed since {update.address}, which it no longer repeats.",
             )
+        ranks = f", {runtime['ranks']} ranks" if runtime.get("ranks") else ""
         raise NotReproducibleError(
             update.address,
             f"Replaying {update.address} gives other bits here than where it first ran "
-            f"({runtime['hardware']}, {runtime['threads']} threads): "
-            "hardware, threads, library versions or kernels differ.",
+            f"({runtime['hardware']}, {runtime['threads']} threads{ranks}): "
+            "hardware, threads, ranks, library versions or kernels differ.",
         )
 
 

@@ -1,0 +1,59 @@
+"""Small descriptions of models, which can be sent to another process, and building the models from them."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from grpo_flow.grpo_stages.config import Lora
+from grpo_flow.grpo_stages.engines import adapters
+from grpo_flow.grpo_stages.engines.causal_model import CausalModel
+from grpo_flow.grpo_stages.engines.compute import Compute
+from grpo_flow.grpo_stages.engines.critic import ValueModel
+from grpo_flow.grpo_stages.engines.loading import (
+    ModelSource,
+    load_causal_model,
+    load_score_model,
+    load_tokenizer,
+)
+from grpo_flow.grpo_stages.engines.reward_model import RewardModel
+
+
+def _adapt(module: Any, lora: Lora | None, seed: int, trained: Path | None) -> Any:
+    """Returns peft's wrapper of the module, if it takes adapters."""
+    wrapper = None if lora is None else adapters.add_adapters(module, lora, seed)
+    if trained is not None:
+        adapters.load_trainable(module, trained)
+    return wrapper
+
+
+class PolicyBlueprint(NamedTuple):
+    source: ModelSource
+    seed: int = 0
+    lora: Lora | None = None
+    trained_adapters: Path | None = None
+    is_critic: bool = False
+    trained_critic: Path | None = None
+
+    def build(self, compute: Compute, beside: CausalModel | None = None) -> CausalModel:
+        """With LoRA it shares its base with the model that it stands `beside`."""
+        module = load_causal_model(self.source)
+        wrapper = _adapt(module, self.lora, self.seed, self.trained_adapters)
+        if wrapper is not None and beside is not None:
+            adapters.share_frozen_weights(module, beside.module)
+        model = (ValueModel if self.is_critic else CausalModel)(module, compute, wrapper)
+        if self.trained_critic is not None:
+            adapters.load_trainable(module, self.trained_critic)
+        return model
+
+
+class RewardBlueprint(NamedTuple):
+    source: ModelSource
+    tokenizer: ModelSource
+    rewarded_class: int = 0
+    seed: int = 0
+    lora: Lora | None = None
+    trained_adapters: Path | None = None
+
+    def build(self, compute: Compute) -> RewardModel:
+        module = load_score_model(self.source, self.seed)
+        _adapt(module, self.lora, self.seed, self.trained_adapters)
+        return RewardModel(module, load_tokenizer(self.tokenizer), compute, self.rewarded_class)

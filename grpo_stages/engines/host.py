@@ -1,0 +1,121 @@
+"""Where a run's models live. `LocalHost` is the training process itself, and `scaling` has Ray's actors."""
+
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
+
+from grpo_flow.grpo_stages.engines.allocator import keep_freed_memory
+from grpo_flow.grpo_stages.engines.blueprints import PolicyBlueprint, RewardBlueprint
+from grpo_flow.grpo_stages.engines.causal_model import CausalModel
+from grpo_flow.grpo_stages.engines.compute import Compute
+from grpo_flow.grpo_stages.engines.engine_choice import choose_engine
+from grpo_flow.grpo_stages.engines.learner import TorchLearner
+from grpo_flow.grpo_stages.engines.loading import ModelSource
+from grpo_flow.grpo_stages.engines.protocols import Learner, Reference, Sampler, ScoringModel
+from grpo_flow.grpo_stages.engines.torch_sampler import TorchSampler
+from grpo_flow.grpo_stages.engines.vllm_sampler import VllmSampler, use_batch_invariant_kernels
+from grpo_flow.grpo_stages.runtime import Runtime
+
+
+class SamplerBlueprint(NamedTuple):
+    """What a sampler with weights of its own starts from."""
+
+    engine: str
+    source: ModelSource | None  # None in the training process, whose torch sampler needs no weights.
+    config_folder: Path
+    max_tokens: int
+
+
+class Policy(Reference, Protocol):
+    @property
+    def obstacle_to_trees(self) -> str | None: ...
+
+    def weights_digest(self) -> str: ...
+
+    def take_weights_of(self, other: Self) -> None: ...
+
+    def offload(self) -> None: ...
+
+
+P = TypeVar("P", bound=Policy)
+
+
+class Host(Protocol[P]):
+    def describe(self) -> dict[str, Any]:
+        """All that the bits of a result depend on."""
+
+    def choose_engine(self) -> tuple[str, str]: ...
+
+    def policy(self, blueprint: PolicyBlueprint, beside: P | None) -> P: ...
+
+    def learner(
+        self, model: P, stored_optimizer: Path | None, make_critic: Callable[[], Learner] | None
+    ) -> Learner: ...
+
+    def reward_model(self, blueprint: RewardBlueprint) -> ScoringModel: ...
+
+    def sampler(self, model: P, blueprint: Callable[[], SamplerBlueprint]) -> Sampler:
+        """One whose next sync takes the weights of `model`."""
+
+    def make_room(self) -> None:
+        """Send a sampler that shares the learner's device to sleep."""
+
+    def close(self) -> None: ...
+
+
+class LocalHost:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._compute = compute = Compute.choose(runtime.learner)
+        self._torch_samplers: weakref.WeakKeyDictionary[CausalModel, Sampler] = weakref.WeakKeyDictionary()
+        self._vllm: Sampler | None = None
+        if compute.device.type == "cpu":
+            keep_freed_memory()
+        elif compute.deterministic and self.choose_engine()[0] == "vllm":
+            use_batch_invariant_kernels()
+
+    def describe(self) -> dict[str, Any]:
+        return self._compute.describe() | {"ranks": None}
+
+    def choose_engine(self) -> tuple[str, str]:
+        return choose_engine(self._runtime.engine, self._compute.device.type)
+
+    def policy(self, blueprint: PolicyBlueprint, beside: CausalModel | None) -> CausalModel:
+        return blueprint.build(self._compute, beside)
+
+    def learner(
+        self, model: CausalModel, stored_optimizer: Path | None, make_critic: Callable[[], Learner] | None
+    ) -> Learner:
+        return TorchLearner(model, stored_optimizer, make_critic)
+
+    def reward_model(self, blueprint: RewardBlueprint) -> ScoringModel:
+        return blueprint.build(self._compute)
+
+    def sampler(self, model: CausalModel, blueprint: Callable[[], SamplerBlueprint]) -> Sampler:
+        self._sampled = weakref.proxy(model)  # No sampler keeps a dropped model in memory.
+        if model in self._torch_samplers:
+            return self._torch_samplers[model]
+        if self._vllm is not None:
+            return self._vllm
+        engine, _, config_folder, max_tokens = blueprint()
+        if engine == "torch":
+            self._torch_samplers[model] = TorchSampler(self._sampled, self._runtime.learner.token_budget)
+            return self._torch_samplers[model]
+        self._vllm = VllmSampler(
+            config_folder,
+            lambda: self._sampled.named_weights(),
+            max_tokens,
+            self._compute,
+            self._runtime.vllm,
+        )
+        return self._vllm
+
+    def make_room(self) -> None:
+        if self._vllm is not None:
+            self._vllm.sleep()
+
+    def close(self) -> None:
+        if self._vllm is not None:
+            self._vllm.close()
+        self._vllm = None

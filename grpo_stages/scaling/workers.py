@@ -1,0 +1,180 @@
+"""A run's actors: reserving their resources, starting them, and waiting for them without ever hanging."""
+
+import logging
+import os
+import re
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from grpo_flow.grpo_stages.runtime import Runtime
+from grpo_flow.grpo_stages.scaling.actor import ROOT, Actor, Call, Place
+from grpo_flow.grpo_stages.scaling.cluster import address_of
+from grpo_flow.grpo_stages.scaling.layout import layout_of
+from grpo_flow.grpo_stages.stage import WorkerLostError
+from grpo_flow.storage.errors import UserError, first_line
+
+log = logging.getLogger("grpo_flow")
+
+# What the survivors of a lost rank, or of one of vLLM's processes, raise, often before Ray has noticed.
+_PEER_GONE = re.compile(
+    "Connection (closed|reset|refused)|Broken pipe|ncclRemoteError|process exited"
+    "|^Executor failed|^cancelled$"
+)
+QUIET_WAIT_SECONDS = 5
+MIN_START_SECONDS = 120
+
+
+def _wait(answers: Sequence[Any], seconds: float | None) -> list[Future[Any]]:
+    """Until all have come or one has failed. In Python, for Ray's own wait would swallow a Cancel."""
+    futures = [answer.future() for answer in answers]
+    wait(futures, seconds, FIRST_EXCEPTION)
+    return futures
+
+
+def _explained(error: BaseException) -> BaseException:
+    if missing := re.search("ModuleNotFoundError: (.*)", str(error)):
+        return UserError(f"On one of Ray's nodes: {missing[1]}. Install the same packages on every node.")
+    cause: BaseException = error
+    while isinstance(cause, RayTaskError):
+        cause = cause.cause
+    if isinstance(cause, RayError) or (isinstance(cause, RuntimeError) and _PEER_GONE.search(str(cause))):
+        detail = (
+            re.sub(r"^\[.*?\] ", "", first_line(cause)).partition(". ")[0].rstrip(".:")
+        )  # Less gloo's source.
+        return WorkerLostError(f"A worker or its node was lost ({detail}).")
+    return cause
+
+
+class Workers:
+    def __init__(self, runtime: Runtime, run: Path) -> None:
+        self._run = run
+        self._layout = layout_of(runtime)
+        self._is_local = address_of(runtime) is None
+        self.runtime = runtime
+        self.has_gpus = runtime.learner.device == "cuda"
+        self.ranks: list[Any] = []
+        self.samplers: list[Any] = []
+        self._group: Any = None
+        self._scratch: tempfile.TemporaryDirectory[str] | None = None
+
+    def _resources(self, slots: int) -> dict[str, float]:
+        return {"CPU": slots * self.runtime.ray.cpus_per_worker, "GPU": slots * self.has_gpus}
+
+    def _reserve(self) -> None:
+        needed, present = self._resources(sum(self._layout.bundles)), ray.cluster_resources()
+        shortage = (
+            f"The run needs {needed['GPU']:g} GPUs and {needed['CPU']:g} CPUs, and Ray has "
+            f"{present.get('GPU', 0):g} and {present.get('CPU', 0):g} in all."
+        )
+        cure = "Lower learner.processes, sampling.replicas or ray.cpus_per_worker"
+        if self._is_local and needed["GPU"] > present.get("GPU", 0):
+            raise UserError(f"{shortage} {cure}, or set learner.device=cpu.")
+        self._group = ray.util.placement_group([self._resources(slots) for slots in self._layout.bundles])
+        limit, ready = self.runtime.ray.wait_seconds, self._group.ready()
+        if _wait([ready], min(limit, QUIET_WAIT_SECONDS))[0].done():
+            return
+        log.warning("%s Waiting up to %g s for them to be free.", shortage, limit)
+        if not _wait([ready], max(0, limit - QUIET_WAIT_SECONDS))[0].done():
+            raise UserError(f"{shortage} They were not free within ray.wait_seconds. {cure}, or add a node.")
+
+    def _spawn(self, bundle: int, slots: int) -> Any:
+        resources = self._resources(slots)
+        environment = {"OMP_NUM_THREADS": str(self.runtime.ray.cpus_per_worker)}
+        if self._is_local and "HOME" in os.environ:
+            environment["HOME"] = os.environ["HOME"]
+        options = {
+            "num_cpus": resources["CPU"],
+            "num_gpus": resources["GPU"],
+            "scheduling_strategy": PlacementGroupSchedulingStrategy(self._group, bundle),
+        }
+        return ray.remote(**options)(Actor).remote(environment)
+
+    def _places(self, actors: Sequence[Any]) -> list[Place]:
+        # An actor whose node went before it was made does not fail: it waits for another node.
+        limit = max(self.runtime.ray.wait_seconds, MIN_START_SECONDS)
+        places: list[Place] = self.gather([actor.place.remote(self._run) for actor in actors], limit)
+        for place in places:
+            if not place.sees_run:
+                raise UserError(
+                    f"The node {place.host} does not have {self._run}. "
+                    "Keep the run on a file system that every node has at the same path."
+                )
+        return places
+
+    def _start(self, actor: Any, factory: str, environment: dict[str, str], *arguments: Any) -> Any:
+        # Pickled apart, since unpickling them imports torch, which must come after the environment.
+        return actor.start.remote(factory, environment, ray.cloudpickle.dumps(arguments))
+
+    def _meeting_point(self, hosts: list[str]) -> Path | tuple[str, int]:
+        if set(hosts) <= {"127.0.0.1", "::1"}:  # At a port, torch would ask the name server about each peer.
+            self._scratch = tempfile.TemporaryDirectory(prefix="grpo-flow-ranks-")
+            return Path(self._scratch.name, "store")
+        return self.gather([self.ranks[0].call.remote(Call(ROOT, "listen", hosts[:1]))])[0]
+
+    def start_ranks(self) -> None:
+        self._reserve()
+        self.ranks = [self._spawn(bundle, 1) for bundle in self._layout.ranks]
+        self._rank_places = self._places(self.ranks)
+        self.gather(
+            [self._start(actor, "rank:Rank", {}, rank, self.runtime) for rank, actor in enumerate(self.ranks)]
+        )
+        hosts = [place.host for place in self._rank_places]
+        self.gather(self.ask_ranks(Call(ROOT, "join", [self._meeting_point(hosts)])))
+        device = self.runtime.learner.device
+        log.info("Started %d %s rank(s) on Ray, on %d host(s).", len(self.ranks), device, len(set(hosts)))
+
+    def _borrowed_gpus(self, bundle: int) -> dict[str, str]:
+        """A sampler that shares devices asks Ray for none, and is shown those of its bundle's ranks."""
+        places = zip(self._layout.ranks, self._rank_places, strict=True)
+        gpus = [gpu for own, place in places if own == bundle for gpu in place.gpus]
+        return {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
+
+    def start_samplers(self, blueprint: object) -> None:
+        bundles = self._layout.samplers
+        self.samplers = [
+            self._spawn(bundle, 0 if self.runtime.shares_devices else self._layout.bundles[bundle])
+            for bundle in bundles
+        ]
+        self._places(self.samplers)
+        self.gather(
+            [
+                self._start(
+                    actor, "replica:make_replica", self._borrowed_gpus(bundle), blueprint, self.runtime
+                )
+                for actor, bundle in zip(self.samplers, bundles, strict=True)
+            ]
+        )
+
+    def ask_ranks(self, call: Call) -> list[Any]:
+        """Only rank 0 answers: the others would say the same."""
+        stored = ray.put(call)
+        return [actor.call.remote(stored, rank == 0) for rank, actor in enumerate(self.ranks)]
+
+    def gather(self, answers: Sequence[Any], seconds: float | None = None) -> list[Any]:
+        """The first failure ends all workers, for the others may be waiting in a collective for that one."""
+        futures = _wait(answers, seconds)
+        errors = [error for future in futures if future.done() and (error := future.exception())]
+        if not errors and all(future.done() for future in futures):
+            return [future.result() for future in futures]
+        self.close()
+        if errors:
+            raise _explained(errors[0]) from errors[0]
+        raise WorkerLostError(f"A worker found no node to start on within {seconds:g} s.")
+
+    def close(self) -> None:
+        with suppress(RayError):
+            for actor in [*self.ranks, *self.samplers]:
+                ray.kill(actor)
+            if self._group is not None:
+                ray.util.remove_placement_group(self._group)
+        self._group = None
+        if self._scratch is not None:
+            self._scratch.cleanup()

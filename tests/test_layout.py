@@ -1,0 +1,74 @@
+"""Where workers go, and what is refused before Ray starts."""
+
+import pytest
+import transformers
+
+from grpo_flow.flows.api import train
+from grpo_flow.grpo_stages.config_loading import load_config
+from grpo_flow.grpo_stages.estimate import estimate
+from grpo_flow.grpo_stages.runtime import Runtime
+from grpo_flow.grpo_stages.scaling import cluster
+from grpo_flow.grpo_stages.scaling.layout import layout_of
+from grpo_flow.storage import UserError
+
+
+def runtime(ranks, sampling, *more):
+    return Runtime.of(load_config("tiny", [f"learner.processes={ranks}", f"sampling={{{sampling}}}", *more]))
+
+
+@pytest.mark.parametrize(
+    ("ranks", "sampling", "layout"),
+    [
+        (2, "", ([1, 1], [0, 1], [0, 1])),
+        (2, "replicas: 1, devices: own", ([1, 1, 1], [0, 1], [2])),
+        (1, "replicas: 2", ([1, 1, 1], [0], [1, 2])),
+        (4, "vllm: {tensor_parallel_size: 2}", ([2, 2], [0, 0, 1, 1], [0, 1])),
+        (3, "vllm: {tensor_parallel_size: 2}", ([1, 1, 1, 2], [0, 1, 2], [3])),
+    ],
+)
+def test_samplers_share_the_learners_devices_where_they_fit(ranks, sampling, layout):
+    assert runtime(ranks, sampling).uses_ray
+    assert layout_of(runtime(ranks, sampling)) == layout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ((2, "replicas: 3, devices: shared"), "sampling.devices=own"),
+        ((2, "engine: torch, vllm: {tensor_parallel_size: 2}"), "no tensor parallelism"),
+        ((2, "", "learner.offload=true"), "learner.offload"),
+        ((0, ""), "learner.processes"),
+    ],
+)
+def test_a_layout_that_cannot_be_is_refused(arguments, words):
+    with pytest.raises(UserError, match=words):
+        runtime(*arguments)
+
+
+def test_reading_a_run_never_joins_the_cluster_that_it_names():
+    recorded = runtime(4, "replicas: 2", "ray.address=127.0.0.1:1")
+    assert not recorded.for_reading(None).uses_ray
+    assert recorded.for_reading(1).uses_ray
+    assert cluster.address_of(recorded.for_reading(4)) is None
+
+
+def test_without_ray_the_extra_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(cluster, "find_spec", lambda _: None)
+    with pytest.raises(UserError, match=r"\.\[ray\]"):
+        train("tiny", tmp_path, ["learner.processes=2"], direct=True)
+
+
+def test_the_papers_set_up_fits_eight_gpus_of_80_gb():
+    shape = transformers.LlamaConfig(
+        vocab_size=102400,
+        hidden_size=4096,
+        intermediate_size=11008,
+        num_hidden_layers=30,
+        tie_word_embeddings=False,
+    )
+    config = load_config("deepseekmath")
+    result = estimate(config, {"policy": shape, "reward_model": shape}, 256)
+    memory = result["memory_gb"]
+    assert memory["policy_and_optimizer"] == pytest.approx(6.91 * 12 / 8, abs=0.01)
+    resting = memory["policy_and_optimizer"] + memory["reference"] + memory["reward_models"]
+    assert max(memory["total"], resting + 80 * config.sampling.vllm.gpu_memory_utilization) < 72
