@@ -96,7 +96,7 @@ def test_the_reference_shares_the_base(run):
     folder = RunFolder(run)
     first, second = folder.artifacts("checkpoint")
     assert ModelStore(folder).reward_model(folder.artifacts("reward_train")[-1]).build(CPU).takes_trees
-    policy = ModelStore(folder, CPU).policy(second)
-    reference = ModelStore(folder, CPU).policy(first, policy)
+    policy = ModelStore(folder).policy(second).build(CPU)
+    reference = ModelStore(folder).policy(first).build(CPU, policy)
     for ours, theirs in zip(policy.module.parameters(), reference.module.parameters(), strict=True):
         assert (ours.data_ptr() == theirs.data_ptr()) != ours.requires_grad

@@ -31,7 +31,7 @@ TWO = ["learner.processes=2", "sampling.replicas=2"]
 
 @pytest.fixture
 def silence():
-    """For a test in which nothing may be sent outward."""
+    """For the Ray that grpo-flow starts. One from Ray's own test kit asks the name server."""
 
     def sent():
         return psutil.net_io_counters(pernic=True)["outward"].packets_sent
@@ -116,7 +116,7 @@ KILLS = {
 }
 
 
-def test_two_nodes_outlive_a_rank(silence, cluster, tmp_path, monkeypatch):
+def test_two_nodes_outlive_a_rank(cluster, tmp_path, monkeypatch):
     """The next test, at a size that every change can afford."""
     Saboteur(monkeypatch, cluster, {"round-001/step-0002/update": "actor"})
     settings = [
@@ -135,7 +135,7 @@ def test_two_nodes_outlive_a_rank(silence, cluster, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_tiny_on_two_nodes_outlives_a_rank_a_sampler_and_a_node(silence, cluster, tmp_path, monkeypatch):
+def test_tiny_on_two_nodes_outlives_a_rank_a_sampler_and_a_node(cluster, tmp_path, monkeypatch):
     saboteur = Saboteur(monkeypatch, cluster, KILLS)
     status = train("tiny", tmp_path, [*TWO, f"ray.address={cluster.address}"], direct=True)
     assert (status.state, status.steps_done) == ("finished", 12)

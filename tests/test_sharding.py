@@ -215,6 +215,15 @@ def test_a_checkpoint_opens_on_any_number_of_ranks(
     assert [load_state(blueprint, optimizer), *on_both(load_state, blueprint, optimizer)] == [saved] * 3
 
 
+def test_equal_state_is_saved_as_equal_bytes(on_both, tmp_path):
+    blueprint, contents = stored(tmp_path), []
+    for folder in (tmp_path / "first", tmp_path / "second"):
+        folder.mkdir()
+        on_both(train_and_save, blueprint, folder, 2**14)
+        contents.append({file.name: file.read_bytes() for file in folder.glob("*/*")})
+    assert len(contents[0]) > 10 and contents[0] == contents[1]
+
+
 def streamed(blueprint, engine, folder):
     model, learner = trained(blueprint)
     learner.save_weights(folder)

@@ -1,4 +1,4 @@
-"""Keeping freed memory for the next step, as torch's CUDA allocator does and its CPU one does not."""
+"""Whether freed CPU memory is kept for the next step, as torch's CUDA allocator keeps its own."""
 
 import ctypes
 import os
@@ -6,19 +6,27 @@ import platform
 
 import psutil
 
-_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4  # From glibc's malloc.h.
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = 1, -1, -3, -4  # From glibc's malloc.h.
 SETTLING_STEPS = 2  # The optimizer's state comes with the first, and the second finds room around it.
 MAX_GROWTH = 1.1
 
 
-def keep_freed_memory() -> None:
-    """Otherwise glibc returns every large tensor to the kernel, and each step faults its pages in afresh."""
+def _configure(options: dict[int, int]) -> None:
     is_users_choice = any(name.startswith(("MALLOC_MMAP", "MALLOC_TRIM")) for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not is_users_choice:
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MXFAST, 0)  # Small free pieces would keep large ones from joining.
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+        for option, value in options.items():
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+def keep_freed_memory() -> None:
+    """Otherwise glibc returns every large tensor to the kernel, and each step faults its pages in afresh."""
+    # No fast bins, for small free pieces would keep large ones from joining.
+    _configure({_M_MXFAST: 0, _M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1})
+
+
+def return_freed_memory() -> None:
+    """For a rank, in whose heap the gathered layers would leave holes of twice the size of all it holds."""
+    _configure({_M_MMAP_THRESHOLD: 2**18})
 
 
 class Trimmer:

@@ -21,7 +21,7 @@ from grpo_flow.grpo_stages.engines.offload import MOMENTS, OffloadedAdamW
 from grpo_flow.grpo_stages.engines.ranks import Ranks
 from grpo_flow.grpo_stages.engines.weight_stream import Weights, as_in_checkpoints, gathered, in_pieces
 
-FILE_BYTES = 2**31  # A file is put together in memory.
+FILE_BYTES = 2**28  # A file is put together in memory, twice over.
 
 
 def _on_first_rank(weights: Weights, ranks: Ranks) -> Iterator[tuple[str, Tensor]]:
@@ -91,6 +91,18 @@ def _named_state(optimizer: torch.optim.Optimizer, module: nn.Module) -> dict[st
     }
 
 
+def _sort_header(path: Path) -> None:
+    """safetensors writes its metadata in a random order, and equal runs must have equal files."""
+    with path.open("r+b") as file:
+        size = int.from_bytes(file.read(8), "little")
+        header = json.dumps(
+            json.loads(file.read(size)), sort_keys=True, separators=(",", ":"), ensure_ascii=False
+        )
+        assert len(header.encode()) <= size
+        file.seek(8)
+        file.write(header.encode().ljust(size))
+
+
 def save_optimizer(optimizer: torch.optim.Optimizer, module: nn.Module, folder: Path, ranks: Ranks) -> None:
     """To `optimizer.safetensors` in the folder, or for sharded state to `optimizer/`."""
     state = _named_state(optimizer, module)
@@ -107,6 +119,8 @@ def save_optimizer(optimizer: torch.optim.Optimizer, module: nn.Module, folder: 
             str(folder / "optimizer"), numbers, save_distributed=True
         )
         checkpoint.save(state, storage_writer=writer)
+    for file in (folder / "optimizer").glob(f"shard-{ranks.rank + 1:05}-*"):
+        _sort_header(file)
 
 
 def load_optimizer(optimizer: torch.optim.Optimizer, module: nn.Module, stored: Path, ranks: Ranks) -> None:

@@ -11,6 +11,7 @@ from safetensors.torch import save
 from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
 
+from grpo_flow.grpo_stages.engines.allocator import return_freed_memory
 from grpo_flow.grpo_stages.engines.blueprints import PolicyBlueprint, RewardBlueprint
 from grpo_flow.grpo_stages.engines.causal_model import CausalModel
 from grpo_flow.grpo_stages.engines.compute import Compute
@@ -32,6 +33,7 @@ class Rank:
         self._runtime = runtime
         self._compute = Compute.choose(runtime.learner)
         self._stream: Iterator[dict[str, torch.Tensor]] = iter(())
+        return_freed_memory()
         torch.set_num_threads(runtime.ray.cpus_per_worker)
 
     def listen(self, host: str) -> tuple[str, int]:

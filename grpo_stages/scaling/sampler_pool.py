@@ -9,7 +9,7 @@ from grpo_flow.grpo_stages.engines.ranks import balance_groups
 from grpo_flow.grpo_stages.scaling.actor import ROOT, Call, Handle
 from grpo_flow.grpo_stages.scaling.workers import Workers
 
-PIECE_BYTES = 2**28
+PIECE_BYTES = 2**27
 
 
 class SamplerPool:
