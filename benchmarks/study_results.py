@@ -69,9 +69,8 @@ def _step_quality(folder: Path) -> dict[str, float | None]:
         )
 
     labels = run.table("step_labels/labels")
-    labels = labels[
-        labels.step < labels.groupby("rollout_id").step.transform("max")
-    ]  # Those that were completed.
+    # Those that were completed.
+    labels = labels[labels.step < labels.groupby("rollout_id").step.transform("max")]
     heldout = run.table("reward_data/heldout")
     heldout = heldout.assign(score=run.table("reward_train/heldout_scores").score_after).query("round == 3")
     true = truth(labels.prompt_id, labels.prefix)

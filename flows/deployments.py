@@ -159,11 +159,14 @@ def audit(
     run: Run,
     recompute: Annotated[bool, Field(description="Also redo scores, advantages and updates.")] = False,
     trust_code: Annotated[bool, Field(description="Let that run the run's reward functions.")] = False,
+    processes: Annotated[int, Field(ge=0, description="Ranks to recompute on. 0 needs no Ray.")] = 0,
 ) -> State[Any]:
     """Check every hash, schema and lineage link. It completes only if the run is sound."""
 
     def work() -> State[Any]:
-        result = api.audit(run_path(run), recompute=recompute, trust_code=trust_code)
+        result = api.audit(
+            run_path(run), recompute=recompute, trust_code=trust_code, processes=processes or None
+        )
         show_audit(result)
         return (Completed if result.sound else Failed)(message=describe_audit(result))
 

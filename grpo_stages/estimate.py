@@ -1,6 +1,5 @@
 """Memory and disk, worked out from the models' shapes."""
 
-import math
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +22,13 @@ def _parameters(model_config: Any, role: str) -> int:
         return sum(parameter.numel() for parameter in loader.from_config(model_config).parameters())
 
 
+def _is_for_gpus(config: Config) -> bool:
+    """A config is often checked on a machine without them, so one that asks for vLLM or a cluster counts."""
+    if config.learner.device != "auto":
+        return config.learner.device == "cuda"
+    return config.sampling.engine == "vllm" or bool(config.ray.address) or torch.cuda.is_available()
+
+
 def _cache_bytes(shape: Any, tokens: int) -> float:
     heads = getattr(shape, "num_attention_heads", 1)
     width = shape.hidden_size * (getattr(shape, "num_key_value_heads", None) or heads) / heads
@@ -34,7 +40,7 @@ def _training_bytes(config: Config, shape: Any, tokens: int) -> float:
     # What a gated block keeps for its backward pass: norms, attention's inputs and output, the MLP's four.
     layer = 10 * width + 4 * (getattr(shape, "intermediate_size", None) or 4 * width)
     kept = layers * width + layer if config.learner.activation_checkpointing else layers * layer
-    logits = LOGITS_PER_CHUNK * (1 if config.learner.device == "cpu" else GPU_CHUNK_FACTOR)
+    logits = LOGITS_PER_CHUNK * (GPU_CHUNK_FACTOR if _is_for_gpus(config) else 1)
     return FLOAT * (tokens * kept + 2 * min(logits, tokens * shape.vocab_size))
 
 
@@ -47,15 +53,14 @@ def _gathered_bytes(shape: Any, weights: float) -> float:
 
 
 def _sampler_bytes(config: Config, shape: Any, weights: float, sequence: int) -> dict[str, float]:
-    """Of an actor. vLLM's cache is that for all its outputs at once: with less, it takes them in turn."""
+    """Of an actor, on one device. vLLM fills its share with cache, and this is what one group needs of it."""
     runtime, learner = Runtime.of(config), config.learner
-    is_vllm = runtime.engine == "vllm" or (runtime.engine == "auto" and learner.device != "cpu")
+    is_vllm = runtime.engine == "vllm" or (runtime.engine == "auto" and _is_for_gpus(config))
     cache = _cache_bytes(shape, CACHED_PER_BUDGET_TOKEN * max(learner.token_budget, sequence))
     if is_vllm:
-        is_half = learner.precision == "bfloat16" or (learner.precision == "auto" and learner.device != "cpu")
+        is_half = learner.precision == "bfloat16" or (learner.precision == "auto" and _is_for_gpus(config))
         part = (0.5 if is_half else 1) / runtime.vllm.tensor_parallel_size
-        groups = math.ceil(config.prompts_per_step / runtime.samplers)
-        tokens = groups * (sequence + (config.sampling.group_size - 1) * config.sampling.max_new_tokens)
+        tokens = sequence + (config.sampling.group_size - 1) * config.sampling.max_new_tokens
         weights, cache = part * weights, part * _cache_bytes(shape, tokens)
     return {"weights": weights, "cache": cache, "libraries": LIBRARY_BYTES}
 

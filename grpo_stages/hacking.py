@@ -25,9 +25,8 @@ SHOWN_CHARACTERS = 2000
 class Step(NamedTuple):
     scores: Artifact
     scale: str  # Learned rewards compare only between steps with the same models and weights.
-    groups: list[
-        tuple[float, float]
-    ]  # Mean learned reward and accuracy. Outputs of a group are not independent.
+    # Mean learned reward and accuracy. Outputs of a group are not independent.
+    groups: list[tuple[float, float]]
 
 
 def _rollouts(folder: RunFolder, scores: Artifact) -> list[Row]:

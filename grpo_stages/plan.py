@@ -73,14 +73,13 @@ def iterative_grpo(config: Config, rounds: int, run: Run) -> None:
     for round in range(1, rounds + 1):
         samples, verdicts = [], []
         for step in range(1, config.steps_per_round + 1):
-            at, critic = (
-                (round, step),
-                policy if recipe.has_critic else None,
-            )  # A critic travels with its policy.
+            at = round, step
+            critic = policy if recipe.has_critic else None  # It travels with its policy.
             rollouts = run(SAMPLE, *at, policy=policy if recipe.data == "live" else starting, prompts=prompts)
             scores = run(SCORE, *at, rollouts=rollouts, prompts=prompts, reward_model=reward_model)
             logprobs = run(LOGPROBS, *at, rollouts=rollouts, reference=reference, policy=critic)
             advantages = run(ADVANTAGE, *at, rollouts=rollouts, scores=scores, logprobs=critic and logprobs)
+            # The paper's μ optimizer steps on this batch.
             policy = run(
                 UPDATE, *at, policy=policy, rollouts=rollouts, logprobs=logprobs, advantages=advantages
             )

@@ -133,11 +133,8 @@ def _is_from_models(artifact: Artifact, difference: Difference) -> bool:
 def _is_rounding(difference: Difference, tolerance: float) -> bool:
     if not tolerance:
         return False
-    if difference.column in (
-        "weights_digest",
-        "critic_digest",
-        "clip_fraction",
-    ):  # Rounding moves these by steps.
+    # Rounding moves these by steps.
+    if difference.column in ("weights_digest", "critic_digest", "clip_fraction"):
         return True
     scale = 1 + abs(difference.mean_before or 0)
     return difference.largest is not None and difference.largest <= tolerance * scale

@@ -1,5 +1,6 @@
 """The settings that say how and where stages are computed."""
 
+import os
 from typing import Literal, Self
 
 from grpo_flow.grpo_stages.config import Config, Learner, Ray, Section, Vllm
@@ -82,6 +83,6 @@ class Runtime(Section):
                 "vllm": Vllm(),
                 "replicas": processes,
                 "sampler_devices": "auto",
-                "ray": Ray(cpus_per_worker=self.ray.cpus_per_worker),
+                "ray": Ray(cpus_per_worker=min(self.ray.cpus_per_worker, os.cpu_count() or 1)),
             }
         )

@@ -45,7 +45,7 @@ def _check_replayable(folder: RunFolder) -> None:
 def _set_up(update: Artifact) -> list[object]:
     runtime, versions = update.manifest.runtime, update.manifest.versions
     return [
-        *map(runtime.get, ("hardware", "threads", "precision", "onednn", "ranks")),
+        *map(runtime.get, ("hardware", "threads", "precision", "onednn", "weight_gradients", "ranks")),
         *map(versions.get, ("torch", "transformers")),
     ]
 

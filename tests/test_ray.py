@@ -3,7 +3,6 @@
 import ipaddress
 import os
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -21,12 +20,19 @@ from grpo_flow.grpo_stages.execute import Executor
 from grpo_flow.storage import GrpoFlowError, UserError, read_status
 from grpo_flow.storage.run_folder import RunFolder
 
-IS_CUT_OFF = {name for _, name in socket.if_nameindex()} == {"lo", "outward", "nowhere"}
-pytestmark = pytest.mark.skipif(
-    not (IS_CUT_OFF and Path("~/ray_bootstrap_config.yaml").expanduser().exists()),
-    reason="see scripts/test-ray",
-)
+pytestmark = pytest.mark.skipif("IN_TEST_NAMESPACE" not in os.environ, reason="see scripts/test-ray")
 TWO = ["learner.processes=2", "sampling.replicas=2"]
+
+
+@pytest.fixture(autouse=True)
+def cut_off(monkeypatch):
+    assert {name for name, state in psutil.net_if_stats().items() if state.isup} == {
+        "lo",
+        "outward",
+        "nowhere",
+    }
+    assert Path("~/ray_bootstrap_config.yaml").expanduser().exists()
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME")  # The actors are to find it.
 
 
 @pytest.fixture
@@ -140,7 +146,9 @@ def test_tiny_on_two_nodes_outlives_a_rank_a_sampler_and_a_node(cluster, tmp_pat
     status = train("tiny", tmp_path, [*TWO, f"ray.address={cluster.address}"], direct=True)
     assert (status.state, status.steps_done) == ("finished", 12)
     assert [event.details["at"] for event in losses(tmp_path)] == list(KILLS)
-    print([event.at.timestamp() - at for event, at in zip(losses(tmp_path), saboteur.killed_at, strict=True)])
+    delays = [each.at.timestamp() - at for each, at in zip(losses(tmp_path), saboteur.killed_at, strict=True)]
+    print("Seconds from each kill to the stage's failure:", delays)
+    assert max(delays) < 120  # Not a collective's timeout.
     assert not (tmp_path / "superseded").exists()  # Every replay gave the recorded bits.
     assert {each["runtime"]["ranks"] for each in manifests(tmp_path).values()} == {2}
     assert tables(tmp_path, "*/*/update/metrics").logprob_gap_max.max() < 1e-3
@@ -207,7 +215,7 @@ def test_a_run_changes_its_ranks_in_mid_round(silence, small, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM, None])
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM, "retry"])
 def test_local_ray_under_prefect_stays_on_loopback_and_ends_with_the_run(ending, silence, small, tmp_path):
     run, environment = tmp_path / "run", dict(os.environ)
     del environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]
@@ -231,16 +239,20 @@ def test_local_ray_under_prefect_stays_on_loopback_and_ends_with_the_run(ending,
         (head,) = (child for child in children if child.name() == "gcs_server")
         home = Path(head.environ()["HOME"])
         assert home != Path.home() and (home / "ray_bootstrap_config.yaml").exists()
+        actor = next(child for child in children if child.name().startswith("ray::Actor"))
         if ending == signal.SIGTERM:  # It must get through in the middle of a call that would never end.
-            next(child for child in children if child.name().startswith("ray::Actor")).suspend()
+            actor.suspend()
             time.sleep(3)
-        if ending:
+        if ending == "retry":
+            actor.kill()
+        else:
             process.send_signal(ending)
         process.wait(180)
     addresses = map(ipaddress.ip_address, listening)
     assert listening and all((getattr(each, "ipv4_mapped", None) or each).is_loopback for each in addresses)
     until(lambda: all(map(is_gone, children)))
-    assert read_status(run).state == ("interrupted" if ending else "finished")
+    assert read_status(run).state == ("finished" if ending == "retry" else "interrupted")
+    assert len(losses(run)) == (ending == "retry")
 
 
 @pytest.mark.skipif(find_spec("vllm") is None, reason="vLLM is not installed")

@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from grpo_flow.grpo_stages.config import Learner
-from grpo_flow.grpo_stages.engines.matmul import suits_onednn, use_onednn
+from grpo_flow.grpo_stages.engines.matmul import HAS_AVX512, suits_onednn, use_onednn
 from grpo_flow.storage.errors import UserError
 
 
@@ -76,6 +76,7 @@ class Compute:
             "precision": self.precision,
             "deterministic": self.deterministic,
             "onednn": self.onednn,
+            "weight_gradients": "mkl" if self.onednn and not HAS_AVX512 else None,
         }
 
     def autocast(self) -> AbstractContextManager[Any]:
@@ -88,10 +89,8 @@ class Compute:
             yield
             return
         switches: Any = torch.utils.deterministic
-        fills, switches.fill_uninitialized_memory = (
-            switches.fill_uninitialized_memory,
-            False,
-        )  # Only a debugging aid.
+        fills = switches.fill_uninitialized_memory
+        switches.fill_uninitialized_memory = False  # Only a debugging aid.
         torch.use_deterministic_algorithms(True)
         try:
             yield

@@ -98,9 +98,8 @@ class ShardedRewardModel(Held):
 class RayHost:
     def __init__(self, runtime: Runtime, run: Path) -> None:
         self.workers = Workers(runtime, run)
-        self.dropped: list[
-            int
-        ] = []  # Sent with the next call, since a finalizer may run in the middle of one.
+        # Sent with the next call, since a finalizer may run in the middle of one.
+        self.dropped: list[int] = []
         self._numbers = count(ROOT + 1)
         self._samplers: SamplerPool | None = None
         try:

@@ -46,9 +46,8 @@ def _explained(error: BaseException) -> BaseException:
     while isinstance(cause, RayTaskError):
         cause = cause.cause
     if isinstance(cause, RayError) or (isinstance(cause, RuntimeError) and _PEER_GONE.search(str(cause))):
-        detail = (
-            re.sub(r"^\[.*?\] ", "", first_line(cause)).partition(". ")[0].rstrip(".:")
-        )  # Less gloo's source.
+        message = re.sub(r"^\[.*?\] ", "", first_line(cause))  # gloo begins with a line of its source.
+        detail = message.partition(". ")[0].rstrip(".:")
         return WorkerLostError(f"A worker or its node was lost ({detail}).")
     return cause
 
