@@ -143,7 +143,8 @@ def describe_audit(audit: Audit) -> str:
         lines.append(
             f"Not reproducible here bit for bit: {len(inexact)} artifact(s), from "
             f"{inexact[0].address} on, agree "
-            "only up to rounding. Hardware, threads, library versions or kernels differ."
+            "only up to rounding. Hardware, threads, ranks (see --processes), "
+            "library versions or kernels differ."
         )
     return printable("\n".join([*lines, *audit.notes]))
 

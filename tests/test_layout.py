@@ -3,7 +3,7 @@
 import pytest
 import transformers
 
-from grpo_flow.flows.api import train
+from grpo_flow.flows.api import check, train
 from grpo_flow.grpo_stages.config_loading import load_config
 from grpo_flow.grpo_stages.estimate import estimate
 from grpo_flow.grpo_stages.runtime import Runtime
@@ -50,6 +50,12 @@ def test_reading_a_run_never_joins_the_cluster_that_it_names():
     assert not recorded.for_reading(None).uses_ray
     assert recorded.for_reading(1).uses_ray
     assert cluster.address_of(recorded.for_reading(4)) is None
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1", "127.0.0.1:99999", "ray://127.0.0.1:10001"])
+def test_check_warns_of_a_malformed_address(address):
+    (warning,) = check("tiny", [f"ray.address={address}"])["warnings"]
+    assert "is not the address of a Ray cluster" in warning
 
 
 def test_without_ray_the_extra_is_named(tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 import atexit
 import logging
 import os
+import secrets
 import shutil
 import signal
 import site
@@ -20,6 +21,8 @@ from grpo_flow.grpo_stages.runtime import Runtime
 from grpo_flow.grpo_stages.scaling.layout import slots
 from grpo_flow.storage.errors import GrpoFlowError, UserError, first_line
 
+JOINING = "Set ray.address to `auto` or to the head node's HOST:PORT, and run this on a node of that cluster."
+
 
 def require_ray() -> None:
     if find_spec("ray") is None:
@@ -32,7 +35,12 @@ def require_ray() -> None:
 def address_of(runtime: Runtime) -> str | None:
     """None asks for a local cluster. Ray's own default would join whichever one it last saw."""
     address = runtime.ray.address or os.environ.get("RAY_ADDRESS")
-    return None if address in (None, "", "local") else address
+    if not address or address == "local":
+        return None
+    host, _, port = address.rpartition(":")
+    if address != "auto" and ("/" in host or not (host and port.isdecimal() and 0 < int(port) < 2**16)):
+        raise UserError(f"{address} is not the address of a Ray cluster. {JOINING}")
+    return address
 
 
 @contextmanager
@@ -67,6 +75,8 @@ def _scratch_home() -> str:
     its home folder has this file. Ray also keeps its token there, which it reads once in a process."""
     home = tempfile.mkdtemp(prefix="grpo-flow-ray-")
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+    Path(home, ".ray").mkdir()
+    Path(home, ".ray/auth_token").write_text(secrets.token_hex(32))  # Or Ray would announce that it made one.
     atexit.register(shutil.rmtree, home, ignore_errors=True)
     return home
 
@@ -96,17 +106,14 @@ def _join(address: str, stack: ExitStack) -> None:
     from ray.exceptions import RayError
 
     host, _, port = address.rpartition(":")
-    cure = (
-        "Set ray.address to `auto` or to the head node's HOST:PORT, and run this on a node of that cluster."
-    )
-    if address != "auto" and ("/" in host or not (host and port.isdigit())):
-        raise UserError(f"{address} is not the address of a Ray cluster. {cure}")
     try:
         if address != "auto":  # Ray would keep trying for minutes.
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
         _init(address, stack)
-    except (OSError, OverflowError, RuntimeError, RayError) as error:
-        raise UserError(f"Cannot join the Ray cluster at {address}: {first_line(error)}\n{cure}") from error
+    except (OSError, RuntimeError, RayError) as error:
+        raise UserError(
+            f"Cannot join the Ray cluster at {address}: {first_line(error)}\n{JOINING}"
+        ) from error
 
 
 def _on_device(runtime: Runtime) -> Runtime:

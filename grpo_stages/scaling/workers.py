@@ -75,14 +75,17 @@ class Workers:
         )
         cure = "Lower learner.processes, sampling.replicas or ray.cpus_per_worker"
         if self._is_local and needed["GPU"] > present.get("GPU", 0):
-            raise UserError(f"{shortage} {cure}, or set learner.device=cpu.")
+            fewer = "Lower learner.processes or sampling.replicas, or set" if present.get("GPU") else "Set"
+            raise UserError(f"{shortage} {fewer} learner.device=cpu.")
         self._group = ray.util.placement_group([self._resources(slots) for slots in self._layout.bundles])
         limit, ready = self.runtime.ray.wait_seconds, self._group.ready()
-        if _wait([ready], min(limit, QUIET_WAIT_SECONDS))[0].done():
-            return
-        log.warning("%s Waiting up to %g s for them to be free.", shortage, limit)
-        if not _wait([ready], max(0, limit - QUIET_WAIT_SECONDS))[0].done():
-            raise UserError(f"{shortage} They were not free within ray.wait_seconds. {cure}, or add a node.")
+        if not _wait([ready], min(limit, QUIET_WAIT_SECONDS))[0].done():
+            log.warning("%s Waiting up to %g s for them to be free.", shortage, limit)
+            if not _wait([ready], max(0, limit - QUIET_WAIT_SECONDS))[0].done():
+                raise UserError(
+                    f"{shortage} They were not free within ray.wait_seconds. {cure}, or add a node."
+                )
+        self.gather([ready])
 
     def _spawn(self, bundle: int, slots: int) -> Any:
         resources = self._resources(slots)
