@@ -90,9 +90,7 @@ def test_a_crash_at_every_commit(point, crashing_run, tiny_run, tmp_path):
     assert_resumes(shutil.copytree(crashing_run, tmp_path / "run"), tiny_run)
 
 
-@pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 30))]
-)
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 30))])
 def test_kill_9_at_a_random_moment(seed, tiny_run, tmp_path):
     """Up to a stage's length after a random stage began. Every fifth run is killed under Prefect."""
     generator, run, log = random.Random(seed), tmp_path / "run", tmp_path / "killed.log"

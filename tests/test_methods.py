@@ -137,7 +137,14 @@ VARIANTS = [
 ]
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+def has_state_of_its_own(variant):
+    return any(name in variant for name in ("ppo", "dpo", "lora", "process"))
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [each if has_state_of_its_own(each) else pytest.param(each, marks=pytest.mark.slow) for each in VARIANTS],
+)
 def test_a_killed_run_resumes_to_the_same_artifacts_and_recomputes(variant, small, tmp_path):
     settings = [*small, variant, "process.max_outputs=8"]
     train("tiny", tmp_path / "whole", settings, direct=True)

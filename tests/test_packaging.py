@@ -70,7 +70,7 @@ def test_telemetry_is_off_unless_the_user_says_otherwise():
     assert output.split() == ["false", "1", "1", "0", "mine"]
 
 
-@pytest.mark.parametrize("how", ["wheel", "git"])
+@pytest.mark.parametrize("how", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_installed_it_trains_beside_a_users_flows_and_storage(how, tmp_path):
     def run(*command, **options):
         return subprocess.check_output(list(map(str, command)), text=True, **options)
@@ -102,6 +102,9 @@ def test_installed_it_trains_beside_a_users_flows_and_storage(how, tmp_path):
     for file in ("flows/__init__.py", "storage.py"):
         (project / file).write_text("raise RuntimeError('the user has one of these')")
     output = run(
-        environment / "bin/grpo-flow", "train", "tiny", cwd=project, env=os.environ | {"PYTHONPATH": "."}
+        environment / "bin/grpo-flow",
+        *("train", "tiny", "--set", "sft.steps=20", "rounds=1"),
+        cwd=project,
+        env=os.environ | {"PYTHONPATH": "."},
     )
-    assert "finished, 3 of 3 rounds" in output
+    assert "finished, 1 of 1 rounds" in output

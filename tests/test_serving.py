@@ -129,6 +129,7 @@ def test_the_report_compares_runs_and_filters_groups(page, tiny_run, tmp_path):
     assert page.locator("details").count() == accuracy.between(0, 1, "neither").sum() > 0
 
 
+@pytest.mark.slow
 def test_a_schedule_advances_a_run_over_two_ticks_and_then_pauses(served, tiny_run):
     run = served.runs / "scheduled"
     fork(tiny_run, "round-001/evaluate", run, ["rounds=1"], direct=True)
@@ -167,6 +168,7 @@ def slowed(served):
     return f"rewards=[{rewards}, {{kind: function, path: 'wait.py:wait', timeout_seconds: 900}}]"
 
 
+@pytest.mark.slow
 def test_cancel_kill_retry_and_a_server_restart_end_in_the_unbroken_runs_weights(served, tiny_run, slowed):
     shutil.copytree(tiny_run, served.runs / "whole")
     holds = [served.folder / f"hold{step}" for step in (1, 5, 9)]

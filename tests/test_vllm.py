@@ -89,6 +89,7 @@ def test_two_rounds_on_one_engine(tmp_path, monkeypatch):
     assert metrics.logprob_gap_max.max() < 1e-3
 
 
+@pytest.mark.slow
 def test_lora_reaches_vllm_merged(small, tmp_path):
     pytest.importorskip("peft")
     settings = [*small, "sampling.engine=vllm", "lora={}", "optimizer.learning_rate=3e-3", "rounds=1"]
