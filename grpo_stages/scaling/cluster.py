@@ -75,8 +75,10 @@ def _scratch_home() -> str:
     its home folder has this file. Ray also keeps its token there, which it reads once in a process."""
     home = tempfile.mkdtemp(prefix="grpo-flow-ray-")
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-    Path(home, ".ray").mkdir()
-    Path(home, ".ray/auth_token").write_text(secrets.token_hex(32))  # Or Ray would announce that it made one.
+    token = Path(home, ".ray/auth_token")  # Made here, or Ray would announce that it made one.
+    token.parent.mkdir(0o700)
+    token.touch(0o600)
+    token.write_text(secrets.token_hex(32))
     atexit.register(shutil.rmtree, home, ignore_errors=True)
     return home
 
