@@ -79,7 +79,7 @@ def test_every_stage_is_a_recorded_task_with_its_inputs_as_edges(embedded_runs, 
 
 def test_ctrl_c_is_recorded_and_no_server_outlives_its_command(embedded_runs, server):
     folder, codes, children = embedded_runs
-    assert codes == [130, -signal.SIGKILL]
+    assert codes == [130, -signal.SIGKILL], (folder / "SIGINT.log").read_text()
     assert "Traceback" not in (folder / "SIGINT.log").read_text()
     assert flow_runs(server, "broken")[0]["state_name"] == "Crashed"
     assert len(children) >= 2
