@@ -66,8 +66,9 @@ def measure(folder: Path, *arguments: str) -> dict[str, Any]:
 def show(name: str, result: dict[str, Any]) -> None:
     seconds = result["seconds"][1:]
     each = " ".join(f"{value:.1f}" for value in seconds)
+    in_files = f", and {result['offloaded_gb']:.1f} GB in files" if result.get("offloaded_gb") else ""
     print(
-        f"  {name:<28} {median(seconds):6.2f} s a step ({each})  {result['peak_gb']:5.2f} GB  "
+        f"  {name:<28} {median(seconds):6.2f} s a step ({each})  {result['peak_gb']:5.2f} GB{in_files}  "
         f"{result['mean_length']:.1f} tokens an output",
         flush=True,
     )

@@ -4,6 +4,7 @@ import json
 import os
 import resource
 import sys
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -33,6 +34,12 @@ def peak_gb() -> float:
         return torch.cuda.max_memory_reserved() / 1e9
     children = sum(child.memory_info().rss for child in psutil.Process().children(recursive=True))
     return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 + children) / 1e9
+
+
+def offloaded_gb() -> float:
+    """In nameless temporary files. The kernel caches them where it has room, outside any process's memory."""
+    mappings = psutil.Process().memory_maps()
+    return sum(each.size for each in mappings if each.path.startswith(f"{tempfile.gettempdir()}/#")) / 1e9
 
 
 @torch.no_grad()
@@ -132,7 +139,7 @@ def ours(folder: Path, overrides: list[str]) -> dict[str, Any]:
         is_over = job.address.round > 0 and job.address.step is None
         marks.extend([clock()] * (is_over or job.stage.name == "sample"))
         if is_over:
-            result.update(self.resident.host.describe(), peak_gb=peak_gb())
+            result.update(self.resident.host.describe(), peak_gb=peak_gb(), offloaded_gb=offloaded_gb())
             raise TimedStepsDone
         return perform(self, job)
 

@@ -232,6 +232,7 @@ class Resident:
     def _frozen_model(self, role: str, policy: Artifact) -> "Policy":
         if role not in self._frozen or self._holds.get(role) != policy.id:
             self._frozen.pop(role, None)
+            self.trim_memory()  # The loader's threads cannot reuse what the steps have kept.
             offloads = self._runtime.learner.offload
             twins = [model for other, model in self._frozen.items() if self._holds[other] == policy.id]
             model = twins[0] if twins and not offloads else self._load_frozen(policy)

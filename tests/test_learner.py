@@ -112,6 +112,7 @@ def test_attention_in_blocks_gives_the_oracles_gradient(kind, block, monkeypatch
 def test_onednn_gives_the_plain_gradient_and_samples(kind, has_avx512, monkeypatch):
     monkeypatch.setattr(matmul, "HAS_AVX512", has_avx512)
     monkeypatch.setattr(matmul, "MIN_WEIGHTS", 1)
+    monkeypatch.setattr(matmul, "GRADIENT_ROWS", 7)
     plain, fast = make_model(kind), make_model(kind, replace(CPU, onednn=True))
     assert isinstance(fast.module.lm_head, matmul.OneDnnLinear)
     loss = loss_for(plain)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 MIN_WEIGHTS = 2**16  # Below this, oneDNN's set-up for each new shape costs more than it saves.
 HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+GRADIENT_ROWS = 4096  # At a time, so that no second gradient of the vocabulary's size exists.
 _DECODING_ROWS = 16  # Only a hint for the packed layout.
 
 
@@ -30,11 +31,14 @@ def suits_onednn(processor: str) -> bool:
 
 def _add_gradient(weight: Tensor, outputs: Tensor, inputs: Tensor) -> None:
     """weight.grad += outputs @ inputs. With AVX2, MKL is the faster at this layout, and it adds in place."""
-    if HAS_AVX512:
-        product = _product(outputs, inputs.t())
-        weight.grad = product if weight.grad is None else weight.grad.add_(product)
-    else:
+    if not HAS_AVX512:
         weight.grad = outputs @ inputs if weight.grad is None else weight.grad.addmm_(outputs, inputs)
+        return
+    is_first = weight.grad is None
+    weight.grad = total = torch.empty_like(weight) if weight.grad is None else weight.grad
+    for rows, part in zip(total.split(GRADIENT_ROWS), outputs.split(GRADIENT_ROWS), strict=True):
+        # With a third dimension, torch transposes on all threads.
+        (rows.copy_ if is_first else rows.add_)(_product(part[None].contiguous()[0], inputs.t()))
 
 
 class _Linear(torch.autograd.Function):
