@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from grpo_flow.flows.interrupts import noting_ctrl_c
+from grpo_flow.flows.interrupts import noting_interrupts
 from grpo_flow.flows.running import drive
 from grpo_flow.grpo_stages.check import check_config
 from grpo_flow.grpo_stages.config_loading import load_config
@@ -29,11 +29,12 @@ def _finish(opened: OpenRun, direct: bool, flow: str, *parameters: Any) -> None:
     if direct or opened.folder.record().outcome == "finished":
         drive(opened)
         return
-    from grpo_flow.flows import training
-    from grpo_flow.flows.backend import prefect_backend
+    with noting_interrupts():
+        from grpo_flow.flows import training
+        from grpo_flow.flows.backend import prefect_backend
 
-    with noting_ctrl_c(), prefect_backend():
-        getattr(training, flow)(*parameters)
+        with prefect_backend():
+            getattr(training, flow)(*parameters)
 
 
 def train(

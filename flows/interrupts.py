@@ -1,74 +1,100 @@
-"""Making sure that a Ctrl-C ends a run as an interruption, wherever it lands.
+"""Making sure that Ctrl-C, SIGTERM and Prefect's Cancel end a run as an interruption, wherever they land.
 
-Python raises KeyboardInterrupt at any line. A finalizer swallows it, some libraries turn it into an error of
-their own, and in the middle of Prefect's bookkeeping it leaves locks and contexts half released.
+Python raises them at any line. A finalizer swallows them, some libraries turn them into errors of their own,
+and in the middle of Prefect's bookkeeping they leave locks and contexts half released.
 """
 
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from grpo_flow.grpo_stages.job import Job, Perform
 from grpo_flow.storage.artifact import Artifact
 
 
-class _Presses(threading.local):
+class _State(threading.local):
     """By thread, since only the main one gets signals."""
 
-    count = 0
-    are_held = False
+    interrupt: BaseException | None = None
+    is_noting = False
+    is_held = False
 
 
-_presses = _Presses()
+_state = _State()
 
 
-def _on_ctrl_c(*_: object) -> None:
-    _presses.count += 1
-    if not _presses.are_held or _presses.count > 1:
-        raise KeyboardInterrupt
+def _on_signal(*_: object) -> None:
+    is_first, _state.interrupt = _state.interrupt is None, KeyboardInterrupt()
+    if not (_state.is_held and is_first):
+        raise _state.interrupt
 
 
-def _raise_if_pressed() -> None:
-    if _presses.count:
-        raise KeyboardInterrupt
+def _note_cancel(error: BaseException | None) -> None:
+    """Prefect insists on its own SIGTERM handler, so a Cancel shows only in what it raised."""
+    while error is not None and _state.is_noting:
+        if type(error).__name__ == "TerminationSignal":  # By name, as a direct run loads no Prefect.
+            _state.interrupt = error
+        error = error.__context__
+
+
+def _raise_if_interrupted() -> None:
+    if _state.interrupt is not None:
+        raise _state.interrupt
 
 
 @contextmanager
-def ctrl_c(*, held: bool) -> Iterator[None]:
-    """However the block ends after a Ctrl-C, it raises that. If `held`, a first one lets it finish."""
-    before, _presses.are_held = _presses.are_held, held
+def interrupts(*, held: bool) -> Iterator[None]:
+    """However the block ends after an interrupt, it raises that. If `held`, a first Ctrl-C lets it finish."""
+    before, _state.is_held = _state.is_held, held
     try:
-        _raise_if_pressed()
+        _raise_if_interrupted()
         yield
-    except Exception:
-        _raise_if_pressed()
+    except Exception as error:
+        _note_cancel(error)
+        _raise_if_interrupted()
         raise
     finally:
-        _presses.are_held = before
+        _state.is_held = before
     if not before:
-        _raise_if_pressed()
+        _raise_if_interrupted()
 
 
 @contextmanager
-def noting_ctrl_c() -> Iterator[None]:
+def noting_interrupts() -> Iterator[None]:
     """Leaves a handler that is not Python's own as it is."""
-    is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+    if _state.is_noting or threading.current_thread() is not threading.main_thread():
         yield
         return
-    signal.signal(signal.SIGINT, _on_ctrl_c)
+    numbers = [
+        number
+        for number in (signal.SIGINT, signal.SIGTERM)
+        if signal.getsignal(number) is signal.default_int_handler
+    ]
+    report = sys.unraisablehook
+
+    def on_swallowed(swallowed: Any) -> None:
+        _note_cancel(swallowed.exc_value)
+        if _state.interrupt is None or swallowed.exc_value is not _state.interrupt:
+            report(swallowed)
+
     try:
-        with ctrl_c(held=False):
+        _state.is_noting, sys.unraisablehook = True, on_swallowed
+        for number in numbers:
+            signal.signal(number, _on_signal)
+        with interrupts(held=False):
             yield
     finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        _presses.count = 0
+        for number in numbers:
+            signal.signal(number, signal.default_int_handler)
+        _state.is_noting, _state.interrupt, sys.unraisablehook = False, None, report
 
 
 def interruptible(perform: Perform) -> Perform:
-    def perform_until_ctrl_c(job: Job) -> Artifact:
-        with ctrl_c(held=False):
+    def perform_until_interrupted(job: Job) -> Artifact:
+        with interrupts(held=False):
             return perform(job)
 
-    return perform_until_ctrl_c
+    return perform_until_interrupted

@@ -1,6 +1,6 @@
 """Driving an open run under its progress bars and trackers, with or without Prefect."""
 
-from grpo_flow.flows.interrupts import interruptible, noting_ctrl_c
+from grpo_flow.flows.interrupts import interruptible, noting_interrupts
 from grpo_flow.flows.progress import progress_bars
 from grpo_flow.grpo_stages.execute import Executor
 from grpo_flow.grpo_stages.job import Wrap
@@ -9,5 +9,5 @@ from grpo_flow.grpo_stages.trackers import tracking
 
 
 def drive(opened: OpenRun, *wrappers: Wrap) -> None:
-    with noting_ctrl_c(), tracking(opened.folder, opened.config) as track, progress_bars(opened) as show:
+    with noting_interrupts(), tracking(opened.folder, opened.config) as track, progress_bars(opened) as show:
         Executor(opened.folder, opened.config).run(opened.rounds, *wrappers, track, show, interruptible)

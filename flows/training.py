@@ -10,7 +10,7 @@ from prefect import flow, get_run_logger, task
 from prefect.cache_policies import NO_CACHE
 from prefect.runtime import flow_run
 
-from grpo_flow.flows.interrupts import ctrl_c, interruptible
+from grpo_flow.flows.interrupts import interruptible, interrupts
 from grpo_flow.flows.running import drive
 from grpo_flow.flows.ui_artifacts import run_in_view, show_comparison
 from grpo_flow.grpo_stages.config_loading import load_config
@@ -70,7 +70,7 @@ def _as_tasks(perform: Perform) -> Perform:
             tasks_started[run_id] = tasks_started.get(run_id, 0) + 1
             return interruptible(perform)(job)
 
-        with ctrl_c(held=True):
+        with interrupts(held=True):
             return stage(job.inputs)
 
     return perform_as_task
