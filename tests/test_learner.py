@@ -115,6 +115,10 @@ def test_onednn_gives_the_plain_gradient_and_samples(kind, has_avx512, monkeypat
     monkeypatch.setattr(matmul, "GRADIENT_ROWS", 7)
     plain, fast = make_model(kind), make_model(kind, replace(CPU, onednn=True))
     assert isinstance(fast.module.lm_head, matmul.OneDnnLinear)
+    for model in (plain, fast):  # Biases start at zero, where leaving one out would not show.
+        for name, parameter in model.module.named_parameters():
+            if name.endswith(".bias"):
+                parameter.data.copy_(torch.linspace(-0.5, 0.5, len(parameter)))
     loss = loss_for(plain)
     assert_same_gradient(learner_gradient(fast, loss, 17), learner_gradient(plain, loss))
     requests = [Request(episode.prompt_ids, seed) for seed, episode in enumerate(EPISODES)]
@@ -125,6 +129,34 @@ def test_onednn_gives_the_plain_gradient_and_samples(kind, has_avx512, monkeypat
         assert [each.ids for each in ours] == [each.ids for each in theirs]
         for model in (fast, plain):
             model.module.lm_head.weight.data.mul_(2)
+        after = (model.logprobs(EPISODES, 1.0, 1000) for model in (fast, plain))
+        torch.testing.assert_close(*after, atol=1e-3, rtol=1e-3)
+
+
+def test_the_fused_optimizer_steps_as_the_plain_one():
+    model, twin = make_model(), make_model()
+    learner, loss = TorchLearner(model), loss_for(model)
+    settings = Optimizer(betas=(0.7, 0.9), weight_decay=0.3, max_grad_norm=0.01)
+    plain = torch.optim.AdamW(
+        twin.module.parameters(), 1e-2, (0.7, 0.9), weight_decay=0.3, fused=False, foreach=False
+    )
+    for _ in range(3):
+        learner.backward(EPISODES, loss, TEMPERATURE, 1000)
+        norm = gradient(model.module).norm()
+        for ours, theirs in zip(model.module.parameters(), twin.module.parameters(), strict=True):
+            theirs.grad = ours.grad * 0.01 / norm
+        assert learner.step(settings, 1e-2) == pytest.approx(norm.item(), rel=1e-4)
+        assert norm > 0.01
+        plain.step()
+        torch.testing.assert_close(model.module.state_dict(), twin.module.state_dict(), atol=1e-5, rtol=1e-5)
+
+
+def test_in_bfloat16_a_tree_gives_the_padded_gradient():
+    tree, padded = (make_model("llama", replace(CPU, precision="bfloat16")) for _ in range(2))
+    padded.obstacle_to_trees = "this test wants rows"
+    loss = SftLoss(loss_for(tree).weights)
+    ours, theirs = (learner_gradient(model, loss) for model in (tree, padded))
+    assert (ours - theirs).norm() < 0.05 * theirs.norm()
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2"])

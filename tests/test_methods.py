@@ -68,6 +68,7 @@ class Watched(TorchLearner):
         *((name, "clip=0.2") for name in RECIPES),
         ("ppo", "ppo_kl=old_in_loss"),
         ("grpo", "kl_gradient=corrected"),
+        *((name, "kl_coef=0") for name in ("grpo", "dr_grpo", "ppo")),  # Some leave outputs out.
     ],
 )
 def test_the_gradient_is_the_oracles_in_the_first_update_and_off_policy(name, option):

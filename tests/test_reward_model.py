@@ -24,8 +24,10 @@ def causal_reward_model(kind="llama"):
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
-def test_the_score_is_at_the_last_token_whatever_the_batch_with_pad_as_eos(kind):
+@pytest.mark.parametrize("takes_trees", [True, False])
+def test_the_score_is_at_the_last_token_whatever_the_batch_with_pad_as_eos(kind, takes_trees):
     model, module = causal_reward_model(kind)
+    model.takes_trees = takes_trees
     sequences = [(5, 6, 0), (5, 6), (7, 0, 9, 9, 9, 1), (8, 0, 0), (2,)]
     hidden = [module.base_model(torch.tensor([ids])).last_hidden_state[0, -1] for ids in sequences]
     expected = module.score(torch.stack(hidden))[:, 0].tolist()

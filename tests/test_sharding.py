@@ -100,9 +100,10 @@ def flat(tensors):
 def gradient_of(blueprint, episodes, steps=0, compute=CPU):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(matmul, "MIN_WEIGHTS", 1)
+        patch.setattr(matmul, "GRADIENT_ROWS", 7)
         model, learner = trained(blueprint, steps, compute=compute)
-    loss = make_loss(episodes, learner.logprobs(episodes, 0.6, BUDGET))
-    logprobs = learner.backward(episodes, loss, 0.6, BUDGET)
+        loss = make_loss(episodes, learner.logprobs(episodes, 0.6, BUDGET))
+        logprobs = learner.backward(episodes, loss, 0.6, BUDGET)
     gradient = flat(each.grad for each in model.module.parameters() if each.grad is not None)
     return logprobs, gradient, learner.step(Optimizer(), 0.0)
 

@@ -76,7 +76,7 @@ class Compute:
             "precision": self.precision,
             "deterministic": self.deterministic,
             "onednn": self.onednn,
-            "weight_gradients": "mkl" if self.onednn and not HAS_AVX512 else None,
+            "weight_gradients": ("blocks" if HAS_AVX512 else "mkl") if self.onednn else None,
         }
 
     def autocast(self) -> AbstractContextManager[Any]:
