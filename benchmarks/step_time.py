@@ -93,7 +93,7 @@ def run(workload: str, arguments: argparse.Namespace, folder: Path) -> None:
         both["lean"] = measure(folder, "ours", *arguments.set, *LEAN)
         show("grpo-flow, lean", both["lean"])
     results = [
-        measure(folder, "trl", str(splits), allocator)
+        measure(folder, "trl", str(splits), allocator, *arguments.trl_set)
         for allocator in arguments.trl_allocators
         for splits in arguments.trl_splits
     ]
@@ -102,7 +102,9 @@ def run(workload: str, arguments: argparse.Namespace, folder: Path) -> None:
         for name, own in both.items():
             speed = median(theirs["seconds"][1:]) / median(own["seconds"][1:])
             memory = own["peak_gb"] / theirs["peak_gb"]
-            print(f"    {name} has {speed:.1f}x its speed, at {memory:.0%} of its memory", flush=True)
+            with_files = memory + own["offloaded_gb"] / theirs["peak_gb"]
+            note = f" ({with_files:.0%} with its files)" if own["offloaded_gb"] else ""
+            print(f"    {name} has {speed:.1f}x its speed, at {memory:.0%} of its memory{note}", flush=True)
 
 
 def main() -> None:
@@ -132,6 +134,9 @@ def main() -> None:
         choices=["stock", "tuned"],
         default=["stock", "tuned"],
         help="TRL as it comes, and with freed memory kept as grpo-flow keeps it",
+    )
+    parser.add_argument(
+        "--trl-set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides of TRL's GRPOConfig"
     )
     arguments = parser.parse_args()
     for workload in arguments.workloads:

@@ -1,4 +1,4 @@
-"""One trainer's steps, for step_time.py: FOLDER ours [KEY=VALUE ...], then FOLDER trl SPLITS ALLOCATOR."""
+"""One trainer's steps, for step_time.py: FOLDER ours, then FOLDER trl SPLITS ALLOCATOR. Overrides follow."""
 
 import json
 import os
@@ -16,6 +16,7 @@ from typing import Any
 
 import psutil
 import torch
+import yaml
 
 from grpo_flow.grpo_stages.config_loading import stored_config
 from grpo_flow.storage import open_run
@@ -161,7 +162,20 @@ def ours(folder: Path, overrides: list[str]) -> dict[str, Any]:
     )
 
 
-def theirs(folder: Path, splits: int, allocator: str) -> dict[str, Any]:
+def prompts_as_text(run: Path, tokenizer: Any) -> list[dict[str, str]]:
+    """Already templated, and such that they tokenize to the very ids that we sampled from."""
+    rows = []
+    for row in open_run(run).rollouts().drop_duplicates("group_id").itertuples():
+        ids = list(row.prompt_ids)
+        texts = (tokenizer.decode(ids[start:]) for start in (0, 1))  # The tokenizer may add a BOS itself.
+        text = next((text for text in texts if tokenizer(text)["input_ids"] == ids), None)
+        if text is None:
+            sys.exit(f"TRL cannot be given the same tokens for {row.prompt!r}. Choose other prompts.")
+        rows.append({"prompt": text, "answer": row.answer})
+    return rows
+
+
+def theirs(folder: Path, splits: int, allocator: str, overrides: list[str]) -> dict[str, Any]:
     """With the settings and prompts of our run. Activation checkpointing is off, for speed."""
     import datasets
     import transformers
@@ -174,21 +188,19 @@ def theirs(folder: Path, splits: int, allocator: str) -> dict[str, Any]:
         keep_freed_memory()
     run = RunFolder(folder / "run")
     config, runtime = stored_config(run), run.artifacts("update")[0].manifest.runtime
-    groups = open_run(run.path).rollouts().drop_duplicates("group_id")
-    rows = [
-        {"prompt": [{"role": "user", "content": row.prompt}], "answer": row.answer}
-        for row in groups.itertuples()
-    ]
+    if config.algorithm.name != "grpo" or config.lora or config.reward_model:
+        sys.exit(
+            "TRL is timed only on plain GRPO with a rule reward. Leave it out with an empty --trl-splits."
+        )
+    rows = prompts_as_text(run.path, transformers.AutoTokenizer.from_pretrained(config.model.name))
     checker, marks, lengths = AnswerChecker(), [clock()], []
 
     def reward(
-        completions: list[Any], completion_ids: list[list[int]], answer: list[str], **_: Any
+        completions: list[str], completion_ids: list[list[int]], answer: list[str], **_: Any
     ) -> list[float]:
         lengths.append(fmean(map(len, completion_ids)))
         pairs = zip(answer, completions, strict=True)
-        return [
-            float(bool(checker.check(gold, turns[0]["content"], True, False)[0])) for gold, turns in pairs
-        ]
+        return [float(bool(checker.check(gold, text, True, False)[0])) for gold, text in pairs]
 
     class Marking(transformers.TrainerCallback):
         def on_step_end(self, *arguments: Any, **keywords: Any) -> None:
@@ -196,7 +208,7 @@ def theirs(folder: Path, splits: int, allocator: str) -> dict[str, Any]:
 
     batch = config.prompts_per_step * config.sampling.group_size
     micro_batch = max(1, batch // splits)
-    settings = trl.GRPOConfig(
+    settings: dict[str, Any] = dict(  # noqa: C408 (they read as TRL's arguments)
         output_dir=str(folder / "trl"),
         model_init_kwargs={"dtype": "float32"},
         use_cpu=runtime["device"] == "cpu",
@@ -209,16 +221,23 @@ def theirs(folder: Path, splits: int, allocator: str) -> dict[str, Any]:
         max_completion_length=config.sampling.max_new_tokens,
         beta=config.algorithm.kl_coef,
         learning_rate=config.optimizer.learning_rate,
+        temperature=config.sampling.temperature,
+        num_iterations=config.algorithm.updates_per_batch,
         loss_type="grpo",
-        max_steps=config.steps_per_round,
+        use_bias_correction_kl=config.algorithm.kl_gradient == "corrected",
+        pad_to_multiple_of=None,  # On some GPUs it would pad 24 tokens to 128.
+        max_steps=config.steps_per_round * config.algorithm.updates_per_batch,
         shuffle_dataset=False,
         save_strategy="no",
         report_to="none",
     )
+    settings |= {key: yaml.safe_load(value) for key, value in (each.split("=", 1) for each in overrides)}
     dataset = datasets.Dataset.from_list(rows)
-    trl.GRPOTrainer(config.model.name, reward, settings, dataset, callbacks=[Marking()]).train()
+    trl.GRPOTrainer(
+        config.model.name, reward, trl.GRPOConfig(**settings), dataset, callbacks=[Marking()]
+    ).train()
     return {
-        "seconds": [later - earlier for earlier, later in pairwise(marks)],
+        "seconds": [later - earlier for earlier, later in pairwise(marks[:: settings["num_iterations"]])],
         "peak_gb": peak_gb(),
         "mean_length": fmean(lengths[1:]),
         "setting": f"micro-batch {micro_batch}, {allocator}",
@@ -227,5 +246,7 @@ def theirs(folder: Path, splits: int, allocator: str) -> dict[str, Any]:
 
 if __name__ == "__main__":
     place, trainer, *rest = sys.argv[1:]
-    measured = ours(Path(place), rest) if trainer == "ours" else theirs(Path(place), int(rest[0]), rest[1])
+    measured = (
+        ours(Path(place), rest) if trainer == "ours" else theirs(Path(place), int(rest[0]), rest[1], rest[2:])
+    )
     Path(place, "result.json").write_text(json.dumps(measured))
