@@ -16,7 +16,6 @@ from typing import Any
 
 import psutil
 import torch
-import yaml
 
 from grpo_flow.grpo_stages.config_loading import stored_config
 from grpo_flow.storage import open_run
@@ -231,7 +230,10 @@ def theirs(folder: Path, splits: int, allocator: str, overrides: list[str]) -> d
         save_strategy="no",
         report_to="none",
     )
-    settings |= {key: yaml.safe_load(value) for key, value in (each.split("=", 1) for each in overrides)}
+    for key, value in (each.split("=", 1) for each in overrides):
+        settings[key] = value
+        with suppress(ValueError):  # Not as YAML, which takes 1e-6 for text.
+            settings[key] = json.loads(value)
     dataset = datasets.Dataset.from_list(rows)
     trl.GRPOTrainer(
         config.model.name, reward, trl.GRPOConfig(**settings), dataset, callbacks=[Marking()]

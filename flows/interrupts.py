@@ -1,7 +1,8 @@
-"""Making sure that Ctrl-C, SIGTERM and Prefect's Cancel end a run as an interruption, wherever they land.
+"""Making sure that Ctrl-C, SIGTERM and Prefect's Cancel end a run as an interruption.
 
 Python raises them at any line. A finalizer swallows them, some libraries turn them into errors of their own,
-and in the middle of Prefect's bookkeeping they leave locks and contexts half released.
+and in the middle of Prefect's bookkeeping they leave locks and contexts half released. Only Ctrl-C can be
+held back until that is done, since inside a flow SIGTERM is Prefect's.
 """
 
 import signal
