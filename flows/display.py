@@ -95,6 +95,7 @@ def describe_check(report: dict[str, Any]) -> str:
     ranks, samplers = (report["estimate"][key] for key in ("ranks", "samplers"))
     titles = {
         "memory_gb": f"Memory of each of {ranks} ranks" if ranks > 1 else "Memory",
+        "sampling_gb": f"Memory while vLLM samples, on a GPU of {report['estimate']['gpu_gb'] or 0:.0f} GB",
         "sampler_gb": f"Memory of each of {samplers} samplers" if samplers > 1 else "Memory of the sampler",
         "host_gb": "Host memory of rank 0, while it loads a model",
         "disk_gb": "Disk",

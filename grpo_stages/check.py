@@ -10,8 +10,8 @@ from typing import Any
 from grpo_flow.grpo_stages.config import Config
 from grpo_flow.grpo_stages.data.preference_pairs import read_pairs
 from grpo_flow.grpo_stages.data.prompt_sets import Needs, PromptSet, PromptSets, load_prompt_sets
-from grpo_flow.grpo_stages.data.rendering import Renderer, context_length, stored_prompt
-from grpo_flow.grpo_stages.engines.engine_choice import choose_engine
+from grpo_flow.grpo_stages.data.rendering import Renderer, context_length, longrope_limit, stored_prompt
+from grpo_flow.grpo_stages.engines.engine_choice import check_temperature, engine_for
 from grpo_flow.grpo_stages.plugins import Plugin
 from grpo_flow.grpo_stages.rewards.function_source import functions_of, source_id
 from grpo_flow.grpo_stages.rewards.functions import UserFunction
@@ -51,12 +51,13 @@ def _warnings(config: Config, sets: PromptSets, required: dict[str, set[str]]) -
         if runtime.uses_ray:
             require_ray()
         if not (runtime.uses_ray and address_of(runtime)):
-            choose_engine(config.sampling.engine, Compute.choose(config.learner).device.type)
+            engine_for(runtime, Compute.choose(config.learner).device.type)
     except UserError as error:
         yield str(error)
 
 
 def check_config(config: Config) -> dict[str, Any]:
+    check_temperature(config.sampling.engine, Runtime.of(config).max_temperature)
     required = _required_columns(config)
     for path in (config.algorithm.advantage, config.algorithm.loss):
         Plugin.of(path)
@@ -65,16 +66,24 @@ def check_config(config: Config) -> dict[str, Any]:
     )
 
     from grpo_flow.grpo_stages.engines.loading import load_tokenizer
-    from grpo_flow.grpo_stages.estimate import estimate
+    from grpo_flow.grpo_stages.estimate import estimate, memory_warnings
 
     settings = model.settings(config)
     with tempfile.TemporaryDirectory() as scratch:
         sources = {role: model.locate(pin, 0, Path(scratch, role)) for role, pin in settings.models.items()}
         configs, _ = model.check_roles(settings, sources)
         tokenizer = load_tokenizer(sources["policy"])
-    renderer = Renderer(tokenizer, config.data.system_prompt, config.data.chat_template, date.today())
+    renderer = Renderer.of(tokenizer, config.data, date.today())
     sets = load_prompt_sets(config.data, Needs.of(config), renderer, context_length(configs["policy"]))
     first = next(map(stored_prompt, sets.train.table.slice(0, 1).to_pylist()), None)
+    needs = estimate(config, configs, sets.longest_prompt)
+    warnings = [*_warnings(config, sets, required), *renderer.unread_variables(), *memory_warnings(needs)]
+    limit = longrope_limit(configs["policy"])
+    if limit and config.data.max_prompt_tokens + config.sampling.max_new_tokens > limit:
+        warnings.append(
+            f"Past {limit} tokens this model's LongRoPE makes a log-prob depend on the batch, so a prompt "
+            "and its output must fit in that many. Longer prompts are left out."
+        )
     return {
         "summary": [*sets.describe(), *([f"Preference pairs: {len(pairs):,}."] if pairs else [])],
         "train": _describe(sets.train),
@@ -82,6 +91,6 @@ def check_config(config: Config) -> dict[str, Any]:
         "rewards": [reward.column for reward in config.rewards],
         "rendered_prompt": first and renderer.text(first),
         "rendered_prompt_tokens": first and len(renderer.ids(first)),
-        "estimate": estimate(config, configs, sets.longest_prompt),
-        "warnings": list(_warnings(config, sets, required)),
+        "estimate": needs,
+        "warnings": warnings,
     }

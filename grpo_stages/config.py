@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator, model_validator
 
 from grpo_flow.grpo_stages.algorithms.recipes import RECIPES, Recipe
 
@@ -20,6 +20,15 @@ FunctionPath = Annotated[str, Field(pattern=r"^(.+\.py(:\w+)?|[\w.]+:\w+)$")]
 SCORE_COLUMNS = ("rollout_id", "reward", "correct", "label", "step", "end_token", "text")
 _HUB_DATASET = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _DATA_SUFFIXES = {".jsonl", ".json", ".csv", ".tsv", ".parquet", ".txt", ".gz"}
+_NOT_TEMPLATE_VARIABLES = {
+    *("messages", "conversation", "chat_template", "add_generation_prompt", "continue_final_message"),
+    *("tokenize", "return_assistant_tokens_mask", "strftime_now"),
+}
+_OUR_VLLM_OPTIONS = {
+    *("model", "load_format", "dtype", "skip_tokenizer_init", "generation_config", "logprobs_mode"),
+    *("enable_sleep_mode", "distributed_executor_backend", "pipeline_parallel_size", "data_parallel_size"),
+    *("worker_extension_cls", "weight_transfer_config", "trust_remote_code", "override_generation_config"),
+}
 
 
 class Section(BaseModel):
@@ -78,13 +87,33 @@ class Data(Section):
     system_prompt: str | None = None
     prompt_template: str | None = None
     chat_template: bool = True
+    # Left out where it is empty, so that it changes no fingerprint of a run that does not use it.
+    chat_template_kwargs: dict[str, JsonValue] = Field(default={}, exclude_if=lambda value: not value)
     max_prompt_tokens: Count = 1024
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _only_variables(cls, value: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        if taken := sorted(value.keys() & _NOT_TEMPLATE_VARIABLES):
+            raise ValueError(f"`{taken[0]}` is set by grpo-flow, and is no option of a template; remove it")
+        return value
 
 
 class Vllm(Section):
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.3
     enforce_eager: bool = False
     tensor_parallel_size: Count = 1
+    options: dict[str, JsonValue] = {}  # Further arguments of vLLM's `LLM`.
+
+    @field_validator("options")
+    @classmethod
+    def _none_of_ours(cls, value: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        for name in value:
+            if name in cls.model_fields:
+                raise ValueError(f"set sampling.vllm.{name} instead of the option `{name}`")
+            if name in _OUR_VLLM_OPTIONS:
+                raise ValueError(f"grpo-flow sets `{name}`, so that vLLM samples from the policy; remove it")
+        return value
 
 
 class Sampling(Section):
@@ -300,6 +329,7 @@ class Learner(Section):
     offload: bool = False
     deterministic: bool = False
     matmul: Literal["auto", "plain"] = "auto"
+    batching: Literal["auto", "tree", "padded"] = "auto"
 
 
 class Ray(Section):
@@ -307,6 +337,7 @@ class Ray(Section):
     cpus_per_worker: Count = 1
     retries: CountOrZero = 3
     wait_seconds: Positive = 600.0
+    stall_seconds: Annotated[float, Field(ge=5)] = 300.0
 
 
 class Evaluation(Section):

@@ -1,25 +1,37 @@
 """Memory and disk, worked out from the models' shapes."""
 
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 
 from grpo_flow.grpo_stages.config import Config, Lora
 from grpo_flow.grpo_stages.engines.causal_model import GPU_CHUNK_FACTOR, LOGITS_PER_CHUNK
-from grpo_flow.grpo_stages.engines.torch_sampler import CACHED_PER_BUDGET_TOKEN
+from grpo_flow.grpo_stages.engines.frozen_weights import narrow_frozen_weights
+from grpo_flow.grpo_stages.engines.torch_sampler import CACHED_PER_BUDGET_TOKEN, cached_numbers
 from grpo_flow.grpo_stages.runtime import Runtime
 
 FLOAT = 4
 LIBRARY_BYTES = 0.8e9
 TABLE_BYTES_PER_TOKEN = 12
+ASSUMED_GPU_BYTES = 80e9  # On a machine that has none.
 
 
-def _parameters(model_config: Any, role: str) -> int:
+class _Size(NamedTuple):
+    parameters: int
+    frozen_bytes: int  # Of the model while it is not trained.
+
+
+def _size(model_config: Any, role: str, is_half: bool) -> _Size:
     loader = transformers.AutoModelForCausalLM if role == "policy" else transformers.AutoModel
     with torch.device("meta"):
-        return sum(parameter.numel() for parameter in loader.from_config(model_config).parameters())
+        module = loader.from_config(model_config, dtype=torch.float32).requires_grad_(False)
+    if is_half:
+        narrow_frozen_weights(module)
+    weights = list(module.parameters())
+    return _Size(sum(each.numel() for each in weights), sum(each.nbytes for each in weights))
 
 
 def _is_for_gpus(config: Config) -> bool:
@@ -29,10 +41,21 @@ def _is_for_gpus(config: Config) -> bool:
     return config.sampling.engine == "vllm" or bool(config.ray.address) or torch.cuda.is_available()
 
 
+def _is_half(config: Config) -> bool:
+    precision = config.learner.precision
+    return precision == "bfloat16" or (precision == "auto" and _is_for_gpus(config))
+
+
+def _uses_vllm(config: Config) -> bool:
+    return config.sampling.engine == "vllm" or (config.sampling.engine == "auto" and _is_for_gpus(config))
+
+
+def _gpu_bytes() -> float:
+    return torch.cuda.get_device_properties().total_memory if torch.cuda.is_available() else ASSUMED_GPU_BYTES
+
+
 def _cache_bytes(shape: Any, tokens: int) -> float:
-    heads = getattr(shape, "num_attention_heads", 1)
-    width = shape.hidden_size * (getattr(shape, "num_key_value_heads", None) or heads) / heads
-    return FLOAT * tokens * 2 * shape.num_hidden_layers * width
+    return FLOAT * tokens * cached_numbers(shape)
 
 
 def _training_bytes(config: Config, shape: Any, tokens: int) -> float:
@@ -52,16 +75,14 @@ def _gathered_bytes(shape: Any, weights: float) -> float:
     return 3 * (ends + 2 * (weights - ends) / shape.num_hidden_layers)
 
 
-def _sampler_bytes(config: Config, shape: Any, weights: float, sequence: int) -> dict[str, float]:
-    """Of an actor, on one device. vLLM fills its share with cache, and this is what one group needs of it."""
-    runtime, learner = Runtime.of(config), config.learner
-    is_vllm = runtime.engine == "vllm" or (runtime.engine == "auto" and _is_for_gpus(config))
-    cache = _cache_bytes(shape, CACHED_PER_BUDGET_TOKEN * max(learner.token_budget, sequence))
-    if is_vllm:
-        is_half = learner.precision == "bfloat16" or (learner.precision == "auto" and _is_for_gpus(config))
-        part = (0.5 if is_half else 1) / runtime.vllm.tensor_parallel_size
+def _sampler_bytes(config: Config, shape: Any, size: _Size, sequence: int) -> dict[str, float]:
+    """Of a sampler with weights of its own, on one device. For vLLM, the cache is what one group needs."""
+    weights: float = size.frozen_bytes
+    cache = _cache_bytes(shape, CACHED_PER_BUDGET_TOKEN * max(config.learner.token_budget, sequence))
+    if _uses_vllm(config):
+        part = (0.5 if _is_half(config) else 1) / config.sampling.vllm.tensor_parallel_size
         tokens = sequence + (config.sampling.group_size - 1) * config.sampling.max_new_tokens
-        weights, cache = part * weights, part * _cache_bytes(shape, tokens)
+        weights, cache = part * FLOAT * size.parameters, part * _cache_bytes(shape, tokens)
     return {"weights": weights, "cache": cache, "libraries": LIBRARY_BYTES}
 
 
@@ -76,11 +97,15 @@ def _in_gb(parts: dict[str, float]) -> dict[str, float]:
 
 
 def estimate(config: Config, model_configs: dict[str, Any], longest_prompt: int) -> dict[str, Any]:
-    """`model_configs` are by role. Memory is that of one device. vLLM's comes on top while it samples."""
-    parameters = {role: _parameters(model_config, role) for role, model_config in model_configs.items()}
-    policy = FLOAT * parameters["policy"]
-    reward = FLOAT * parameters.get("reward_model", parameters["policy"]) if config.reward_model else 0
-    frozen = FLOAT * sum(count for role, count in parameters.items() if role.startswith("classifier"))
+    """`model_configs` are by role. Memory is that of one device, in training and while vLLM samples there."""
+    sizes = {
+        role: _size(model_config, role, _is_half(config)) for role, model_config in model_configs.items()
+    }
+    parameters = {role: size.parameters for role, size in sizes.items()}
+    policy, frozen_policy = FLOAT * parameters["policy"], sizes["policy"].frozen_bytes
+    scorer = sizes.get("reward_model", sizes["policy"]) if config.reward_model else _Size(0, 0)
+    reward = FLOAT * scorer.parameters
+    classifiers = sum(size.frozen_bytes for role, size in sizes.items() if role.startswith("classifier"))
     sequence = longest_prompt + config.sampling.max_new_tokens
     # What is trained of each: with LoRA, about two thin matrices for each of a layer's seven.
     trained = _adapter_bytes(config.lora, model_configs["policy"]) if config.lora else policy
@@ -92,17 +117,21 @@ def estimate(config: Config, model_configs: dict[str, Any], longest_prompt: int)
     runtime, shape = Runtime.of(config), model_configs["policy"].get_text_config()
     ranks, tokens = config.learner.processes, max(config.learner.token_budget, sequence)
     # With LoRA, one process holds the base once for all its models, but ranks hold one for each.
-    base = policy * bool(config.lora and runtime.uses_ray)
+    base = frozen_policy * bool(config.lora and runtime.uses_ray)
     moments = 0 if config.learner.offload else 2 * trained
     holds_reference = config.algorithm.needs_reference and not (config.learner.offload and not config.lora)
     models: dict[str, float] = {
-        "policy_and_optimizer": (policy if config.lora else 0) + trained + moments,
-        "reference": (base + trained) * max(holds_reference, recipe.data == "starting"),
+        "policy_and_optimizer": (frozen_policy if config.lora else 0) + trained + moments,
+        "reference": (base + trained if config.lora else frozen_policy)
+        * max(holds_reference, recipe.data == "starting"),
         "critic_and_optimizer": (base + trained + moments) * recipe.has_critic,
-        "reward_models": reward + frozen,
-        # The policy's gradient and the reward model's gradient and moments are never held together.
-        "gradients": max(trained, 3 * reward_trained),
+        "reward_models": scorer.frozen_bytes + classifiers,
     }
+    resting = sum(models.values()) / ranks
+    # The policy's gradient is never held together with what the reward model takes while it is trained.
+    models["gradients"] = max(trained, 3 * reward_trained + (0 if own else reward - scorer.frozen_bytes))
+    shares_gpu = _uses_vllm(config) and _is_for_gpus(config) and runtime.shares_devices
+    vllm = runtime.vllm.gpu_memory_utilization * _gpu_bytes()
     cache = 0 if runtime.uses_ray else _cache_bytes(shape, CACHED_PER_BUDGET_TOKEN * tokens)
     memory = {name: size / ranks for name, size in models.items()} | {
         "gathered": _gathered_bytes(shape, policy) * runtime.uses_ray,
@@ -123,7 +152,33 @@ def estimate(config: Config, model_configs: dict[str, Any], longest_prompt: int)
         "ranks": ranks,
         "samplers": runtime.samplers,
         "memory_gb": _in_gb(memory),
-        "sampler_gb": _in_gb(_sampler_bytes(config, shape, policy, sequence)) if runtime.uses_ray else None,
+        "sampling_gb": _in_gb({"models": resting, "vllm": vllm, "libraries": LIBRARY_BYTES})
+        if shares_gpu
+        else None,
+        "sampler_gb": _in_gb(_sampler_bytes(config, shape, sizes["policy"], sequence))
+        if runtime.uses_ray or _uses_vllm(config)
+        else None,
+        "gpu_gb": round(_gpu_bytes() / 1e9, 3) if _is_for_gpus(config) else None,
         "host_gb": _in_gb({"weights": FLOAT * max(parameters.values())}) if runtime.uses_ray else None,
         "disk_gb": _in_gb(disk),
     }
+
+
+def memory_warnings(needs: dict[str, Any]) -> Iterator[str]:
+    """Where the result of `estimate` does not fit the GPU, or vLLM does not fit its share."""
+    gpu, training, sampling = needs["gpu_gb"], needs["memory_gb"]["total"], needs["sampling_gb"]
+    if gpu and training > gpu:
+        yield (
+            f"Training may need {training:.0f} GB on a GPU of {gpu:.0f}. Use `lora`, "
+            "learner.activation_checkpointing, a lower learner.token_budget or more learner.processes."
+        )
+    elif sampling and sampling["total"] > gpu:
+        yield (
+            f"With vLLM's share, sampling may need {sampling['total']:.0f} GB on a GPU of {gpu:.0f}. "
+            "Lower sampling.vllm.gpu_memory_utilization."
+        )
+    if sampling and (least := needs["sampler_gb"]["weights"] + LIBRARY_BYTES / 1e9) > sampling["vllm"]:
+        yield (
+            f"vLLM needs more than {least:.0f} GB, and its share of a GPU of {gpu:.0f} is "
+            f"{sampling['vllm']:.0f}. Raise sampling.vllm.gpu_memory_utilization."
+        )

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 
+from grpo_flow.grpo_stages.checkpointing import Checkpoints
 from grpo_flow.grpo_stages.config import Config
 from grpo_flow.grpo_stages.hacking import HackingWatch
 from grpo_flow.grpo_stages.job import Job, Perform, StopWalk, Wrap, walk
@@ -76,14 +77,13 @@ class Executor:
         self._sources: dict[str, str] = {}
         self._losses: Counter[Address] = Counter()  # Of workers, by the stage that they failed.
         self._performing = Address(0, None, "model")
-        self.resident = Resident(folder, self._runtime, self._on_inexact)
+        self.resident = Resident(folder, self._runtime, self._record_inexact)
+        self._checkpoints = Checkpoints(folder, self.resident, self._run_and_commit)
+        self._has_mended = self._is_rerun
 
-    def _on_inexact(self, error: NotReproducibleError) -> None:
-        """A run redoes its own updates. Its parent's are not its to redo."""
-        if not self._folder.inherits(error.address):
-            raise error
-        log.warning("%s Going on from weights that equal the parent's only up to rounding.", error)
-        self._folder.amend_record(Event(kind="inexact_replay", details={"first": str(error.address)}))
+    def _record_inexact(self, first: Address, last: Address) -> None:
+        details = {"first": str(first), "last": str(last), "at": str(self._performing)}
+        self._folder.amend_record(Event(kind="inexact_replay", details=details))
 
     def _load_functions(self) -> None:
         """A function that cannot load fails before any work, and one whose file has changed is recorded."""
@@ -109,6 +109,15 @@ class Executor:
         self._performing = job.address
         if job.stage.calls_functions or not self._is_rerun:
             self._load_functions()
+        if not self._has_mended:  # Only now, so that a run with nothing to do reads no weights.
+            self._checkpoints.mend()
+            self._has_mended = True
+        artifact = self._run_and_commit(job)
+        if job.stage.name == "checkpoint":
+            self._checkpoints.drop_superseded()
+        return artifact
+
+    def _run_and_commit(self, job: Job) -> Artifact:
         started_at = now()
         stage, links = job.stage, job.links()
         settings = stage.settings(self._config)
@@ -149,14 +158,7 @@ class Executor:
             )
             artifact = self._folder.commit(draft, manifest)
         self.resident.committed(artifact)
-        if stage.name == "checkpoint":
-            self._drop_superseded_checkpoints()
         return artifact
-
-    def _drop_superseded_checkpoints(self) -> None:
-        for address in self._folder.addresses("checkpoint")[:-1]:
-            if address.step is not None and not self._folder.inherits(address):
-                self._folder.remove(address)
 
     def _walk(self, rounds: int, perform: Perform) -> None:
         newest_update = max(
@@ -206,8 +208,7 @@ class Executor:
             except UnusableArtifactError as error:
                 if self._folder.inherits(error.address):
                     raise UserError(
-                        f"{error.address} is the parent's, and does not fit these settings, such as "
-                        "the temperature. "
+                        f"{error.address} is the parent's, and does not fit these settings or this code. "
                         f"Fork at that address to make it again. ({error})"
                     ) from error
                 kept_in = self._folder.supersede(error.address, str(error))
@@ -224,7 +225,7 @@ class Executor:
         for wrap in wrappers:
             perform = wrap(perform)
         try:
-            self._drop_superseded_checkpoints()
+            self._checkpoints.drop_superseded()
             self._walk_until_done(rounds, perform)
         except Exception as error:
             message = (
@@ -234,6 +235,10 @@ class Executor:
             )
             with suppress(GrpoFlowError):  # A full disk may not even take this.
                 self._folder.amend_record(outcome="failed", error=message)
+            self._checkpoints.save_before_stopping()
+            raise
+        except BaseException:  # Ctrl-C, SIGTERM or Prefect's Cancel.
+            self._checkpoints.save_before_stopping()
             raise
         finally:
             self.resident.close()

@@ -33,7 +33,7 @@ def _adapted_model(resident: Resident, policy: Artifact, scratch: Path) -> "Caus
     """Whole and on the CPU, wherever its updates were replayed."""
     from grpo_flow.grpo_stages.engines.compute import HOST
 
-    stored = resident.stored(policy)
+    stored = resident.weights.find(policy, weights_only=True)
     blueprint = resident.store.policy(stored or resident.model)
     if stored is None:
         resident.learner(policy).save_weights(scratch)
@@ -57,8 +57,11 @@ def _write_adapted(
 
 
 def _write_policy(resident: Resident, policy: Artifact, target: Path, as_adapter: bool) -> None:
+    from grpo_flow.grpo_stages.engines.loading import copy_processor_files
+
     shutil.copytree(resident.model.folder("tokenizer"), target)
-    stored, pinned = resident.stored(policy), resident.model.manifest.settings
+    copy_processor_files(resident.store.policy(resident.model).source, target)  # If the run pinned none.
+    stored, pinned = resident.weights.find(policy, weights_only=True), resident.model.manifest.settings
     if "policy" in pinned["lora"]:
         base = (
             str(resident.model.path / "policy")
@@ -106,11 +109,7 @@ def export(
                 _write_policy(resident, policy, Path(scratch, "model"), adapter)
                 Path(scratch, "model").replace(out)
     except NotReproducibleError as error:
-        ranks = folder.require(error.address).manifest.runtime.get("ranks")
-        other_cure = f", or give --processes {ranks}" if ranks and ranks != processes else ""
-        raise GrpoFlowError(
-            f"{error} Export a round's end instead, whose weights are stored{other_cure}."
-        ) from error
+        raise GrpoFlowError(f"{error} Export a round's end instead, whose weights are stored.") from error
     except OSError as error:
         raise UserError(f"Cannot write {out}: {error.strerror}. Choose another folder.") from error
     finally:

@@ -14,7 +14,8 @@ from grpo_flow.storage.artifact import Artifact, Row
 def model_values(
     work: Work, model: ScoringModel, outputs: Sequence[Output], max_tokens: int, sigmoid: bool
 ) -> list[Value]:
-    ids = [model.encoder.encode(output.prompt, output.text, max_tokens) for output in outputs]
+    encoder = model.encoder.on(work.resident.today())
+    ids = [encoder.encode(output.prompt, output.text, max_tokens) for output in outputs]
     return [
         Value((1 + math.tanh(score / 2)) / 2 if sigmoid else score) if math.isfinite(score) else NAN
         for score in model.score(ids, work.runtime.learner.token_budget)

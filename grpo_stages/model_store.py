@@ -56,7 +56,7 @@ class ModelStore:
         )
 
     def classifier(self, role: str) -> RewardBlueprint:
-        return self._scoring_model(self._source(self._pinned, role), role)
+        return self._scoring_model(self._source(self._pinned, role), role)._replace(is_frozen=True)
 
     def reward_model(self, artifact: Artifact) -> RewardBlueprint:
         """`artifact` is a trained reward model, or the pretrained model that the first one starts from."""

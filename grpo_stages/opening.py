@@ -19,7 +19,7 @@ from grpo_flow.storage.status import rounds_done
 # Settings, and whole sections, that may change on resume.
 _FREE = re.compile(
     r"""rounds | checkpoint\..+ | reward_hacking\..+ | trackers.* | ray\..+
-    | learner\.(processes|device|token_budget|activation_checkpointing|offload|deterministic|matmul)
+    | learner\.(processes|device|token_budget|activation_checkpointing|offload|deterministic|matmul|batching)
     | sampling\.(engine|replicas|devices|max_logprob_gap|vllm\..+)
     | (rewards\.\d+|judge)\.(timeout_seconds|memory_mb|on_error)""",
     re.VERBOSE,

@@ -1,4 +1,4 @@
-"""The optimizer steps on one batch, for an update and for its replay."""
+"""The optimizer steps on one batch, when an update first runs and when it is applied again."""
 
 import math
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ from grpo_flow.grpo_stages.algorithms import losses
 from grpo_flow.grpo_stages.algorithms.schedule import learning_rate
 from grpo_flow.grpo_stages.engines.protocols import Learner
 from grpo_flow.grpo_stages.rollouts import episodes
+from grpo_flow.grpo_stages.sampler_check import describe_gap
 from grpo_flow.grpo_stages.stage import UnusableArtifactError, require_finite
 from grpo_flow.grpo_stages.stages.update import Settings
 from grpo_flow.storage.address import Address
@@ -85,11 +86,7 @@ def _check_gap(gap: float | None, address: Address, max_gap: float) -> None:
     require_finite([gap or 0.0], address, "optimizer")
     if gap is not None and gap > max_gap:
         raise UnusableArtifactError(
-            address._replace(stage="sample"),
-            f"The sampler's log-probs are {gap:.3g} a token from the learner's, above "
-            f"sampling.max_logprob_gap ({max_gap:g}), so the samples may not be the policy's. "
-            "No update was made. Resume with sampling.engine=torch, or with a higher limit if low "
-            "precision explains the gap.",
+            address._replace(stage="sample"), describe_gap(gap, max_gap, "No update was made.")
         )
 
 

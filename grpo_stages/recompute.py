@@ -6,19 +6,22 @@ Sampled tokens, the warm start and the reward models' weights are taken as store
 import logging
 import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
+from datetime import date
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from grpo_flow.grpo_stages.data.rendering import decode
 from grpo_flow.grpo_stages.engines.protocols import Sampler
 from grpo_flow.grpo_stages.execute import library_versions
 from grpo_flow.grpo_stages.plugins import Plugin, UntrustedCodeError
+from grpo_flow.grpo_stages.reapplying import TOLERANCE
 from grpo_flow.grpo_stages.recorded import RecordedSampler, RecordedScorer
 from grpo_flow.grpo_stages.resident import Resident
 from grpo_flow.grpo_stages.runtime import Runtime
-from grpo_flow.grpo_stages.stage import NotReproducibleError, Stage, Summary, Work, WorkerLostError
+from grpo_flow.grpo_stages.stage import Stage, Summary, Work, WorkerLostError
 from grpo_flow.grpo_stages.stages import score
 from grpo_flow.grpo_stages.stages.advantage import ADVANTAGE
 from grpo_flow.grpo_stages.stages.evaluate import EVALUATE
@@ -34,7 +37,7 @@ from grpo_flow.storage.artifact import Artifact, Draft
 from grpo_flow.storage.audit import Audit, Finding, add_findings
 from grpo_flow.storage.comparison import Difference, differences
 from grpo_flow.storage.errors import GrpoFlowError, UserError, first_line
-from grpo_flow.storage.manifest import flatten
+from grpo_flow.storage.manifest import Manifest, flatten
 from grpo_flow.storage.run_folder import RunFolder
 
 log = logging.getLogger("grpo_flow")
@@ -53,20 +56,14 @@ RECOMPUTED = {
         EVALUATE,
     )
 }
-# How far a model's numbers may lie from the stored ones on other hardware, relative to 1 + their mean.
-TOLERANCE = {"float32": 5e-3, "bfloat16": 0.5}
 ARITHMETIC_TOLERANCE = 1e-6  # A summary is of numbers that the table then holds as float32.
 
 
 class _AuditingResident(Resident):
     def __init__(self, folder: RunFolder, runtime: Runtime, trust_code: bool) -> None:
-        super().__init__(folder, runtime, self._accept)
+        super().__init__(folder, runtime)
         self.scorer: RecordedScorer = RecordedScorer(trust_code)
-        self.trusts_digests = True
         self.trusts_code = trust_code
-
-    def _accept(self, error: NotReproducibleError) -> None:
-        """That update has been judged already."""
 
     def require_trust(self, plugin: Plugin | None) -> None:
         super().require_trust(plugin)
@@ -81,6 +78,26 @@ class _AuditingResident(Resident):
         assert self.scorer.artifact is not None
         digest = policy.summary.get("weights_digest") if self.trusts_digests else None
         return RecordedSampler(self.scorer.artifact, digest)
+
+    def sampled_model(self, policy: Artifact, *, is_frozen: bool = False) -> None:
+        """The tokens are taken as stored, so there is no sampler to check."""
+
+    @property
+    def _manifest(self) -> Manifest:
+        assert self.scorer.artifact is not None
+        return self.scorer.artifact.manifest
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Version 1 of every stage left special tokens out of the text."""
+        return decode(self.tokenizer, ids, keeps_special=self._manifest.stage_version > 1)
+
+    def today(self) -> date:
+        """Version 1 of every stage let a reward model's template read the clock."""
+        return (
+            super().today()
+            if self._manifest.stage_version > 1
+            else self._manifest.started_at.astimezone().date()
+        )
 
 
 def _inputs(folder: RunFolder, artifact: Artifact) -> dict[str, Any]:
@@ -146,14 +163,8 @@ class _Recomputation:
         self._audit = audit
         self.resident = _AuditingResident(folder, runtime, trust_code)
         self.problems: list[tuple[Address, str]] = []
-        # A fork that began from an inexact replay never held its parent's very bits.
-        self._inexact_from = min(self._inexact_forks(folder), default=(math.inf,))
-
-    def _inexact_forks(self, folder: RunFolder) -> Iterator[tuple[float, ...]]:
-        if folder.inheritance:
-            if any(event.kind == "inexact_replay" for event in folder.record().events):
-                yield folder.inheritance.at.order
-            yield from self._inexact_forks(folder.inheritance.parent)
+        # A run that went on from weights rebuilt up to rounding has no exact way through its updates.
+        self._inexact_from = min((first.order for first, _ in folder.inexact_replays()), default=(math.inf,))
 
     def _should_match(self, artifact: Artifact) -> bool:
         """Whether this is the very set-up that made it, on which other bits can only mean damage."""
@@ -215,8 +226,10 @@ class _Recomputation:
         try:
             if artifact.address.stage == "checkpoint":
                 self._check_checkpoint(artifact)
-            elif stage and stage.version != artifact.manifest.stage_version:
-                self._audit.notes.append(f"Not recomputed: {stage.name}, which has changed since the run.")
+            elif stage and stage.version < artifact.manifest.stage_version:
+                self._audit.notes.append(
+                    f"Not recomputed: {stage.name}, which a newer grpo-flow has changed."
+                )
             elif stage:
                 self._recompute(stage, artifact)
         except UntrustedCodeError as error:

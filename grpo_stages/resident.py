@@ -4,22 +4,24 @@ Torch is imported on first use, so that a finished run, or a refused one, answer
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from datetime import date
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from grpo_flow.grpo_stages.config import Data
 from grpo_flow.grpo_stages.data.prompt_table import PromptTable
-from grpo_flow.grpo_stages.data.rendering import Renderer
+from grpo_flow.grpo_stages.data.rendering import Renderer, decode
 from grpo_flow.grpo_stages.engines.allocator import Trimmer
 from grpo_flow.grpo_stages.engines.protocols import Learner, Reference, Sampler, ScoringModel
 from grpo_flow.grpo_stages.plugins import Plugin, UntrustedCodeError
+from grpo_flow.grpo_stages.reapplying import reapply
 from grpo_flow.grpo_stages.rewards.scorer import Scorer
 from grpo_flow.grpo_stages.runtime import Runtime
 from grpo_flow.grpo_stages.scaling.cluster import connected
-from grpo_flow.grpo_stages.stage import NotReproducibleError
-from grpo_flow.grpo_stages.stages.update import replay
+from grpo_flow.grpo_stages.stored_weights import StoredWeights
+from grpo_flow.storage.address import Address
 from grpo_flow.storage.artifact import Artifact
 from grpo_flow.storage.errors import DamagedRunError
 from grpo_flow.storage.run_folder import RunFolder
@@ -31,24 +33,25 @@ if TYPE_CHECKING:
 log = logging.getLogger("grpo_flow")
 
 
-def _refuse(error: NotReproducibleError) -> None:
-    raise error
-
-
 class Resident:
     def __init__(
         self,
         folder: RunFolder,
         runtime: Runtime,
-        on_inexact: Callable[[NotReproducibleError], None] = _refuse,
+        on_inexact: Callable[[Address, Address], None] = lambda first, last: None,
     ) -> None:
-        """Where `on_inexact` returns, a replay that gives other bits goes on with them."""
+        """`on_inexact` is told the first and last of the updates that were rebuilt only up to rounding."""
         self._folder = folder
         self._runtime = runtime
         self._on_inexact = on_inexact
         self.is_inexact = False  # The policy in memory equals the recorded one only up to rounding.
+        self.trusts_digests = True
+        self.checked_digest: str | None = None  # Of the weights with which the sampler was last checked.
+        self.weights = StoredWeights(folder)
         # Role -> id of the artifact that the model in memory equals. No entry means absent, or dirty.
         self._holds: dict[str, str] = {}
+        self._steps_held = 0  # The learner's count of steps when it was that artifact.
+        self._rebuilt_digest: str | None = None  # Of what this stage sampled from, if not the recorded one.
         self._changing: str | None = None
         self._host: Host[Any] | None = None
         self._policy: Policy | None = None
@@ -56,6 +59,7 @@ class Resident:
         self._frozen: dict[str, Policy] = {}
         self.trusts_code = True  # Whether a user's advantage function or loss may run.
         self._reward_model: ScoringModel | None = None
+        self._reward_model_is_frozen = False
         self._classifiers: dict[str, ScoringModel] = {}
         self._trimmer = Trimmer()
         self._at_close = ExitStack()
@@ -86,7 +90,8 @@ class Resident:
             from grpo_flow.grpo_stages.engines.compute import HOST
 
             return HOST.describe() | {"ranks": None}
-        return self.host.describe()
+        rebuilt = {"rebuilt_digest": self._rebuilt_digest} if self._rebuilt_digest else {}
+        return self.host.describe() | rebuilt
 
     @cached_property
     def engine(self) -> str:
@@ -102,6 +107,10 @@ class Resident:
         return self._pinned("model")
 
     @cached_property
+    def _pinned_prompts(self) -> Artifact:
+        return self._pinned("prompts")
+
+    @cached_property
     def tokenizer(self) -> Any:
         from grpo_flow.grpo_stages.engines.loading import ModelSource, load_tokenizer
 
@@ -109,9 +118,15 @@ class Resident:
 
     @cached_property
     def renderer(self) -> Renderer:
-        prompts = self._pinned("prompts")
-        data, today = prompts.manifest.settings["data"], date.fromisoformat(prompts.summary["date"])
-        return Renderer(self.tokenizer, data["system_prompt"], data["chat_template"], today)
+        data = Data.model_validate(self._pinned_prompts.manifest.settings["data"])
+        return Renderer.of(self.tokenizer, data, date.fromisoformat(self._pinned_prompts.summary["date"]))
+
+    def today(self) -> date:
+        """The date that the reward models' chat templates are given. It is that of the prompts."""
+        return date.fromisoformat(self._pinned_prompts.summary["date"])
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return decode(self.tokenizer, ids)
 
     def prompts(self, artifact: Artifact, split: str = "train") -> PromptTable:
         if (artifact.id, split) not in self._prompts:
@@ -122,11 +137,14 @@ class Resident:
 
     def begin_stage(self) -> None:
         self._changing = None  # What a failed stage changed stays dirty.
+        self._rebuilt_digest = None
 
     def committed(self, artifact: Artifact) -> None:
         """The model that the stage changed, if any, is now that artifact."""
         if self._changing is not None:
             self._holds[self._changing] = artifact.id
+        if self._changing == "policy" and self._learner is not None:
+            self._steps_held = self._learner.steps_begun
         self._changing = None
         if artifact.address.stage == "update":
             self._trimmer.after_step()
@@ -148,20 +166,6 @@ class Resident:
         if plugin is not None and not self.trusts_code:
             raise UntrustedCodeError(f"That would run {plugin.path}, which needs --trust-code.")
 
-    def stored(self, policy: Artifact) -> Artifact | None:
-        """The artifact that holds this policy's weights, if one does."""
-        if policy.address.stage != "update":
-            return None if policy.is_pruned else policy
-        for step in (policy.address.step, None):
-            checkpoint = self._folder.find(policy.address._replace(step=step, stage="checkpoint"))
-            if (
-                checkpoint
-                and not checkpoint.is_pruned
-                and checkpoint.manifest.inputs["policy"].id == policy.id
-            ):
-                return checkpoint
-        return None
-
     def _load_learner(self, stored: Artifact, policy: "Policy") -> Learner:
         host, store = self.host, self.store
 
@@ -177,8 +181,8 @@ class Resident:
     def _rebuild(self, policy: Artifact) -> None:
         self._policy = self._learner = None
         updates = []
-        while (stored := self.stored(policy)) is None:
-            updates += [] if policy.is_pruned else [policy]
+        while (stored := self.weights.find(policy)) is None:
+            updates += [policy] if policy.address.stage == "update" else []
             policy = self._folder.input_of(policy, "policy")
         self._policy = self.host.policy(self.store.policy(stored), self._frozen.get("reference"))
         self._learner = self._load_learner(stored, self._policy)
@@ -189,44 +193,65 @@ class Resident:
             )
         if obstacle := self._policy.obstacle_to_trees:
             log.info("Batches are padded, not prefix trees, because %s.", obstacle)
-        if updates:
-            log.info("Replaying %d stored update(s) on %s.", len(updates), stored.address)
         self.is_inexact = False
-        for update in reversed(updates):
+        if updates:
+            log.info("Applying %d stored update(s) again, from %s.", len(updates), stored.address)
+            self._reapply(self._learner, updates[::-1])
+
+    def _reapply(self, learner: Learner, updates: list[Artifact]) -> None:
+        inexact = []
+        for update in updates:
             if function := update.manifest.settings["function"]:
                 self.require_trust(Plugin.model_validate(function))
-            try:
-                replay(self._folder, self._learner, update)
-            except NotReproducibleError as error:
-                if not (self.is_inexact and self._folder.inherits(update.address)):
-                    self._on_inexact(error)
-                self.is_inexact = True
+            if not reapply(self._folder, learner, update, self.host.describe()["precision"]):
+                inexact.append(update.address)
+        if inexact:
+            self.is_inexact = True
+            log.warning(
+                "From %s on, the updates repeat here only up to rounding, as is usual on a GPU or on other "
+                "hardware. Going on from those weights, and keeping all finished work.",
+                inexact[0],
+            )
+            self._on_inexact(inexact[0], inexact[-1])
 
-    def _ensure_policy(self, policy: Artifact) -> Learner:
-        wanted = policy.manifest.inputs["policy"].id if policy.address.stage == "checkpoint" else policy.id
-        if self._holds.get("policy") != wanted:
+    @staticmethod
+    def _weights_id(policy: Artifact) -> str:
+        """A checkpoint has the weights of its update."""
+        return policy.manifest.inputs["policy"].id if policy.address.stage == "checkpoint" else policy.id
+
+    def holds_policy(self, policy: Artifact) -> bool:
+        """Whether the learner in memory is this policy, and has begun no optimizer step since."""
+        is_unchanged = self._learner is not None and self._learner.steps_begun == self._steps_held
+        return is_unchanged and self._holds.get("policy") == self._weights_id(policy)
+
+    def held_learner(self, policy: Artifact) -> Learner:
+        """The learner, for work that needs no room on its device. The sampler sleeps only if it must load."""
+        if not self.holds_policy(policy):
             self._holds.pop("policy", None)
             self.host.make_room()
             self._rebuild(policy)
-            self._holds["policy"] = wanted
+            assert self._learner is not None
+            self._holds["policy"], self._steps_held = self._weights_id(policy), self._learner.steps_begun
         assert self._learner is not None
         return self._learner
 
     def learner(self, policy: Artifact, *, to_train: bool = False) -> Learner:
-        """A learner taken `to_train` is dirty until the commit, so a retry never applies an update twice."""
+        """From its first step until the commit a learner is dirty, so a retry applies no update twice."""
         self.host.make_room()
-        learner = self._ensure_policy(policy)
+        learner = self.held_learner(policy)
         if to_train:
             self._changing = "policy"
-            del self._holds["policy"]
         return learner
 
     def _load_frozen(self, policy: Artifact) -> "Policy":
-        if not policy.is_pruned:
-            return self.host.policy(self.store.policy(policy), self._policy)
-        self._ensure_policy(policy)
-        model = self.host.policy(self.store.policy(self.model), self._policy)
-        model.take_weights_of(self._policy)
+        stored = self.weights.find(policy, weights_only=True)
+        if stored is None:
+            self.learner(policy)
+        model = self.host.policy(
+            self.store.policy(stored or self.model)._replace(is_frozen=True), self._policy
+        )
+        if stored is None:
+            model.take_weights_of(self._policy)
         return model
 
     def _frozen_model(self, role: str, policy: Artifact) -> "Policy":
@@ -245,7 +270,7 @@ class Resident:
     def _sampler_blueprint(self) -> "SamplerBlueprint":
         from grpo_flow.grpo_stages.engines.host import SamplerBlueprint
 
-        longest = self._pinned("prompts").summary["longest_prompt"] + self._runtime.max_new_tokens
+        longest = self._pinned_prompts.summary["longest_prompt"] + self._runtime.max_new_tokens
         source = self.store.policy(self.model).source if self._runtime.uses_ray else None
         return SamplerBlueprint(self.engine, source, self.model.folder("tokenizer"), longest)
 
@@ -255,12 +280,19 @@ class Resident:
             model = self._frozen_model("starting", policy)
             digest = policy.summary.get("weights_digest") or model.weights_digest()
         else:
-            digest = self._ensure_policy(policy).weights_digest()
+            digest = self.held_learner(policy).weights_digest()
+            if digest != policy.summary.get("weights_digest", digest):
+                self._rebuilt_digest = digest
             assert self._policy is not None
             model = self._policy
         sampler = self.host.sampler(model, self._sampler_blueprint)
         sampler.sync(digest)
         return sampler
+
+    def sampled_model(self, policy: Artifact, *, is_frozen: bool = False) -> Reference | None:
+        """The model whose weights `sampler` takes, to check it against. None where nothing is sampled."""
+        self.host.make_room()
+        return self._frozen_model("starting", policy) if is_frozen else self.held_learner(policy)
 
     def reference(self, reference: Artifact) -> Reference:
         """`reference` is the policy of round 0, or a pointer to a checkpoint."""
@@ -280,10 +312,15 @@ class Resident:
     def reward_model(self, artifact: Artifact, *, to_train: bool = False) -> ScoringModel:
         """`artifact` is a trained reward model, or the pretrained model that the first one starts from."""
         self.host.make_room()
-        if self._reward_model is None or self._holds.get("reward_model") != artifact.id:
+        # While it only scores, it takes half the memory. That is worth loading it again in each round.
+        is_frozen = not to_train and self.host.describe()["precision"] == "bfloat16"
+        if self._holds.get("reward_model") != artifact.id or is_frozen != self._reward_model_is_frozen:
             self._reward_model = None
-            self._reward_model = self.host.reward_model(self.store.reward_model(artifact))
+            self._holds.pop("reward_model", None)
+            blueprint = self.store.reward_model(artifact)._replace(is_frozen=is_frozen)
+            self._reward_model, self._reward_model_is_frozen = self.host.reward_model(blueprint), is_frozen
             self._holds["reward_model"] = artifact.id
+        assert self._reward_model is not None
         if to_train:
             self._changing = "reward_model"
             del self._holds["reward_model"]
@@ -292,7 +329,7 @@ class Resident:
     def drop_models(self) -> None:
         """With their host, such as Ray's workers. Whatever is asked for next is rebuilt from the folder."""
         host, self._host = self._host, None
-        self._policy = self._learner = self._reward_model = None
+        self._policy = self._learner = self._reward_model = self.checked_digest = None
         for held in (self._classifiers, self._frozen, self._holds):
             held.clear()
         if host is not None:

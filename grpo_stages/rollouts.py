@@ -4,11 +4,13 @@ from collections.abc import Iterable, Sequence
 from itertools import chain, repeat
 
 from grpo_flow.grpo_stages.config import Config, Section
-from grpo_flow.grpo_stages.data.rendering import decode, stored_prompt
-from grpo_flow.grpo_stages.engines.protocols import Decoding, Episode, Request
+from grpo_flow.grpo_stages.data.rendering import stored_prompt
+from grpo_flow.grpo_stages.engines.protocols import Completion, Decoding, Episode, Request
+from grpo_flow.grpo_stages.sampler_check import describe_gap, max_gap, sampled_gap
 from grpo_flow.grpo_stages.seeds import derive_seed
 from grpo_flow.grpo_stages.stage import Summary, Work
 from grpo_flow.storage.artifact import Artifact, Row
+from grpo_flow.storage.errors import GrpoFlowError
 
 
 class Groups(Section):
@@ -50,6 +52,43 @@ def given_groups(work: Work, prompts: Sequence[Row], texts: Sequence[Sequence[st
     return rollouts
 
 
+def complete(
+    work: Work, policy: Artifact, requests: Sequence[Request], groups: Groups, is_frozen: bool = False
+) -> tuple[list[Completion], str | None]:
+    """Sample from a policy. Returns the completions, and the digest of the weights that the sampler held.
+
+    `update` checks the sampler on every step's batch. This checks it where that would come too late: on its
+    first use, and for the stages at a round's end.
+    """
+    resident = work.resident
+    sampler = resident.sampler(policy, is_frozen=is_frozen)
+    decoding = Decoding(groups.max_new_tokens, groups.temperature, tuple(resident.model.summary["eos_ids"]))
+    completions, digest = sampler.sample(requests, decoding), sampler.weights_digest()
+    is_due = resident.checked_digest is None or (
+        work.address.step is None and resident.checked_digest != digest
+    )
+    if requests and is_due and (model := resident.sampled_model(policy, is_frozen=is_frozen)):
+        gap = sampled_gap(model, requests, completions, groups.temperature, work.runtime.learner.token_budget)
+        if gap > (limit := max_gap(work.runtime, resident.host.describe()["precision"])):
+            raise GrpoFlowError(describe_gap(gap, limit, f"{work.address} was not committed."))
+        resident.checked_digest = digest
+    return completions, digest
+
+
+def sampled_columns(
+    work: Work, completion: Completion, digest: str | None, prefix: Sequence[int] = ()
+) -> Row:
+    """The columns of a rollout that sampling fills. The log-probs are of the tokens after any prefix."""
+    ids = [*prefix, *completion.ids]
+    return {
+        "completion_ids": ids,
+        "completion": work.resident.decode(ids[:-1] if completion.finish_reason == "stop" else ids),
+        "finish_reason": completion.finish_reason,
+        "sampler_logprobs": completion.logprobs,
+        "policy_digest": digest,
+    }
+
+
 def sample_groups(
     work: Work,
     policy: Artifact,
@@ -62,18 +101,11 @@ def sample_groups(
     if not prompts:
         return []
     rollouts = _blank_rollouts(work, prompts, repeat(groups.group_size), tag)
-    sampler = work.resident.sampler(policy, is_frozen=is_frozen)
-    completions = sampler.sample(
-        [Request(row["prompt_ids"], derive_seed(work.seed, row["rollout_id"])) for row in rollouts],
-        Decoding(groups.max_new_tokens, groups.temperature, tuple(work.resident.model.summary["eos_ids"])),
-    )
-    for row, (ids, logprobs, finish_reason) in zip(rollouts, completions, strict=True):
-        row["completion_ids"] = ids
-        row["completion"] = decode(work.resident.tokenizer, ids[:-1] if finish_reason == "stop" else ids)
-        row["finish_reason"] = finish_reason
-        row["sampler_logprobs"] = logprobs
-        row["policy_digest"] = sampler.weights_digest()
-    return rollouts
+    requests = [Request(row["prompt_ids"], derive_seed(work.seed, row["rollout_id"])) for row in rollouts]
+    completions, digest = complete(work, policy, requests, groups, is_frozen)
+    return [
+        row | sampled_columns(work, each, digest) for row, each in zip(rollouts, completions, strict=True)
+    ]
 
 
 def by_group(rollouts: Iterable[Row]) -> dict[str, list[Row]]:

@@ -19,10 +19,12 @@ class Runtime(Section):
     replicas: int | None = None
     sampler_devices: Literal["auto", "shared", "own"] = "auto"
     ray: Ray = Ray()
+    max_temperature: float = 1.0  # Of sampling and evaluation.
 
     @classmethod
     def of(cls, config: Config, rounds: int = 0) -> Self:
         sampling = config.sampling
+        evaluated = config.evaluation.temperature if config.evaluation.samples else None
         return cls(
             learner=config.learner,
             engine=sampling.engine,
@@ -33,6 +35,7 @@ class Runtime(Section):
             replicas=sampling.replicas,
             sampler_devices=sampling.devices,
             ray=config.ray,
+            max_temperature=max(sampling.temperature, evaluated or 0),
         )
 
     @property

@@ -39,7 +39,9 @@ class Stage:
     name: str
     run: Callable[..., Summary]  # (work, settings, **inputs)
     settings: Callable[[Config], Section] = lambda _: NoSettings()
-    version: int = 1  # Goes up when the same inputs and settings would give another result.
+    # Goes up when the same inputs and settings would give another result. An audit still recomputes the
+    # earlier versions, so `recompute.py` must learn how they differ.
+    version: int = 1
     # Settings that only say where files are, as pydantic's `exclude`.
     locations: dict[str, Any] | None = None
     calls_functions: bool = False  # Whether it may run the user's code.
@@ -70,4 +72,4 @@ class UnusableArtifactError(GrpoFlowError):
 
 
 class NotReproducibleError(UnusableArtifactError):
-    """Replaying an update here gave other bits. The run can go on by doing the work again."""
+    """Applying an update again gave another result, beyond rounding. The run can do that work again."""

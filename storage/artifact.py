@@ -1,6 +1,7 @@
 """A committed stage output, and the draft that becomes one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,9 +12,11 @@ from grpo_flow.storage.manifest import FileRecord, Link, Manifest
 
 if TYPE_CHECKING:
     import pyarrow as pa
+    import pyarrow.parquet as pq
 
 MANIFEST = "manifest.json"
 PRUNED = "PRUNED"  # Marks a checkpoint whose weights and optimizer state have been deleted.
+STREAMED_ROWS = 1024
 Row = dict[str, Any]
 
 
@@ -29,6 +32,7 @@ class Artifact:
         self.address = Address.parse(self.manifest.address)
         self.id = self.manifest.id
         self.summary = self.manifest.summary
+        self._checked: dict[str, tuple[int, int]] = {}  # File -> its size and time when it was hashed.
 
     def __repr__(self) -> str:
         return f"Artifact({self.address})"
@@ -45,14 +49,23 @@ class Artifact:
     def table_names(self) -> list[str]:
         return [name.removesuffix(".parquet") for name in self.manifest.files if name.endswith(".parquet")]
 
+    def is_intact(self, name: str) -> bool:
+        """Whether a file is as it was committed. It is hashed again only if it has been written to."""
+        if not (path := self.path / name).is_file():
+            return False
+        state = path.stat().st_size, path.stat().st_ctime_ns
+        if self._checked.get(name) != state and hash_file(path) != self.manifest.files[name].sha256:
+            return False
+        self._checked[name] = state
+        return True
+
     def file(self, name: str) -> Path:
-        path = self.path / name
-        if not path.is_file() or hash_file(path) != self.manifest.files[name].sha256:
+        if not self.is_intact(name):
             raise DamagedRunError(
-                f"{path} is missing, or has changed since it was committed. "
+                f"{self.path / name} is missing, or has changed since it was committed. "
                 "Restore it from a copy of the run."
             )
-        return path
+        return self.path / name
 
     def has_folder(self, name: str) -> bool:
         return not self.is_pruned and any(file.startswith(f"{name}/") for file in self.manifest.files)
@@ -63,13 +76,25 @@ class Artifact:
                 self.file(file)
         return self.path / name
 
-    def table(self, name: str) -> "pa.Table":
+    def _open(self, name: str) -> "pq.ParquetFile":
         import pyarrow.parquet as pq  # `status` reads no table, and starts faster without it.
 
-        return pq.ParquetFile(self.file(f"{name}.parquet")).read()
+        return pq.ParquetFile(self.file(f"{name}.parquet"))
 
-    def rows(self, name: str) -> list[Row]:
-        return self.table(name).to_pylist()
+    def table(self, name: str, columns: Sequence[str] | None = None) -> "pa.Table":
+        return self._open(name).read(columns)
+
+    def rows(self, name: str, columns: Sequence[str] | None = None) -> list[Row]:
+        return self.table(name, columns).to_pylist()
+
+    def stream(self, name: str) -> Iterator[Row]:
+        """A table's rows, of which only a few are in memory at a time."""
+        file = self._open(name)
+        for group in range(
+            file.num_row_groups
+        ):  # Asked for all groups at once, Arrow keeps what it has read.
+            for batch in file.iter_batches(STREAMED_ROWS, [group]):
+                yield from batch.to_pylist()
 
 
 class Draft:
@@ -80,16 +105,32 @@ class Draft:
         self._stage = stage
         self._rows: dict[str, int] = {}
 
-    def write_table(self, name: str, rows: Sequence[Mapping[str, Any]], numbers: Sequence[str] = ()) -> None:
-        """Write `rows` in the table's schema, followed by the float columns named in `numbers`."""
+    def _as_table(
+        self, name: str, rows: Sequence[Mapping[str, Any]], numbers: Sequence[str] = ()
+    ) -> "pa.Table":
         import pyarrow as pa
 
         from grpo_flow.storage.schemas import SCHEMAS
 
         schema = pa.schema([*SCHEMAS[self._stage][name], *((column, pa.float64()) for column in numbers)])
-        self.write_arrow(
-            name, pa.table({field.name: [row[field.name] for row in rows] for field in schema}, schema=schema)
-        )
+        return pa.table({field.name: [row[field.name] for row in rows] for field in schema}, schema=schema)
+
+    def write_table(self, name: str, rows: Sequence[Mapping[str, Any]], numbers: Sequence[str] = ()) -> None:
+        """Write `rows` in the table's schema, followed by the float columns named in `numbers`."""
+        self.write_arrow(name, self._as_table(name, rows, numbers))
+
+    def stream_table(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
+        """Write a table of any length, a few rows at a time."""
+        import pyarrow.parquet as pq
+
+        file, waiting = f"{name}.parquet", iter(rows)
+        part, self._rows[file] = self._as_table(name, [*islice(waiting, STREAMED_ROWS)]), 0
+        with pq.ParquetWriter(self.path / file, part.schema, compression="zstd") as writer:
+            while True:
+                writer.write_table(part)
+                self._rows[file] += part.num_rows
+                if not (part := self._as_table(name, [*islice(waiting, STREAMED_ROWS)])).num_rows:
+                    return
 
     def write_arrow(self, name: str, table: "pa.Table") -> None:
         import pyarrow.parquet as pq

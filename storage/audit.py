@@ -53,9 +53,11 @@ def _table_problems(artifact: Artifact, name: str) -> Iterator[str]:
 
 
 def _may_lack_weights(artifact: Artifact) -> bool:
-    """`prune` always keeps the newest round's checkpoint."""
-    rounds = artifact.path.parents[1].glob("round-*/checkpoint") if artifact.is_pruned else ()
-    return any(path.parent.name > artifact.path.parent.name for path in rounds)
+    """`prune` keeps the newest round's checkpoint. If it was damaged, its last step has a new one."""
+    if not artifact.is_pruned:
+        return False
+    checkpoints = artifact.path.parents[1].glob("round-*/**/checkpoint")
+    return any(path > artifact.path for path in checkpoints)
 
 
 def _file_problems(artifact: Artifact) -> Iterator[str]:

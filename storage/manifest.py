@@ -111,6 +111,7 @@ class Event(BaseModel):
         "superseded",
         "pruned",
         "inexact_replay",
+        "checkpoint_rebuilt",
         "reward_hacking",
         "worker_lost",
     ]

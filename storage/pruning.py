@@ -22,7 +22,8 @@ def _heavy_files(checkpoint: Artifact) -> list[Path]:
     return [path for path in paths if path.exists()]
 
 
-def _drop_weights(checkpoint: Artifact) -> None:
+def drop_weights(checkpoint: Artifact) -> None:
+    """Delete a checkpoint's weights and optimizer state, and mark it as pruned."""
     # The mark comes first, so that a kill in between leaves files to spare and none missing.
     (checkpoint.path / PRUNED).touch()
     flush(checkpoint.path)
@@ -60,8 +61,7 @@ def _inexact_rounds(folder: RunFolder) -> set[int]:
         or _set_up(update) != _set_up(updates[-1])
         or update.manifest.settings["function"]  # A user's loss, whose file may change.
     }
-    if folder.inheritance and any(event.kind == "inexact_replay" for event in folder.record().events):
-        at = folder.inheritance.at
+    for _, at in folder.inexact_replays():
         rounds |= {at.round, at.round + (at.step is None)}
     return rounds
 
@@ -84,6 +84,6 @@ def prune(run: str | Path, *, inexact: bool = False, dry_run: bool = False) -> P
         if chosen and not dry_run:
             _check_replayable(folder)
             for end in chosen:
-                _drop_weights(end)
+                drop_weights(end)
             folder.amend_record(Event(kind="pruned", details=result.model_dump()))
     return result

@@ -73,6 +73,19 @@ class RunFolder:
     def inherits(self, address: Address) -> bool:
         return self.inheritance is not None and address.order < self.inheritance.at.order
 
+    def inexact_replays(self) -> Iterator[tuple[Address, Address]]:
+        """Each time that this run or a parent went on from weights rebuilt only up to rounding.
+
+        It gives the first update that did not repeat exactly, and the stage that took those weights.
+        """
+        for event in self.record().events:
+            if event.kind == "inexact_replay":
+                # An event without `at` is from the start of a fork.
+                at = event.details.get("at") or (self.inheritance and str(self.inheritance.at))
+                yield Address.parse(event.details["first"]), Address.parse(at or event.details["first"])
+        if self.inheritance:
+            yield from (pair for pair in self.inheritance.parent.inexact_replays() if self.inherits(pair[0]))
+
     def _places(self, after_attempt: int | None = None) -> list[Path]:
         """Where this run's own artifacts are, or were when it had that many superseded attempts."""
         return [*(() if after_attempt is None else self.attempts()[after_attempt:]), self.path]
@@ -196,6 +209,13 @@ class RunFolder:
         """Delete an artifact that nothing links to. A kill leaves it whole or gone."""
         with self._scratch() as scratch:
             (self.path / str(address)).rename(scratch / "removed")
+
+    def restore(self, damaged: Artifact, twin: Artifact) -> None:
+        """Mend an artifact with the equal files of another one, which is used up."""
+        with self._scratch() as scratch:
+            twin.path.rename(scratch / "twin")
+            for name in damaged.manifest.files:
+                move(scratch / "twin" / name, damaged.path / name)
 
     def supersede(self, first: Address, reason: str) -> Path:
         """Move an artifact, and all that was made from it, into a numbered attempt folder."""

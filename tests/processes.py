@@ -4,6 +4,8 @@ import multiprocessing
 import os
 import signal
 import sys
+from contextlib import nullcontext
+from importlib import import_module
 from pathlib import Path
 
 _context = multiprocessing.get_context("forkserver")
@@ -44,7 +46,7 @@ def _report_sampling():
     TorchSampler.sample = reporting
 
 
-def _main(arguments, log, environment, crash):
+def _main(arguments, log, environment, crash, noise):
     from grpo_flow.flows.cli import main
 
     os.setsid()
@@ -56,11 +58,15 @@ def _main(arguments, log, environment, crash):
     _report_sampling()
     if crash:
         _die_at_commit(*crash)
-    sys.exit(main(arguments))
+    with nullcontext() if noise is None else import_module("noise").noisy_gradients(noise):
+        sys.exit(main(arguments))
 
 
-def start(*arguments, log, crash=None):
-    process = _context.Process(target=_main, args=(list(map(str, arguments)), log, dict(os.environ), crash))
+def start(*arguments, log, crash=None, noise=None):
+    """`noise` is a seed for gradients that are off in their last bits."""
+    process = _context.Process(
+        target=_main, args=(list(map(str, arguments)), log, dict(os.environ), crash, noise)
+    )
     process.start()
     return process
 

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 from grpo_flow.flows.api import train
+from grpo_flow.grpo_stages.checkpointing import Checkpoints
 from grpo_flow.grpo_stages.execute import Executor
 
 GSM8K = Path(__file__).parents[2] / "shared" / "data" / "gsm8k"
@@ -48,7 +49,7 @@ class Stop(KeyboardInterrupt):
 
 @contextmanager
 def stopping_before(address):
-    """Interrupts the run inside it just before the stage at `address`."""
+    """Stops the run inside it just before the stage at `address`. As after a kill, there is no checkpoint."""
     perform = Executor.perform
 
     def stopping(self, job):
@@ -58,6 +59,7 @@ def stopping_before(address):
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Stop):
         patch.setattr(Executor, "perform", stopping)
+        patch.setattr(Checkpoints, "save_before_stopping", lambda _: None)
         yield
 
 

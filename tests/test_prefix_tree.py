@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from grpo_flow.grpo_stages.engines import tree_attention
 from grpo_flow.grpo_stages.engines.micro_batches import split_by_padded_size
 from grpo_flow.grpo_stages.engines.prefix_tree import pack_trees
-from grpo_flow.grpo_stages.engines.tree_attention import TreeAttention
+from grpo_flow.grpo_stages.engines.tree_attention import BlockAttention
 
 CPU = torch.device("cpu")
 
@@ -23,7 +23,7 @@ def test_every_token_sees_exactly_its_own_prefix(sequences, budget, block):
         # With equal scores and one-hot values, attention returns the set of nodes that each one sees.
         zeros, one_hot = torch.zeros(1, len(tree.tokens), 40), torch.eye(len(tree.tokens), 40)[None]
         with patch.object(tree_attention, "MIN_BLOCK", block):
-            visible = TreeAttention(tree, CPU)(zeros, zeros, one_hot, 1.0)[:, 0]
+            visible = BlockAttention(tree, CPU)(zeros, zeros, one_hot, 1.0)[:, 0]
         for index, path in tree.paths.items():
             assert [tree.tokens[node] for node in path] == sequences[index]
             for depth, node in enumerate(path):
@@ -47,5 +47,5 @@ def test_padded_parts_keep_to_the_budget(sizes, budget):
 
 def test_attention_on_64_outputs_of_1024_tokens_costs_about_their_paths():
     (tree,) = pack_trees([[0] * 100 + [output + 1] * 1024 for output in range(64)], 10**6)
-    cost = sum(mask.numel() for mask in TreeAttention(tree, CPU).masks)
+    cost = sum(mask.numel() for mask in BlockAttention(tree, CPU).masks)
     assert cost < 2 * sum(position + 1 for position in tree.positions) < len(tree.tokens) ** 2 / 50

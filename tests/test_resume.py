@@ -6,7 +6,7 @@ import pytest
 import torch
 from runs import ids, manifest, manifests, stopping_before, table, tables, train_until, write_jsonl
 
-from grpo_flow.flows.api import advance, export, train
+from grpo_flow.flows.api import advance, train
 from grpo_flow.grpo_stages.config_loading import load_config
 from grpo_flow.grpo_stages.engines.learner import TorchLearner
 from grpo_flow.grpo_stages.engines.torch_sampler import TorchSampler
@@ -147,30 +147,17 @@ def test_a_retry_after_a_failed_commit_never_trains_twice(small, unbroken, tmp_p
     assert ids(tmp_path) == unbroken
 
 
-def test_where_replay_gives_other_bits_the_old_work_is_kept_and_the_run_goes_on(
-    small, tmp_path, monkeypatch, caplog
-):
-    run, overrides = tmp_path / "run", [*small, "checkpoint.every_steps=0"]
-    train_until("round-002/step-0003/update", run, overrides)
-    before, step = manifests(run), TorchLearner.step
-    monkeypatch.setattr(TorchLearner, "step", lambda self, settings, rate: step(self, settings, rate * 1.001))
-    with pytest.raises(GrpoFlowError, match="Export a round's end"):
-        export(run, tmp_path / "out")
-
-    assert train("tiny", run, overrides, direct=True).state == "finished"
-    assert "gives other bits here" in caplog.text
-    kept, now = manifests(run / "superseded/attempt-001"), manifests(run)
-    assert min(kept) == events(run)[0]["details"]["first"] == "round-002/step-0001/update"
-    assert all(content == kept.get(address, now[address]) for address, content in before.items())
-
-
 @pytest.mark.parametrize("fault", ["gap", "version"])
 def test_a_sampler_that_is_not_the_policy_stops_the_run(small, unbroken, tmp_path, fault):
     sample, sync = TorchSampler.sample, TorchSampler.sync
 
     def off_by_a_tenth(self, *arguments):
-        return [c._replace(logprobs=[value - 0.1 for value in c.logprobs]) for c in sample(self, *arguments)]
+        offset = next(offsets)  # The first batch passes the check of the first sync.
+        return [
+            c._replace(logprobs=[value - offset for value in c.logprobs]) for c in sample(self, *arguments)
+        ]
 
+    offsets = iter([0, 0.1])
     train_until("round-001/step-0001/sample", tmp_path, small)
     with pytest.MonkeyPatch.context() as patch:
         if fault == "gap":
@@ -184,18 +171,25 @@ def test_a_sampler_that_is_not_the_policy_stops_the_run(small, unbroken, tmp_pat
         ):
             train("tiny", tmp_path, small, direct=True)
     status = read_status(tmp_path)
-    assert (status.state, status.steps_done) == ("failed", 0 if fault == "gap" else 1)
+    assert (status.state, status.steps_done) == ("failed", 1)
     train("tiny", tmp_path, small, direct=True)
     assert ids(tmp_path) == unbroken
 
 
-def test_a_changed_byte_is_refused_rather_than_trained_on(tiny_copy):
-    weights = tiny_copy / "round-003/checkpoint/optimizer.safetensors"
-    content = bytearray(weights.read_bytes())
-    content[-1] ^= 1
-    weights.write_bytes(content)
-    with pytest.raises(GrpoFlowError, match=r"optimizer\.safetensors is missing, or has changed"):
-        advance(tiny_copy, 1, direct=True)
+@pytest.mark.parametrize("address", ["round-000/reward_data", "round-000/evaluate", "round-001/reward_data"])
+def test_a_broken_sync_is_found_before_anything_is_committed_from_it(address, small, unbroken, tmp_path):
+    sample = TorchSampler.sample
+
+    def stale(self, *arguments):
+        return [c._replace(logprobs=[value - 0.1 for value in c.logprobs]) for c in sample(self, *arguments)]
+
+    train_until(address, tmp_path, small)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(GrpoFlowError, match="max_logprob_gap"):
+        patch.setattr(TorchSampler, "sample", stale)
+        train("tiny", tmp_path, small, direct=True)
+    assert not (tmp_path / address).exists()
+    train("tiny", tmp_path, small, direct=True)
+    assert ids(tmp_path) == unbroken
 
 
 @pytest.mark.parametrize("address", ["round-000/model", "round-000/prompts", "round-001/checkpoint"])

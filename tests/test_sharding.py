@@ -2,7 +2,7 @@
 
 import json
 import multiprocessing
-from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, ThreadPoolExecutor, wait
 from dataclasses import replace
 
 import pytest
@@ -11,7 +11,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from models import CPU, VOCABULARY, assert_same_gradient, make_episodes, make_loss, make_module
-from safetensors.torch import load, load_file
+from safetensors.torch import load_file
 
 from grpo_flow.grpo_stages.config import Lora, Optimizer
 from grpo_flow.grpo_stages.config_loading import load_config
@@ -24,6 +24,9 @@ from grpo_flow.grpo_stages.engines.ranks import balance_groups, own_part, whole
 from grpo_flow.grpo_stages.engines.reward_model import Example
 from grpo_flow.grpo_stages.engines.scratch_model import make_tokenizer
 from grpo_flow.grpo_stages.runtime import Runtime
+from grpo_flow.grpo_stages.scaling import rank as rank_module
+from grpo_flow.grpo_stages.scaling.broadcast import Channel, Invitation
+from grpo_flow.grpo_stages.scaling.layout import Member
 from grpo_flow.grpo_stages.scaling.rank import Rank
 from grpo_flow.grpo_stages.scaling.sharding import shard
 
@@ -226,26 +229,51 @@ def test_equal_state_is_saved_as_equal_bytes(on_both, tmp_path):
 
 
 def streamed(blueprint, engine, folder):
+    """Rank 1 stands in for a sampler too, on a thread of its own."""
     model, learner = trained(blueprint)
-    learner.save_weights(folder)
-    rank.open_stream(model, engine, 2**14)
-    return [rank.next_piece() for _ in range(40)]
+    learner.save_weights(folder / "trained")
+    invitations = [Invitation(folder / "meeting", Member(0, place, 2)) for place in range(2)]
+    pieces, send = [], Channel.send
+    with ThreadPoolExecutor(1) as sampler, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(rank_module, "PIECE_BYTES", 2**14)
+        patch.setattr(Channel, "send", lambda self, piece: (pieces.append(piece), send(self, piece)))
+        receiving = sampler.submit(lambda: rank._rank and dict(Channel(invitations[1], CPU.device).receive()))
+        rank.connect({0: invitations[0]})
+        rank.send_weights(model, engine)
+    return [[each.nbytes for each in piece.values()] for piece in pieces], receiving.result()
 
 
-@pytest.mark.parametrize(("kind", "lora"), [("mixtral", None), ("llama", Lora(rank=3))])
+@pytest.mark.parametrize(
+    ("kind", "lora"), [("mixtral", None), ("llama", Lora(rank=3)), ("mixtral", Lora(rank=3))]
+)
 @pytest.mark.parametrize("engine", ["torch", "vllm"])
 def test_weights_leave_in_bounded_pieces_that_add_up_to_the_model(kind, lora, engine, on_both, tmp_path):
     blueprint, folder = stored(tmp_path, kind, lora=lora), tmp_path / "trained"
-    first, second = on_both(streamed, blueprint, engine, folder)
-    assert first[-1] is None and not any(second)
-    pieces = [load(piece) for piece in first if piece]
-    assert len(pieces) > 3
-    assert all(len(piece) == 1 or sum(each.nbytes for each in piece.values()) <= 2**14 for piece in pieces)
+    (pieces, _), (unsent, received) = on_both(streamed, blueprint, engine, tmp_path)
+    assert len(pieces) > 3 and not unsent
+    assert all(len(piece) == 1 or sum(piece) <= 2**14 for piece in pieces)
     alone = build(
         blueprint._replace(trained_adapters=folder) if lora else PolicyBlueprint(ModelSource(str(folder)))
     )
     expected = dict(alone.named_weights() if engine == "vllm" else alone.merged_weights())
-    torch.testing.assert_close({name: each for piece in pieces for name, each in piece.items()}, expected)
+    torch.testing.assert_close(received, expected)
+
+
+def frozen_holdings(blueprint):
+    half = replace(CPU, precision="bfloat16")
+    model, policy = build(blueprint._replace(is_frozen=True), half), trained(blueprint, compute=half)[0]
+    model.take_weights_of(policy)
+    gap = model.logprobs(UNEVEN, 1.0, BUDGET) - policy.logprobs(UNEVEN, 1.0, BUDGET)
+    return sum(own_part(each).nbytes for each in model.module.parameters()), gap.abs().max().item()
+
+
+@pytest.mark.parametrize("lora", [None, Lora(rank=3)])
+def test_ranks_hold_frozen_weights_in_bfloat16(lora, on_both, tmp_path):
+    blueprint = stored(tmp_path, "qwen2", lora=lora)
+    in_float32 = sum(each.nbytes for each in build(blueprint).module.parameters())
+    for size, gap in on_both(frozen_holdings, blueprint):
+        assert size < 0.7 * in_float32 / 2
+        assert gap == 0
 
 
 def fit_and_score(blueprint, folder):

@@ -6,8 +6,8 @@ differentiated on the whole batch's log-probs, and that gradient is sent back th
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -57,7 +57,15 @@ ALL = slice(None)
 
 
 @dataclass(frozen=True)
-class GrpoLoss:
+class _Loss:
+    def to(self, device: torch.device) -> Self:
+        """The same loss, with its tensors on that device."""
+        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        return replace(self, **{name: value.to(device, non_blocking=True) for name, value in tensors.items()})
+
+
+@dataclass(frozen=True)
+class GrpoLoss(_Loss):
     """Minus the GRPO objective (equation 3). The other methods change its `gain`, or the whole."""
 
     by_token: ClassVar[bool] = True
@@ -198,7 +206,7 @@ LOSSES: dict[str, type[GrpoLoss]] = {
 
 
 @dataclass(frozen=True)
-class ValueLoss:
+class ValueLoss(_Loss):
     """(V - (A + V_old))², for PPO's critic."""
 
     weights: Tensor
@@ -215,7 +223,7 @@ def linearised(loss: Callable[[Tensor], Tensor], logprobs: Tensor) -> "SftLoss":
 
 
 @dataclass(frozen=True)
-class SftLoss:
+class SftLoss(_Loss):
     weights: Tensor
 
     def __call__(self, logprobs: Tensor, tokens: Tensor | slice = slice(None)) -> Tensor:

@@ -16,6 +16,6 @@ def replay_count(fresh: int, history: int, fraction: float, of: Literal["mix", "
 
 def draw_evenly(rounds: Sequence[Sequence[Example]], count: int, generator: random.Random) -> list[Example]:
     """Take from the rounds in turn, without replacement. The rest make up for a round that runs out."""
-    decks = [generator.sample(examples, len(examples)) for examples in rounds]
+    decks = [generator.sample(examples, len(examples))[:count] for examples in rounds]
     generator.shuffle(decks)  # Or the earliest rounds would always get the remainder.
     return [example for turn in zip_longest(*decks) for example in turn if example is not None][:count]

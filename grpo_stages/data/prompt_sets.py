@@ -244,7 +244,9 @@ def _hold_out(train: PromptSet, count: int) -> PromptSet:
 def load_prompt_sets(data: Data, needs: Needs, renderer: Renderer, context_length: int) -> PromptSets:
     limit = min(data.max_prompt_tokens, context_length - needs.max_new_tokens)
     if limit < 1:
-        raise UserError(f"The model's context is {context_length} tokens. Lower sampling.max_new_tokens.")
+        raise UserError(
+            f"The model's usable context is {context_length} tokens. Lower sampling.max_new_tokens."
+        )
     lengths = LengthCheck(renderer, limit)
     reader = _Reader(data, needs, lengths)
     others = reader.read_test_sets(({"test": data.test} if data.test else {}) | data.test_sets)

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from grpo_flow.grpo_stages.config import Lora
+from grpo_flow.grpo_stages.engines.ranks import whole
 from grpo_flow.storage.errors import UserError, first_line
 
 TRAINABLE = "trainable*.safetensors"
@@ -73,12 +74,34 @@ def share_frozen_weights(module: nn.Module, other: nn.Module) -> None:
             parameter.is_shared_base = True  # type: ignore[attr-defined]
 
 
+def _delta(adapter: Any) -> Tensor:
+    """What an adapter adds to its weight. Sharded matrices are gathered first, for peft to reshape."""
+    factors = [adapter.lora_A["default"], adapter.lora_B["default"]]
+    own = [factor.weight for factor in factors]
+    try:
+        for factor in factors:
+            factor.weight = nn.Parameter(whole(factor.weight.detach()))
+        return adapter.get_delta_weight("default")
+    finally:
+        for factor, weight in zip(factors, own, strict=True):
+            factor.weight = weight
+
+
+def _unwrapped(name: str) -> str:
+    return name.replace(".base_layer", "")
+
+
 @torch.no_grad()
 def merged_weights(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """As the unadapted model names them. Merging in place and back would round the base."""
-    for name, tensor in module.state_dict().items():
-        layer, is_adapted, kind = name.partition(".base_layer.")
-        if is_adapted and kind == "weight":
-            yield f"{layer}.weight", tensor + module.get_submodule(layer).get_delta_weight("default")  # type: ignore[operator]
+    # An adapter wraps a layer's `weight`, or one named stack of experts. Those of one layer are nested.
+    adapters: dict[str, Any] = {
+        f"{_unwrapped(name)}.{getattr(layer, 'parameter_name', 'weight')}": layer
+        for name, layer in module.named_modules()
+        if hasattr(layer, "lora_A")
+    }
+    for wrapped, tensor in module.state_dict().items():
+        if (name := _unwrapped(wrapped)) in adapters:
+            yield name, whole(tensor) + _delta(adapters[name])
         elif ".lora_" not in name:
-            yield name.replace(".base_layer.", "."), tensor
+            yield name, tensor

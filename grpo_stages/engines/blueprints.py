@@ -17,8 +17,10 @@ from grpo_flow.grpo_stages.engines.loading import (
 from grpo_flow.grpo_stages.engines.reward_model import RewardModel
 
 
-def _adapt(module: Any, lora: Lora | None, seed: int, trained: Path | None) -> Any:
+def _adapt(module: Any, lora: Lora | None, seed: int, trained: Path | None, is_frozen: bool) -> Any:
     """Returns peft's wrapper of the module, if it takes adapters."""
+    if is_frozen:
+        module.requires_grad_(False)
     wrapper = None if lora is None else adapters.add_adapters(module, lora, seed)
     if trained is not None:
         adapters.load_trainable(module, trained)
@@ -32,11 +34,12 @@ class PolicyBlueprint(NamedTuple):
     trained_adapters: Path | None = None
     is_critic: bool = False
     trained_critic: Path | None = None
+    is_frozen: bool = False  # It is never trained, so it may be held in bfloat16.
 
     def build(self, compute: Compute, beside: CausalModel | None = None) -> CausalModel:
         """With LoRA it shares its base with the model that it stands `beside`."""
         module = load_causal_model(self.source)
-        wrapper = _adapt(module, self.lora, self.seed, self.trained_adapters)
+        wrapper = _adapt(module, self.lora, self.seed, self.trained_adapters, self.is_frozen)
         if wrapper is not None and beside is not None:
             adapters.share_frozen_weights(module, beside.module)
         model = (ValueModel if self.is_critic else CausalModel)(module, compute, wrapper)
@@ -52,8 +55,9 @@ class RewardBlueprint(NamedTuple):
     seed: int = 0
     lora: Lora | None = None
     trained_adapters: Path | None = None
+    is_frozen: bool = False
 
     def build(self, compute: Compute) -> RewardModel:
         module = load_score_model(self.source, self.seed)
-        _adapt(module, self.lora, self.seed, self.trained_adapters)
+        _adapt(module, self.lora, self.seed, self.trained_adapters, self.is_frozen)
         return RewardModel(module, load_tokenizer(self.tokenizer), compute, self.rewarded_class)

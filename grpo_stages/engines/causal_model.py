@@ -13,14 +13,21 @@ from torch import Tensor
 from grpo_flow.grpo_stages.engines.adapters import merged_weights, trainable
 from grpo_flow.grpo_stages.engines.compute import Compute
 from grpo_flow.grpo_stages.engines.digest import weights_digest
-from grpo_flow.grpo_stages.engines.micro_batches import MicroBatch, padded_batches, tree_batches
+from grpo_flow.grpo_stages.engines.micro_batches import (
+    MicroBatch,
+    padded_batches,
+    prefers_trees,
+    tree_batches,
+)
 from grpo_flow.grpo_stages.engines.offload import OffloadedWeights
 from grpo_flow.grpo_stages.engines.output_head import OutputHead
 from grpo_flow.grpo_stages.engines.protocols import Episode, TokenLoss
 from grpo_flow.grpo_stages.engines.ranks import Ranks, balance_groups
 from grpo_flow.grpo_stages.engines.token_logprobs import token_logprobs
+from grpo_flow.grpo_stages.engines.transfers import upload
 from grpo_flow.grpo_stages.engines.tree_check import enable_trees
 from grpo_flow.grpo_stages.engines.weight_stream import Weights, as_in_checkpoints, gathered
+from grpo_flow.storage.errors import UserError
 
 LOGITS_PER_CHUNK = 2**23  # 32 MB in float32.
 GPU_CHUNK_FACTOR = 16  # Each chunk costs a pass over the head's gradient, which a GPU would wait for.
@@ -33,6 +40,8 @@ class Predictions(NamedTuple):
     rows: Tensor
     targets: Tensor
     places: Tensor  # Among the tokens of the whole batch.
+    chunk_size: int  # The nodes whose logits exist at one time.
+    chunk_tokens: list[int]  # How many of the tokens each chunk predicts. They stand in that order.
 
 
 class CausalModel:
@@ -44,9 +53,15 @@ class CausalModel:
         self.compute = compute
         self.ranks = Ranks()
         self._on_device: AbstractContextManager[None] = nullcontext()
-        self.head = OutputHead(module, compute.device)
-        # Why batches are padded rather than packed into prefix trees, if they are.
-        self.obstacle_to_trees = enable_trees(module, self._hidden_states)
+        with compute.probing():
+            self.head = OutputHead(module, compute.device)
+            # Why batches are padded rather than packed into prefix trees, if they must be.
+            self.obstacle_to_trees = enable_trees(module, self._hidden_states)
+        if self.obstacle_to_trees and compute.batching == "tree":
+            raise UserError(
+                f"The model cannot take prefix trees, because {self.obstacle_to_trees}. "
+                "Set learner.batching=auto."
+            )
 
     def move(self, compute: Compute, ranks: Ranks) -> None:
         """Follow a module that has been sharded."""
@@ -66,9 +81,9 @@ class CausalModel:
 
     @torch.no_grad()
     def take_weights_of(self, other: "CausalModel") -> None:
-        theirs = trainable(other.module)
-        for name, parameter in trainable(self.module).items():
-            parameter.copy_(theirs[name])
+        own = dict(self.module.named_parameters())
+        for name, parameter in trainable(other.module).items():
+            own[name].copy_(parameter)
 
     def merged_weights(self) -> Weights:
         """With any adapters merged in, and with a tied head, which `named_parameters` would leave out."""
@@ -83,7 +98,8 @@ class CausalModel:
         starts = [0, *accumulate(lengths)]
         mine = balance_groups([episode.prompt_ids for episode in episodes], lengths, ranks.count)[ranks.rank]
         sequences = [[*episodes[index].prompt_ids, *episodes[index].completion_ids[:-1]] for index in mine]
-        batches = padded_batches if self.obstacle_to_trees else tree_batches
+        is_tree = not self.obstacle_to_trees and prefers_trees(sequences, token_budget, self.compute)
+        batches = tree_batches if is_tree else padded_batches
 
         def filler() -> MicroBatch:
             """It predicts no token, so its gradient is zero."""
@@ -100,42 +116,55 @@ class CausalModel:
                 places += range(starts[index], starts[index + 1])
             with self.compute.autocast():
                 hidden = ranks.forward(partial(self._hidden_states, **batch.inputs)).flatten(0, 1)
-            needed, rows = torch.tensor(nodes or [0]).unique(return_inverse=True)
-            yield Predictions(
-                hidden.index_select(0, needed.to(device)),
-                rows[: len(nodes)],
-                *torch.tensor([targets, places], dtype=torch.long),
-            )
+            yield self._predictions(hidden, nodes, targets, places)
+
+    def _predictions(
+        self, hidden: Tensor, nodes: list[int], targets: list[int], places: list[int]
+    ) -> Predictions:
+        """All the indexing is worked out on the host, which so never has to wait for the device."""
+        needed, rows = torch.tensor(nodes or [0]).unique(return_inverse=True)
+        logits = LOGITS_PER_CHUNK * (GPU_CHUNK_FACTOR if self.compute.on_gpu else 1)
+        size = math.ceil(len(needed) / math.ceil(len(needed) * self.head.vocabulary_size / logits))
+        tokens = torch.cat([rows[None, : len(nodes)], torch.tensor([targets, places], dtype=torch.long)])
+        chunks, order = (tokens[0] // size).sort(stable=True)
+        tokens = upload(tokens[:, order], self.compute.device)
+        return Predictions(
+            hidden.index_select(0, upload(needed, self.compute.device)),
+            rows=tokens[0],
+            targets=tokens[1],
+            places=tokens[2],
+            chunk_size=size,
+            chunk_tokens=chunks.bincount(minlength=math.ceil(len(needed) / size)).tolist(),
+        )
 
     def _chunks(self, batch: Predictions, temperature: float) -> Iterator[tuple[Tensor, Tensor]]:
-        """Log-probs, on the CPU, and their places, from one chunk of logits at a time."""
-        device = self.compute.device
-        logits = LOGITS_PER_CHUNK * (GPU_CHUNK_FACTOR if device.type == "cuda" else 1)
-        count = math.ceil(len(batch.hidden) * self.head.vocabulary_size / logits)
-        size = math.ceil(len(batch.hidden) / count)
-        for start in range(0, len(batch.hidden), size):
-            inside = (start <= batch.rows) & (batch.rows < start + size)
-            rows, targets = (batch.rows[inside] - start).to(device), batch.targets[inside].to(device)
+        """Log-probs and their places, from one chunk of logits at a time."""
+        parts = (each.split(batch.chunk_tokens) for each in (batch.rows, batch.targets, batch.places))
+        for number, (rows, targets, places) in enumerate(zip(*parts, strict=True)):
+            start = number * batch.chunk_size
             with self.compute.autocast():
-                logprobs = token_logprobs(
-                    self.head.logits(batch.hidden[start : start + size]), rows, targets, temperature
-                )
-            yield logprobs.cpu(), batch.places[inside]
+                logits = self.head.logits(batch.hidden[start : start + batch.chunk_size])
+                logprobs = token_logprobs(logits, rows - start, targets, temperature)
+            del logits
+            yield logprobs, places
+
+    def _blank(self, episodes: Sequence[Episode]) -> Tensor:
+        return torch.zeros(sum(len(each.completion_ids) for each in episodes), device=self.compute.device)
 
     @torch.no_grad()
     def logprobs(self, episodes: Sequence[Episode], temperature: float, token_budget: int) -> Tensor:
-        result = torch.zeros(sum(len(episode.completion_ids) for episode in episodes))
+        result = self._blank(episodes)
         with self._on_device:
             for batch in self._micro_batches(episodes, token_budget):
                 for logprobs, places in self._chunks(batch, temperature):
                     result[places] = logprobs
-        return self.ranks.total(result)
+        return self.ranks.total(result.cpu())
 
     def backward(
         self, episodes: Sequence[Episode], loss: TokenLoss, temperature: float, token_budget: int
     ) -> Tensor:
         """Add the loss's gradient to the parameters'. Returns the log-probs."""
-        result = torch.zeros(sum(len(episode.completion_ids) for episode in episodes))
+        result, loss = self._blank(episodes), loss.to(self.compute.device)
         for batch in self._micro_batches(episodes, token_budget):
             # Each chunk goes back through the head at once, so its logits are neither kept nor recomputed.
             cut = batch.hidden.detach().requires_grad_()
@@ -143,4 +172,4 @@ class CausalModel:
                 loss(logprobs, places).backward()
                 result[places] = logprobs.detach()
             batch.hidden.backward(cut.grad)
-        return self.ranks.total(result)
+        return self.ranks.total(result.cpu())

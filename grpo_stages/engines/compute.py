@@ -5,7 +5,7 @@ import platform
 import re
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -16,6 +16,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from grpo_flow.grpo_stages.config import Learner
+from grpo_flow.grpo_stages.engines.frozen_weights import InFloat32, narrow_frozen_weights
 from grpo_flow.grpo_stages.engines.matmul import HAS_AVX512, suits_onednn, use_onednn
 from grpo_flow.storage.errors import UserError
 
@@ -35,7 +36,7 @@ def _processor() -> str:
 
 @dataclass(frozen=True)
 class Compute:
-    """Weights are always float32. `precision` is that of the matrix products."""
+    """`precision` is that of the matrix products. Weights that are trained are always float32."""
 
     device: torch.device
     precision: str = "float32"
@@ -43,6 +44,7 @@ class Compute:
     deterministic: bool = True
     onednn: bool = False
     offload: bool = False
+    batching: str = "auto"
 
     @classmethod
     def choose(cls, settings: Learner) -> Self:
@@ -60,12 +62,24 @@ class Compute:
             precision=precision,
             activation_checkpointing=settings.activation_checkpointing,
             offload=settings.offload,
+            batching=settings.batching,
             deterministic=settings.deterministic or not cuda,
             onednn=settings.matmul == "auto"
             and not cuda
             and precision == "float32"
             and suits_onednn(_processor()),
         )
+
+    @property
+    def on_gpu(self) -> bool:
+        """Whether work is queued, so that launches and waiting for results cost more than small sums."""
+        return self.device.type != "cpu"
+
+    def free_bytes(self) -> int:
+        """The memory of a GPU that work may take. Where results must repeat, it is a fixed share."""
+        free, total = torch.cuda.mem_get_info(self.device)
+        cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        return total // 4 if self.deterministic else free + cached
 
     def describe(self) -> dict[str, Any]:
         cuda = self.device.type == "cuda"
@@ -81,6 +95,10 @@ class Compute:
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bfloat16")
+
+    def probing(self) -> AbstractContextManager[Any]:
+        """A context in which a model computes in float32, however its weights are held."""
+        return InFloat32() if self.precision == "bfloat16" else nullcontext()
 
     @contextmanager
     def repeatable(self) -> Iterator[None]:
@@ -100,6 +118,8 @@ class Compute:
 
     def place(self, module: nn.Module) -> None:
         """Ready a freshly loaded model. It stays in eval mode for good: dropout would make π_θ noisy."""
+        if self.precision == "bfloat16":
+            narrow_frozen_weights(module)
         module.eval().to(self.device)
         if self.device.type == "cpu":
             # Loaded tensors may map the file, at any alignment, and BLAS rounds by alignment.
@@ -109,6 +129,10 @@ class Compute:
         self.equip(module)
 
     def equip(self, module: nn.Module) -> None:
+        if self.on_gpu:
+            # cuDNN's attention builds a graph for every new shape, and hardly two batches have the same.
+            # It is off for the whole process, since a layer that runs again in backward must choose alike.
+            torch.backends.cuda.enable_cudnn_sdp(False)
         if self.onednn:
             use_onednn(module)
         if self.activation_checkpointing:

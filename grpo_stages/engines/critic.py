@@ -21,4 +21,4 @@ class ValueModel(CausalModel):
 
     def _chunks(self, batch: Predictions, temperature: float) -> Iterator[tuple[Tensor, Tensor]]:
         values: Tensor = self.module.value_head(batch.hidden.to(torch.float32))[:, 0]
-        yield values.cpu().index_select(0, batch.rows), batch.places
+        yield values.index_select(0, batch.rows), batch.places

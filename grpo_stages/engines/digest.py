@@ -13,7 +13,7 @@ _CHUNK_ELEMENTS = 2**18  # Widened to int64, a chunk still fits the CPU's cache.
 
 def _sums(parameter: Tensor) -> tuple[Tensor, Tensor]:
     """Of the rows and of the columns that this rank holds."""
-    own = own_part(parameter.detach())
+    own = own_part(parameter.detach()).float()
     matrix = torch.atleast_2d(own).flatten(0, -2).contiguous().view(torch.int32)
     elements = _CHUNK_ELEMENTS if matrix.is_cpu else 256 * _CHUNK_ELEMENTS
     rows, columns = [], torch.zeros(matrix.shape[1], dtype=torch.int64, device=matrix.device)
@@ -21,7 +21,14 @@ def _sums(parameter: Tensor) -> tuple[Tensor, Tensor]:
         wide = chunk.long()
         rows.append(wide.sum(1))
         columns += wide.sum(0)
-    return torch.cat(rows).cpu(), columns.cpu()
+    return torch.cat(rows), columns
+
+
+def _on_host(pairs: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
+    """In one transfer, since the host waits for each."""
+    flat = [each for pair in pairs for each in pair]
+    parts = [part.clone() for part in torch.cat(flat).cpu().split([len(each) for each in flat])]
+    return list(zip(parts[::2], parts[1::2], strict=True))
 
 
 def weights_digest(module: nn.Module, ranks: Ranks | None = None) -> str:
@@ -30,8 +37,9 @@ def weights_digest(module: nn.Module, ranks: Ranks | None = None) -> str:
     Integer sums come out the same on any device, in any order and on any number of ranks, and only the sums
     leave the device. They expose any accidental difference. Against forgery there are the files' hashes.
     """
-    parameters = sorted(trainable(module).items())  # Not LoRA's base, which the run has pinned.
-    shards = (ranks or Ranks()).gather([_sums(parameter) for _, parameter in parameters])
+    # Not LoRA's base, which the run has pinned. Of a model that is frozen whole, all its weights.
+    parameters = sorted(trainable(module).items() or module.named_parameters())
+    shards = (ranks or Ranks()).gather(_on_host([_sums(parameter) for _, parameter in parameters]))
     digest = hashlib.sha256()
     for index, (name, parameter) in enumerate(parameters):
         rows, columns = zip(*(shard[index] for shard in shards), strict=True)

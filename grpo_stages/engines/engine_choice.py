@@ -1,9 +1,16 @@
 """Which sampler a run uses."""
 
+import difflib
+import inspect
+import os
+from collections.abc import Collection
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 
+from grpo_flow.grpo_stages.runtime import Runtime
 from grpo_flow.storage.errors import UserError
+
+VLLM_MAX_TEMPERATURE = 2.0
 
 
 def _is_cpu_build() -> bool:
@@ -13,8 +20,43 @@ def _is_cpu_build() -> bool:
         return True
 
 
+def check_temperature(wanted: str, temperature: float) -> None:
+    if wanted == "vllm" and temperature > VLLM_MAX_TEMPERATURE:
+        raise UserError(
+            f"vLLM takes a temperature of at most {VLLM_MAX_TEMPERATURE:g}, and not {temperature:g}. "
+            "Lower sampling.temperature and evaluation.temperature, or set sampling.engine=torch."
+        )
+
+
+def _check_options(names: Collection[str]) -> None:
+    from vllm import LLM, EngineArgs
+
+    known = {*inspect.signature(EngineArgs).parameters, *inspect.signature(LLM).parameters}
+    if unknown := sorted(set(names) - known):
+        close = difflib.get_close_matches(unknown[0], known, 1)
+        cure = f"Did you mean `{close[0]}`?" if close else "Remove it."
+        raise UserError(f"sampling.vllm.options has `{unknown[0]}`, which this vLLM does not take. {cure}")
+
+
+def engine_for(runtime: Runtime, device: str) -> tuple[str, str]:
+    """The engine for a run on this kind of device, and the reason to tell the user."""
+    check_temperature(runtime.engine, runtime.max_temperature)
+    engine, reason = choose_engine(runtime.engine, device)
+    if engine == "vllm" and runtime.max_temperature > VLLM_MAX_TEMPERATURE:
+        return "torch", f"vLLM takes no temperature above {VLLM_MAX_TEMPERATURE:g}"
+    # vLLM's kernels would replace torch's in the whole process, and some of them have no backward pass.
+    if engine == "vllm" and not runtime.uses_ray and os.environ.get("VLLM_BATCH_INVARIANT", "0") != "0":
+        raise UserError(
+            "VLLM_BATCH_INVARIANT would break the learner's gradients in the process that it shares with "
+            "vLLM. Unset it, or give vLLM a process of its own with sampling.replicas=1."
+        )
+    if engine == "vllm" and runtime.vllm.options:
+        _check_options(runtime.vllm.options)
+    return engine, reason
+
+
 def choose_engine(wanted: str, device: str) -> tuple[str, str]:
-    """The engine, and the reason to tell the user."""
+    """The engine by what is installed, and the reason."""
     installed = find_spec("vllm") is not None
     if wanted == "vllm" and not installed:
         raise UserError(

@@ -9,12 +9,12 @@ from grpo_flow.grpo_stages.engines.allocator import keep_freed_memory
 from grpo_flow.grpo_stages.engines.blueprints import PolicyBlueprint, RewardBlueprint
 from grpo_flow.grpo_stages.engines.causal_model import CausalModel
 from grpo_flow.grpo_stages.engines.compute import Compute
-from grpo_flow.grpo_stages.engines.engine_choice import choose_engine
+from grpo_flow.grpo_stages.engines.engine_choice import engine_for
 from grpo_flow.grpo_stages.engines.learner import TorchLearner
 from grpo_flow.grpo_stages.engines.loading import ModelSource
 from grpo_flow.grpo_stages.engines.protocols import Learner, Reference, Sampler, ScoringModel
 from grpo_flow.grpo_stages.engines.torch_sampler import TorchSampler
-from grpo_flow.grpo_stages.engines.vllm_sampler import VllmSampler, use_batch_invariant_kernels
+from grpo_flow.grpo_stages.engines.vllm_sampler import VllmSampler
 from grpo_flow.grpo_stages.runtime import Runtime
 
 
@@ -72,14 +72,12 @@ class LocalHost:
         self._vllm: Sampler | None = None
         if compute.device.type == "cpu":
             keep_freed_memory()
-        elif compute.deterministic and self.choose_engine()[0] == "vllm":
-            use_batch_invariant_kernels()
 
     def describe(self) -> dict[str, Any]:
         return self._compute.describe() | {"ranks": None}
 
     def choose_engine(self) -> tuple[str, str]:
-        return choose_engine(self._runtime.engine, self._compute.device.type)
+        return engine_for(self._runtime, self._compute.device.type)
 
     def policy(self, blueprint: PolicyBlueprint, beside: CausalModel | None) -> CausalModel:
         return blueprint.build(self._compute, beside)

@@ -34,6 +34,7 @@ class TorchLearner(WithCritic):
         make_critic: Callable[[], Learner] | None = None,
     ) -> None:
         super().__init__(make_critic)
+        self.steps_begun = 0
         self._model = model
         parameters = trainable(model.module).values()
         self._optimizer = (
@@ -59,6 +60,7 @@ class TorchLearner(WithCritic):
             return self._model.backward(episodes, loss, temperature, token_budget)
 
     def step(self, optimizer: Optimizer, learning_rate: float) -> float:
+        self.steps_begun += 1
         self._digest = None
         self._optimizer.param_groups[0].update(
             lr=learning_rate, betas=optimizer.betas, weight_decay=optimizer.weight_decay

@@ -1,5 +1,6 @@
 """Hugging Face models and tokenizers, from a folder or from the hub at a pinned revision."""
 
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +11,8 @@ import transformers
 from safetensors import SafetensorError
 
 from grpo_flow.storage.errors import UserError, first_line, is_full_disk
+
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
 class ModelSource(NamedTuple):
@@ -64,6 +67,11 @@ def pin_revision(source: ModelSource) -> ModelSource:
 def check_architecture(source: ModelSource, role: str) -> Any:
     """The model's config, if transformers can build it for its role."""
     config = _load(transformers.AutoConfig, source)
+    if any(getattr(each, "quantization_config", None) for each in (config, config.get_text_config())):
+        raise UserError(
+            f"{source.name} is a quantised checkpoint, whose weights can be neither trained nor sent to a "
+            "sampler. Choose its bfloat16 or float32 version, or dequantise it into a folder first."
+        )
     if role == "policy" and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise UserError(
             f"A {config.model_type} model cannot be the policy. Set model.name to a causal model."
@@ -79,16 +87,33 @@ def load_tokenizer(source: ModelSource) -> Any:
     return _load(transformers.AutoTokenizer, source)
 
 
+def _optional_file(source: ModelSource, name: str) -> str | None:
+    with _explained(source):
+        return transformers.utils.cached_file(
+            source.name, name, revision=source.revision, _raise_exceptions_for_missing_entries=False
+        )
+
+
 def load_generation_config(source: ModelSource) -> Any:
     """None for a model that ships none."""
-    if transformers.utils.cached_file(
-        source.name,
-        "generation_config.json",
-        revision=source.revision,
-        _raise_exceptions_for_missing_entries=False,
-    ):
-        return _load(transformers.GenerationConfig, source)
-    return None
+    return (
+        _load(transformers.GenerationConfig, source)
+        if _optional_file(source, "generation_config.json")
+        else None
+    )
+
+
+def copy_processor_files(source: ModelSource, folder: Path) -> None:
+    """Copy the settings for images and sound, without which others cannot load a model that takes them.
+
+    The folder must hold the model's config already.
+    """
+    config = _load(transformers.AutoConfig, ModelSource(str(folder)))
+    if config.get_text_config() is config or any((folder / name).exists() for name in _PROCESSOR_FILES):
+        return
+    for name in _PROCESSOR_FILES:
+        if file := _optional_file(source, name):
+            shutil.copyfile(file, folder / name)
 
 
 def _load_weights(loader: Any, source: ModelSource, **options: Any) -> tuple[Any, dict[str, Any]]:
@@ -96,6 +121,8 @@ def _load_weights(loader: Any, source: ModelSource, **options: Any) -> tuple[Any
     config = _load(transformers.AutoConfig, source)
     extras = ("output_attentions", "output_hidden_states", "output_router_logits", "gradient_checkpointing")
     options |= {name: False for name in extras if vars(config).get(name) or vars(config).get(f"_{name}")}
+    if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"  # Some versions choose sdpa, which drops the cap in silence.
     return _load(loader, source, dtype=torch.float32, output_loading_info=True, **options)
 
 

@@ -1,6 +1,7 @@
 """What stages may ask of a model. Nothing here hands out an `nn.Module`."""
 
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
@@ -8,13 +9,19 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 from grpo_flow.grpo_stages.config import Optimizer
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
     from grpo_flow.grpo_stages.engines.reward_model import Example
     from grpo_flow.grpo_stages.engines.reward_text import Ids, RewardEncoder
 
-# (log-probs of a micro-batch's tokens, their places among the batch's tokens) -> its share of the loss.
-TokenLoss = Callable[["Tensor", "Tensor"], "Tensor"]
+
+class TokenLoss(Protocol):
+    def __call__(self, logprobs: "Tensor", tokens: "Tensor", /) -> "Tensor":
+        """Some tokens' share of the loss, from their log-probs and their places among the batch's tokens."""
+
+    def to(self, device: "torch.device") -> "TokenLoss":
+        """The same loss, with its tensors on that device."""
 
 
 class Episode(NamedTuple):
@@ -64,6 +71,8 @@ class Reference(Protocol):
 
 
 class Learner(Reference, Protocol):
+    steps_begun: int  # While this number stays the same, so do the weights and the optimizer's state.
+
     @property
     def has_critic(self) -> bool: ...
 
@@ -115,7 +124,32 @@ class ScoringModel(Protocol):
     def score(self, sequences: Sequence["Ids"], token_budget: int) -> list[float]: ...
 
     def fit(
-        self, batches: Sequence[Sequence["Example"]], learning_rate: float, token_budget: int
+        self, batches: Iterable[Sequence["Example"]], learning_rate: float, token_budget: int
     ) -> list[tuple[float, float]]: ...
 
     def save(self, folder: Path) -> None: ...
+
+
+class FitsInBatches(ABC):
+    """The training part of `ScoringModel`. Only one batch at a time is read, or sent to the ranks."""
+
+    @abstractmethod
+    def begin_fit(self, learning_rate: float) -> None:
+        """Make a fresh AdamW."""
+
+    @abstractmethod
+    def fit_batch(self, batch: Sequence["Example"], token_budget: int) -> tuple[float, float]:
+        """Take one optimizer step. Returns its loss and its gradient's norm."""
+
+    @abstractmethod
+    def end_fit(self) -> None:
+        """Free the optimizer."""
+
+    def fit(
+        self, batches: Iterable[Sequence["Example"]], learning_rate: float, token_budget: int
+    ) -> list[tuple[float, float]]:
+        """One step of a fresh AdamW for each batch. Returns each step's loss and gradient norm."""
+        self.begin_fit(learning_rate)
+        steps = [self.fit_batch(batch, token_budget) for batch in batches]
+        self.end_fit()
+        return steps

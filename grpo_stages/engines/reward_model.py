@@ -16,8 +16,10 @@ from grpo_flow.grpo_stages.engines.compute import Compute
 from grpo_flow.grpo_stages.engines.learner import clipped_step
 from grpo_flow.grpo_stages.engines.micro_batches import pad_right, split_by_padded_size, tree_batches
 from grpo_flow.grpo_stages.engines.prefix_tree import pack_trees
+from grpo_flow.grpo_stages.engines.protocols import FitsInBatches
 from grpo_flow.grpo_stages.engines.ranks import Ranks, balance
 from grpo_flow.grpo_stages.engines.reward_text import Ids, RewardEncoder
+from grpo_flow.grpo_stages.engines.transfers import upload
 from grpo_flow.grpo_stages.engines.tree_check import enable_trees
 
 MAX_GRAD_NORM = 1.0
@@ -31,7 +33,7 @@ class Example(NamedTuple):
     rejected_ids: Ids | None = None
 
 
-class RewardModel:
+class RewardModel(FitsInBatches):
     def __init__(self, module: Any, tokenizer: Any, compute: Compute, rewarded_class: int = 0) -> None:
         compute.place(module)
         self.module = module
@@ -45,7 +47,10 @@ class RewardModel:
         self.encoder = RewardEncoder(tokenizer, context_length(module.config))
         # Transformers' causal classifiers apply `score` to the last token's state.
         is_causal = isinstance(getattr(module, "score", None), torch.nn.Linear)
-        self.takes_trees = is_causal and enable_trees(module, self._hidden_states) is None
+        with compute.probing():
+            may_take_trees = is_causal and compute.batching != "padded"
+            self.takes_trees = may_take_trees and enable_trees(module, self._hidden_states) is None
+        self._optimizer: torch.optim.Optimizer | None = None
 
     def _hidden_states(self, **inputs: Any) -> Tensor:
         return self.module.base_model(**inputs, use_cache=False)[0]
@@ -63,7 +68,9 @@ class RewardModel:
     def _tree_logits(self, sequences: Sequence[Ids]) -> Tensor:
         (batch,) = tree_batches(sequences, sum(map(len, sequences)), self._compute.device)
         last_nodes = [batch.paths[index][-1] for index in range(len(sequences))]
-        return self.module.score(self._hidden_states(**batch.inputs)[0, last_nodes])
+        return self.module.score(
+            self._hidden_states(**batch.inputs)[0, upload(last_nodes, self._compute.device)]
+        )
 
     def _padded_logits(self, sequences: Sequence[Ids]) -> Tensor:
         # A causal classifier scores the last token that is not padding, so no row may end in the padding.
@@ -92,14 +99,15 @@ class RewardModel:
     def score(self, sequences: Sequence[Ids], token_budget: int) -> list[float]:
         # Equal outputs are scored once. Rounding would otherwise part them, and std would magnify it.
         distinct = list(dict.fromkeys(sequences))
-        sizes, result = list(map(len, distinct)), torch.zeros(len(distinct))
+        device = self._compute.device
+        sizes, result = list(map(len, distinct)), torch.zeros(len(distinct), device=device)
         if self.takes_trees:
             parts = [list(tree.paths) for tree in pack_trees(distinct, token_budget)]
         else:
             parts = split_by_padded_size(sizes, token_budget)
         for part in self._my_parts(parts, sizes):
-            result[part] = self._forward([distinct[index] for index in part or [0]])[: len(part)].cpu()
-        scores = dict(zip(distinct, self._ranks.total(result).tolist(), strict=True))
+            result[upload(part, device)] = self._forward([distinct[i] for i in part or [0]])[: len(part)]
+        scores = dict(zip(distinct, self._ranks.total(result.cpu()).tolist(), strict=True))
         return [scores[sequence] for sequence in sequences]
 
     def _losses(self, examples: Sequence[Example]) -> Tensor:
@@ -107,27 +115,28 @@ class RewardModel:
         scores = self._forward([*(example.ids for example in examples), *rejected])
         if rejected:
             return bradley_terry(*scores.chunk(2))
-        return cross_entropy(scores, torch.tensor([example.correct for example in examples]))
-
-    def fit(
-        self, batches: Sequence[Sequence[Example]], learning_rate: float, token_budget: int
-    ) -> list[tuple[float, float]]:
-        """One step of a fresh AdamW per batch. Returns each step's loss and gradient norm."""
-        steps = []
-        optimizer = torch.optim.AdamW(
-            trainable(self.module).values(), learning_rate, weight_decay=0.0, fused=True
+        return cross_entropy(
+            scores, upload([each.correct for each in examples], scores.device, torch.float32)
         )
-        for batch in batches:
-            sizes = [2 * max(len(ids), len(rejected)) if rejected else len(ids) for ids, _, rejected in batch]
-            total = torch.zeros((), dtype=torch.float64)
-            with self._compute.repeatable():
-                for part in self._my_parts(split_by_padded_size(sizes, token_budget), sizes):
-                    losses = self._losses([batch[index] for index in part or [0]])[: len(part)]
-                    loss = losses.sum() / len(batch)
-                    loss.backward()
-                    total += loss.item()
-            steps.append((self._ranks.total(total).item(), clipped_step(optimizer, MAX_GRAD_NORM)))
-        return steps
+
+    def begin_fit(self, learning_rate: float) -> None:
+        parameters = trainable(self.module).values()
+        self._optimizer = torch.optim.AdamW(parameters, learning_rate, weight_decay=0.0, fused=True)
+
+    def fit_batch(self, batch: Sequence[Example], token_budget: int) -> tuple[float, float]:
+        assert self._optimizer is not None
+        sizes = [2 * max(len(ids), len(rejected)) if rejected else len(ids) for ids, _, rejected in batch]
+        total = torch.zeros((), dtype=torch.float64, device=self._compute.device)
+        with self._compute.repeatable():
+            for part in self._my_parts(split_by_padded_size(sizes, token_budget), sizes):
+                losses = self._losses([batch[index] for index in part or [0]])[: len(part)]
+                loss = losses.sum() / len(batch)
+                loss.backward()
+                total += loss.detach()
+        return self._ranks.total(total.cpu()).item(), clipped_step(self._optimizer, MAX_GRAD_NORM)
+
+    def end_fit(self) -> None:
+        self._optimizer = None
 
     def save(self, folder: Path) -> None:
         if hasattr(self.module, "peft_config"):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from grpo_flow.grpo_stages.engines.causal_model import CausalModel
 from grpo_flow.grpo_stages.engines.prefix_tree import PrefixTree, pack_trees
+from grpo_flow.grpo_stages.engines.transfers import upload
 from grpo_flow.grpo_stages.engines.tree_attention import Attend, TreeAttention, model_inputs
 
 
@@ -39,6 +40,8 @@ def _assign_slots(inherited: Sequence[int]) -> list[int]:
 
 
 class TreeDecoder:
+    takes_unequal_prompts = True
+
     def __init__(self, model: CausalModel, max_rows: int, max_new_tokens: int, token_budget: int) -> None:
         self._model = model
         self._device = model.compute.device
@@ -47,10 +50,12 @@ class TreeDecoder:
         self._layers: list[tuple[_Cache, _Cache]] = []
         self._length = 0  # Of every output so far.
 
-    def _tensor(self, values: Sequence[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.long, device=self._device)
+    def _tensor(self, values: Sequence[int] | Tensor) -> Tensor:
+        return upload(values, self._device)
 
-    def _run(self, tokens: Sequence[int], positions: Sequence[int], attend: Attend) -> Tensor:
+    def _run(
+        self, tokens: Sequence[int] | Tensor, positions: Sequence[int] | Tensor, attend: Attend
+    ) -> Tensor:
         self._layer = 0
         inputs = model_inputs(tokens, positions, attend, self._device)
         return self._model.head.hidden_states(**inputs, use_cache=False)[0][0]
@@ -98,9 +103,10 @@ class TreeDecoder:
         alive = sorted(set(self._prompt_of))
         if 2 * len(alive) > len(self._lengths):
             return
+        kept = self._tensor(alive)
         for cache in (cache for pair in self._layers for cache in pair):
-            cache.prompts = cache.prompts[alive]
-        self._padding = self._padding[alive]
+            cache.prompts = cache.prompts[kept]
+        self._padding = self._padding[kept]
         self._lengths = [self._lengths[prompt] for prompt in alive]
         self._prompt_of = list(map(alive.index, self._prompt_of))
 
@@ -116,57 +122,55 @@ class TreeDecoder:
                 filled = cache.outputs[:, :, : self._length]
                 filled.index_copy_(0, targets, filled.index_select(0, sources))
         self._drop_finished_prompts()
+        # These hold until the rows next change, so the tokens in between need nothing from the host.
+        self._slots = self._tensor(self._slot_of)
+        self._rows = self._tensor(sorted(range(len(parents)), key=self._slot_of.__getitem__))  # By slot.
+        self._starts = self._tensor([self._lengths[prompt] for prompt in self._prompt_of])
+        self._seat_rows(self._layers[0][0].outputs.shape[1])
 
-    def _decoding_attention(self, key_heads: int) -> Attend:
+    def _seat_rows(self, key_heads: int) -> None:
         # Seats put a prompt's rows side by side, so that one product reads its cache for them all.
         counts: Counter[int] = Counter()
         ranks = []
         for prompt in self._prompt_of:
             ranks.append(counts[prompt])
             counts[prompt] += 1
-        rows, prompts, abreast = len(ranks), len(self._lengths), max(counts.values())
+        prompts, abreast = len(self._lengths), max(counts.values())
         heads = torch.arange(key_heads, device=self._device)
-        seats = (self._tensor(self._prompt_of)[:, None] * key_heads + heads) * abreast + self._tensor(ranks)[
-            :, None
-        ]
-        seats = seats.flatten()
+        prompt_of = self._tensor(self._prompt_of)
+        seats = ((prompt_of[:, None] * key_heads + heads) * abreast + self._tensor(ranks)[:, None]).flatten()
         sitters = seats.new_zeros(prompts * key_heads * abreast)  # What an empty seat computes is never read.
         sitters[seats] = torch.arange(len(seats), device=self._device)
-        padding, length = self._padding[self._prompt_of].repeat_interleave(key_heads, 0)[:, 0], self._length
+        self._seats, self._sitters = seats, sitters
+        self._row_padding = self._padding[prompt_of].expand(-1, key_heads, -1, -1).flatten(0, 1)
 
-        def times_prompt(
-            by_row: Tensor, cached: Tensor, product: Callable[..., Tensor] = torch.bmm
-        ) -> Tensor:
-            seated = by_row.index_select(0, sitters).view(prompts * key_heads, -1, by_row.shape[2])
-            return product(seated, cached).view(len(sitters), by_row.shape[1], -1).index_select(0, seats)
+    def _times_prompt(
+        self, by_row: Tensor, cached: Tensor, product: Callable[..., Tensor] = torch.bmm
+    ) -> Tensor:
+        seated = by_row.index_select(0, self._sitters).view(len(cached), -1, by_row.shape[2])
+        return (
+            product(seated, cached).view(len(self._sitters), by_row.shape[1], -1).index_select(0, self._seats)
+        )
 
-        def attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            keys, values = self._layers[self._layer]
-            self._layer += 1
-            keys.outputs[:rows, :, length] = key.transpose(0, 1)
-            values.outputs[:rows, :, length] = value.transpose(0, 1)
-            own_keys, own_values = (
-                each.outputs[:rows, :, : length + 1].flatten(0, 1) for each in (keys, values)
-            )
-            # [rows * key heads, query heads of each, width]
-            query = query.transpose(0, 1).reshape(rows * key_heads, -1, query.shape[2])
-            on_prompt = times_prompt(query, keys.prompts.flatten(0, 1).mT, _scores).masked_fill_(
-                padding, -torch.inf
-            )
-            weights = (
-                torch.cat([on_prompt, _scores(query, own_keys.mT)], 2).mul_(scale).softmax(2).to(value.dtype)
-            )
-            on_prompt, on_own = weights.split([padding.shape[2], length + 1], 2)
-            output = times_prompt(on_prompt, values.prompts.flatten(0, 1)).baddbmm_(on_own, own_values)
-            return output.view(rows, -1, value.shape[2])
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        (keys, values), (key_heads, rows, _), length = self._layers[self._layer], key.shape, self._length
+        self._layer += 1
+        keys.outputs[:rows, :, length] = key.transpose(0, 1)
+        values.outputs[:rows, :, length] = value.transpose(0, 1)
+        own_keys, own_values = (each.outputs[:rows, :, : length + 1].flatten(0, 1) for each in (keys, values))
+        # [rows * key heads, query heads of each, width]
+        query = query.transpose(0, 1).reshape(rows * key_heads, -1, query.shape[2])
+        on_prompt = self._times_prompt(query, keys.prompts.flatten(0, 1).mT, _scores)
+        on_prompt.masked_fill_(self._row_padding, -torch.inf)
+        scores = torch.cat([on_prompt, _scores(query, own_keys.mT)], 2).mul_(scale)
+        on_prompt, on_own = scores.softmax(2).to(value.dtype).split([on_prompt.shape[2], length + 1], 2)
+        output = self._times_prompt(on_prompt, values.prompts.flatten(0, 1)).baddbmm_(on_own, own_values)
+        return output.view(rows, -1, value.shape[2])
 
-        return attend
-
-    def extend(self, parents: list[int], tokens: list[int]) -> Tensor:
-        """Row i becomes row `parents[i]` followed by `tokens[i]`."""
-        self._rearrange(parents)
-        by_slot = [token for _, token in sorted(zip(self._slot_of, tokens, strict=True))]
-        positions = [self._lengths[prompt] + self._length for prompt in self._prompt_of]
-        hidden = self._run(by_slot, positions, self._decoding_attention(self._layers[0][0].outputs.shape[1]))
+    def extend(self, parents: list[int] | None, tokens: Sequence[int] | Tensor) -> Tensor:
+        """Row i becomes row `parents[i]`, or with None stays itself, followed by `tokens[i]`."""
+        if parents is not None:
+            self._rearrange(parents)
+        hidden = self._run(self._tensor(tokens)[self._rows], self._starts + self._length, self._attend)
         self._length += 1
-        return hidden[self._slot_of]
+        return hidden[self._slots]

@@ -2,17 +2,19 @@
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import ValidationError
 
 from grpo_flow.grpo_stages.config import Vllm
 from grpo_flow.grpo_stages.engines.compute import Compute
 from grpo_flow.grpo_stages.engines.protocols import Completion, Decoding, Request
 from grpo_flow.grpo_stages.engines.weight_stream import Weights, cast_matrices
-from grpo_flow.storage.errors import GrpoFlowError, first_line
+from grpo_flow.storage.errors import GrpoFlowError
 
 NamedWeights = Callable[[], Weights]
 
@@ -26,18 +28,29 @@ def _set_environment(compute: Compute) -> None:
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
 
 
-def use_batch_invariant_kernels() -> None:
-    """They replace torch's for the whole process, so a replay must have them before any engine starts."""
-    os.environ.setdefault("VLLM_BATCH_INVARIANT", "1")
-    _set_environment(Compute(torch.device("cuda")))
-    from vllm.model_executor.determinism.batch_invariant import init_batch_invariance
+def _swap_memory_cap(fraction: float) -> float:
+    """Set the share of the GPU that torch may use in this process, and return the one before.
 
-    init_batch_invariance()
+    vLLM lowers it to fit its own needs, and version 0.34 leaves it so while it sleeps.
+    """
+    if not torch.cuda.is_available():
+        return 1.0
+    before = torch.cuda.get_per_process_memory_fraction()
+    torch.cuda.set_per_process_memory_fraction(fraction)
+    return before
 
 
 def _is_news(record: logging.LogRecord) -> bool:
     """vLLM warns at every sync that the rotary embedding, which has no weights, got none."""
     return "RotaryEmbedding" not in record.getMessage()
+
+
+def _whole_message(error: Exception) -> str:
+    """vLLM checks its settings with pydantic, whose first line only counts the errors."""
+    if not isinstance(error, ValidationError):
+        return str(error).strip() or type(error).__name__
+    places = ((".".join(map(str, each["loc"])), each["msg"]) for each in error.errors())
+    return "\n".join(f"{place}: {message}" if place else message for place, message in places)
 
 
 class VllmSampler:
@@ -57,16 +70,20 @@ class VllmSampler:
         self._digest: str | None = None
         self._dtype = getattr(torch, compute.precision)
         self._asleep = False
+        self._memory_cap = 1.0
         self.shares_gpu = compute.device.type == "cuda"
         if self.shares_gpu:
             torch.cuda.empty_cache()
-            options = {
-                "enable_sleep_mode": True,
-                "gpu_memory_utilization": settings.gpu_memory_utilization,
-            } | options
+            options |= {"enable_sleep_mode": True, "gpu_memory_utilization": settings.gpu_memory_utilization}
         else:
             # The CPU build cannot seed a request whose prefill is chunked.
-            options = {"max_num_seqs": 64, "max_num_batched_tokens": 64 * max_tokens} | options
+            options |= {"max_num_seqs": 64, "max_num_batched_tokens": 64 * max_tokens}
+        options |= {
+            "max_model_len": max_tokens,
+            "language_model_only": True,  # Or a model that also takes images would ask for its tokenizer.
+            "enable_prefix_caching": True,
+            "use_tqdm_on_load": False,
+        }
         try:
             from vllm import LLM
 
@@ -75,41 +92,47 @@ class VllmSampler:
                 model=str(config_folder),
                 load_format="dummy",  # All weights arrive by sync, so one that does not is plain to see.
                 dtype=compute.precision,
-                max_model_len=max_tokens,
                 skip_tokenizer_init=True,
                 generation_config="vllm",  # Not the model's, which may ask for top-k.
                 logprobs_mode="processed_logprobs",  # After the temperature.
-                enable_prefix_caching=True,
                 enforce_eager=settings.enforce_eager or not self.shares_gpu,
                 tensor_parallel_size=settings.tensor_parallel_size,
                 distributed_executor_backend="uni" if settings.tensor_parallel_size == 1 else "mp",
-                use_tqdm_on_load=False,
-                **options,
+                **options | settings.options,
             )
-        except (ImportError, RuntimeError, ValueError) as error:
+        except Exception as error:  # vLLM has error classes of its own, and failed assertions too.
             raise GrpoFlowError(
-                f"vLLM did not start: {first_line(error)}\n"
-                "Adjust `sampling.vllm`, or set sampling.engine=torch."
+                f"vLLM did not start: {_whole_message(error)}\n"
+                "Adjust `sampling.vllm` and its `options`, or set sampling.engine=torch."
             ) from error
 
-    def wake(self) -> None:
+    @contextmanager
+    def taking_weights(self) -> Iterator[None]:
+        """New weights are loaded inside this. The cache wakes only afterwards, which leaves room for them."""
         if self._asleep:
             torch.cuda.empty_cache()  # vLLM cannot take back memory that torch has cached.
-            self._engine.wake_up()
+            self._engine.wake_up(["weights"])
+        yield
+        if self._asleep:
+            torch.cuda.empty_cache()
+            self._engine.wake_up(["kv_cache"])
+            _swap_memory_cap(self._memory_cap)
             self._asleep = False
+        self._forget_prefixes()
 
     def _forget_prefixes(self) -> None:
         if not self._engine.reset_prefix_cache():
             raise GrpoFlowError("vLLM kept prefixes from the old weights. Run the same command again.")
 
     def sync(self, digest: str) -> None:
-        self.wake()
         if digest == self._digest:
             return
         self._digest = None
-        weights = cast_matrices(self._weights(), self._dtype)  # One at a time, so never a copy of them all.
-        self._engine.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
-        self._forget_prefixes()
+        with self.taking_weights():
+            weights = cast_matrices(
+                self._weights(), self._dtype
+            )  # One at a time, so never a copy of them all.
+            self._engine.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
         self._digest = digest
 
     def weights_digest(self) -> str | None:
@@ -143,8 +166,10 @@ class VllmSampler:
 
     def sleep(self) -> None:
         if self.shares_gpu and not self._asleep:
-            self._engine.sleep(level=1)
-            self._asleep = True
+            # At level 2 the weights are dropped, not copied to the host. The next sync brings them anyway.
+            self._asleep, self._digest = True, None
+            self._memory_cap = _swap_memory_cap(1.0)
+            self._engine.sleep(level=2)
 
     def close(self) -> None:
         from vllm.distributed.parallel_state import cleanup_dist_env_and_memory

@@ -255,9 +255,22 @@ def _answer(text: str, answers: list[_Answer], finished: bool) -> str | None:
     return _agreed(text, answers) if answers else None
 
 
+# How models begin and end their thinking: plain tags, gpt-oss's channels, Gemma 4's, and Magistral's.
+_THINKING_MARKS = {
+    "thinking>": "think>",
+    "<|channel|>analysis<|message|>": "<think>",
+    "<|channel|>final<|message|>": "</think>",
+    "<|channel>thought": "<think>",
+    "<channel|>": "</think>",
+    "[THINK]": "<think>",
+    "[/THINK]": "</think>",
+}
+
+
 def visible_part(completion: str, opens_think: bool = False) -> str:
     """What follows the thinking. `opens_think` says that the prompt ended inside a `<think>`."""
-    completion = completion.replace("thinking>", "think>")
+    for mark, tag in _THINKING_MARKS.items():
+        completion = completion.replace(mark, tag)
     _, closed, visible = completion.rpartition("</think>")
     return "" if opens_think and not closed else visible.partition("<think>")[0]
 

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import psutil
 import ray
 
+from grpo_flow.grpo_stages.scaling.heartbeat import Heart
+
 ROOT = 0  # The number of the rank or the replica itself.
 
 
@@ -28,6 +30,7 @@ class Call(NamedTuple):
     arguments: Sequence[Any] = ()
     keep_as: int | None = None  # The result stays in the actor, under this number.
     dropped: Sequence[int] = ()
+    may_download: bool = False  # It may then wait for any time, and does not count as hung.
 
 
 class Place(NamedTuple):
@@ -37,8 +40,9 @@ class Place(NamedTuple):
 
 
 class Actor:
-    def __init__(self, environment: dict[str, str]) -> None:
+    def __init__(self, environment: dict[str, str], heartbeat_key: str) -> None:
         os.environ.update(environment)
+        self._heart = Heart(heartbeat_key)
         self._objects: dict[int, Any] = {}
         self._host = ray.util.get_node_ip_address()
         # Torch would go by the host's name, which may not be an address that the other nodes can reach.
@@ -65,11 +69,8 @@ class Actor:
             self._objects[each.number] if isinstance(each, Handle) else each for each in call.arguments
         ]
         found = getattr(self._objects[call.target], call.name)
-        result = found(*arguments) if callable(found) else found
+        with self._heart.watching(not call.may_download):
+            result = found(*arguments) if callable(found) else found
         if call.keep_as is not None:
             self._objects[call.keep_as] = result
         return result if answers and call.keep_as is None else None
-
-    def take(self, piece: bytes | None) -> bool:
-        """A method of its own, so that Ray brings the piece here straight from rank 0."""
-        return self._objects[ROOT].take(piece)

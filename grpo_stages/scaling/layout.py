@@ -22,3 +22,27 @@ def layout_of(runtime: Runtime) -> Layout:
 
 def slots(runtime: Runtime) -> int:
     return sum(layout_of(runtime).bundles)
+
+
+class Member(NamedTuple):
+    """A place in a group that broadcasts the weights. The sender has place 0."""
+
+    group: int  # The rank that sends.
+    place: int
+    size: int
+    shares_device: bool = False  # Whether a receiver is on the sender's device, which NCCL refuses.
+
+
+def weight_routes(runtime: Runtime) -> tuple[dict[int, Member], list[list[Member]]]:
+    """The ranks that send the weights, and for each sampler the place of each of its devices.
+
+    Rank 0 sends to all. But NCCL takes no two members on one GPU, so rank 1 serves the sampler on rank 0's.
+    """
+    width = runtime.vllm.tensor_parallel_size
+    count, is_alone = runtime.samplers * width, runtime.learner.processes == 1
+    if runtime.shares_devices and not is_alone:
+        receivers = [Member(1, 1, 2), *(Member(0, index, count) for index in range(1, count))]
+    else:
+        receivers = [Member(0, index + 1, count + 1, runtime.shares_devices) for index in range(count)]
+    senders = {each.group: each._replace(place=0) for each in receivers}
+    return senders, [receivers[start : start + width] for start in range(0, count, width)]

@@ -1,13 +1,11 @@
 """What a learner's actor holds: one rank's shard of every model."""
 
 import socket
-from collections.abc import Iterator
-from datetime import timedelta
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save
 from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -15,16 +13,22 @@ from grpo_flow.grpo_stages.engines.allocator import return_freed_memory
 from grpo_flow.grpo_stages.engines.blueprints import PolicyBlueprint, RewardBlueprint
 from grpo_flow.grpo_stages.engines.causal_model import CausalModel
 from grpo_flow.grpo_stages.engines.compute import Compute
-from grpo_flow.grpo_stages.engines.engine_choice import choose_engine
+from grpo_flow.grpo_stages.engines.engine_choice import engine_for
 from grpo_flow.grpo_stages.engines.learner import TorchLearner
 from grpo_flow.grpo_stages.engines.reward_model import RewardModel
 from grpo_flow.grpo_stages.engines.weight_stream import cast_matrices, in_pieces
 from grpo_flow.grpo_stages.runtime import Runtime
+from grpo_flow.grpo_stages.scaling.broadcast import (
+    COLLECTIVE_TIMEOUT,
+    Channel,
+    Invitation,
+    Meeting,
+    open_store,
+)
 from grpo_flow.grpo_stages.scaling.sharding import shard
 from grpo_flow.storage.errors import UserError
 
-# The others wait while rank 0 downloads a model. A lost rank is noticed by Ray, long before this.
-COLLECTIVE_TIMEOUT = timedelta(hours=2)
+PIECE_BYTES = 2**27
 
 
 class Rank:
@@ -32,7 +36,7 @@ class Rank:
         self._rank = rank
         self._runtime = runtime
         self._compute = Compute.choose(runtime.learner)
-        self._stream: Iterator[dict[str, torch.Tensor]] = iter(())
+        self._channel: Channel | None = None  # To the samplers, for a rank that sends them the weights.
         return_freed_memory()
         torch.set_num_threads(runtime.ray.cpus_per_worker)
 
@@ -45,19 +49,13 @@ class Rank:
         )
         return host, port
 
-    def join(self, meeting: Path | tuple[str, int]) -> None:
-        """At a file or a port."""
+    def join(self, meeting: Meeting) -> None:
         count, device = self._runtime.learner.processes, self._compute.device.type
         if device == "cuda":
             torch.cuda.set_device(0)  # The only one that Ray shows it.
-        store = (
-            distributed.FileStore(str(meeting))
-            if isinstance(meeting, Path)
-            else distributed.TCPStore(*meeting)
-        )
         distributed.init_process_group(
             "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo",
-            store=store,
+            store=open_store(meeting),
             rank=self._rank,
             world_size=count,
             timeout=COLLECTIVE_TIMEOUT,
@@ -68,7 +66,7 @@ class Rank:
         return self._compute.describe() | {"ranks": self._runtime.learner.processes}
 
     def choose_engine(self) -> tuple[str, str]:
-        engine, reason = choose_engine(self._runtime.engine, self._compute.device.type)
+        engine, reason = engine_for(self._runtime, self._compute.device.type)
         if engine == "torch" and self._runtime.vllm.tensor_parallel_size > 1:
             raise UserError(
                 f"Only vLLM has tensor parallelism, and it is not used, because {reason}. "
@@ -85,21 +83,21 @@ class Rank:
     def learner(self, model: CausalModel, stored_optimizer: Path | None) -> TorchLearner:
         return TorchLearner(model, stored_optimizer)
 
-    def open_stream(self, model: CausalModel, engine: str, piece_bytes: int) -> None:
+    def connect(self, invitations: dict[int, Invitation]) -> None:
+        """Join the samplers' group, if this is one of the ranks that send."""
+        if self._rank in invitations:
+            self._channel = Channel(invitations[self._rank], self._compute.device)
+
+    def send_weights(self, model: CausalModel, engine: str) -> None:
+        """Every rank helps to gather each tensor, and the senders pass it on."""
         weights = (
             cast_matrices(model.named_weights(), getattr(torch, self._compute.precision))
             if engine == "vllm"
             else model.merged_weights()
         )
-        self._stream = in_pieces(weights, piece_bytes)
-
-    def next_piece(self) -> bytes | None:
-        """As safetensors, on rank 0. None after the last."""
-        piece = next(self._stream, None)
-        if piece is None or self._rank != 0:
-            return None
-        # Copied, since safetensors refuses tied tensors.
-        return save({name: tensor.to("cpu", copy=True).contiguous() for name, tensor in piece.items()})
+        for piece in chain(in_pieces(weights, PIECE_BYTES), [{}]):
+            if self._channel is not None:
+                self._channel.send(piece)
 
     def release_cache(self) -> None:
         if self._compute.device.type == "cuda":

@@ -12,7 +12,14 @@ from torch import Tensor
 from grpo_flow.grpo_stages.config import Optimizer
 from grpo_flow.grpo_stages.engines.blueprints import PolicyBlueprint, RewardBlueprint
 from grpo_flow.grpo_stages.engines.host import SamplerBlueprint
-from grpo_flow.grpo_stages.engines.protocols import Episode, Learner, Sampler, TokenLoss, WithCritic
+from grpo_flow.grpo_stages.engines.protocols import (
+    Episode,
+    FitsInBatches,
+    Learner,
+    Sampler,
+    TokenLoss,
+    WithCritic,
+)
 from grpo_flow.grpo_stages.engines.reward_model import Example
 from grpo_flow.grpo_stages.engines.reward_text import Ids, RewardEncoder
 from grpo_flow.grpo_stages.runtime import Runtime
@@ -59,6 +66,7 @@ class ShardedLearner(ShardedReference, WithCritic):
     ) -> None:
         ShardedReference.__init__(self, host, "learner", model.handle, stored)
         WithCritic.__init__(self, critic)
+        self.steps_begun = 0
 
     def backward(
         self, episodes: Sequence[Episode], loss: TokenLoss, temperature: float, token_budget: int
@@ -66,6 +74,7 @@ class ShardedLearner(ShardedReference, WithCritic):
         return self._call("backward", episodes, loss, temperature, token_budget)
 
     def step(self, optimizer: Optimizer, learning_rate: float) -> float:
+        self.steps_begun += 1
         return self._call("step", optimizer, learning_rate)
 
     def save_weights(self, folder: Path) -> None:
@@ -78,7 +87,7 @@ class ShardedLearner(ShardedReference, WithCritic):
         self._call("reset_optimizer")
 
 
-class ShardedRewardModel(Held):
+class ShardedRewardModel(Held, FitsInBatches):
     @cached_property
     def encoder(self) -> RewardEncoder:
         return self._call("encoder")
@@ -86,10 +95,14 @@ class ShardedRewardModel(Held):
     def score(self, sequences: Sequence[Ids], token_budget: int) -> list[float]:
         return self._call("score", sequences, token_budget)
 
-    def fit(
-        self, batches: Sequence[Sequence[Example]], learning_rate: float, token_budget: int
-    ) -> list[tuple[float, float]]:
-        return self._call("fit", batches, learning_rate, token_budget)
+    def begin_fit(self, learning_rate: float) -> None:
+        self._call("begin_fit", learning_rate)
+
+    def fit_batch(self, batch: Sequence[Example], token_budget: int) -> tuple[float, float]:
+        return self._call("fit_batch", batch, token_budget)
+
+    def end_fit(self) -> None:
+        self._call("end_fit")
 
     def save(self, folder: Path) -> None:
         self._call("save", folder)
@@ -111,7 +124,8 @@ class RayHost:
 
     def call(self, target: int, name: str, arguments: Sequence[Any] = (), keep_as: int | None = None) -> Any:
         dropped = [self.dropped.pop() for _ in range(len(self.dropped))]
-        return self.workers.gather(self.workers.ask_ranks(Call(target, name, arguments, keep_as, dropped)))[0]
+        call = Call(target, name, arguments, keep_as, dropped, may_download=keep_as is not None)
+        return self.workers.gather(self.workers.ask_ranks(call))[0]
 
     def keep(self, maker: str, arguments: Sequence[Any]) -> Handle:
         number = next(self._numbers)

@@ -7,9 +7,9 @@ from grpo_flow.grpo_stages.engines.host import SamplerBlueprint
 from grpo_flow.grpo_stages.engines.protocols import Completion, Decoding, Request
 from grpo_flow.grpo_stages.engines.ranks import balance_groups
 from grpo_flow.grpo_stages.scaling.actor import ROOT, Call, Handle
+from grpo_flow.grpo_stages.scaling.broadcast import Invitation
+from grpo_flow.grpo_stages.scaling.layout import weight_routes
 from grpo_flow.grpo_stages.scaling.workers import Workers
-
-PIECE_BYTES = 2**27
 
 
 class SamplerPool:
@@ -21,33 +21,36 @@ class SamplerPool:
         self._shares_gpus = workers.has_gpus and workers.runtime.shares_devices
         self._asleep = False
         self._digest: str | None = None
-        self._tell_ranks("release_cache")
+        self._release_cache()
         workers.start_samplers(blueprint)
+        self._connect()
 
-    def _tell_ranks(self, name: str, *arguments: Any) -> None:
-        self._workers.gather(self._workers.ask_ranks(Call(ROOT, name, arguments)))
+    def _connect(self) -> None:
+        workers = self._workers
+        senders, receivers = weight_routes(workers.runtime)
+        sending = {rank: Invitation(workers.meeting, member) for rank, member in senders.items()}
+        receiving = [
+            actor.call.remote(
+                Call(ROOT, "connect", [[Invitation(workers.meeting, each) for each in members]])
+            )
+            for actor, members in zip(workers.samplers, receivers, strict=True)
+        ]
+        workers.gather([*workers.ask_ranks(Call(ROOT, "connect", [sending])), *receiving])
 
-    def _tell_samplers(self, name: str) -> None:
-        self._workers.gather([actor.call.remote(Call(ROOT, name)) for actor in self._workers.samplers])
+    def _release_cache(self) -> None:
+        self._workers.gather(self._workers.ask_ranks(Call(ROOT, "release_cache")))
 
-    def _pass_piece(self) -> bool:
-        """From rank 0 to every sampler, and not through this process. Returns whether more may come."""
-        piece, *helping = self._workers.ask_ranks(Call(ROOT, "next_piece"))
-        taking = [actor.take.remote(piece) for actor in self._workers.samplers]
-        return self._workers.gather([*taking, *helping])[0]
+    def _ask_samplers(self, name: str) -> list[Any]:
+        return [actor.call.remote(Call(ROOT, name)) for actor in self._workers.samplers]
 
     def sync(self, digest: str) -> None:
-        if self._asleep:
-            self._tell_ranks("release_cache")
-            self._tell_samplers("wake")
-            self._asleep = False
         if digest == self._digest:
             return
-        self._digest = None
-        self._tell_ranks("open_stream", self.source, self.name, PIECE_BYTES)
-        self._tell_samplers("begin_update")
-        while self._pass_piece():
-            pass
+        if self._asleep:
+            self._release_cache()
+        self._asleep, self._digest = False, None
+        sending = self._workers.ask_ranks(Call(ROOT, "send_weights", [self.source, self.name]))
+        self._workers.gather([*sending, *self._ask_samplers("receive_weights")])
         self._digest = digest
 
     def weights_digest(self) -> str | None:
@@ -68,8 +71,8 @@ class SamplerPool:
 
     def sleep(self) -> None:
         if self._shares_gpus and not self._asleep:
-            self._tell_samplers("sleep")
-            self._asleep = True
+            self._asleep, self._digest = True, None  # vLLM drops its weights.
+            self._workers.gather(self._ask_samplers("sleep"))
 
     def close(self) -> None:
         """Its actors end with the ranks'."""

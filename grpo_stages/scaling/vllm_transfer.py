@@ -1,38 +1,43 @@
-"""A back end of vLLM's weight-transfer interface, for pieces that Ray's object store has delivered.
+"""A back end of vLLM's weight-transfer interface, for the weights that a rank broadcasts.
 
 vLLM's own back ends each need GPUs, and either devices of their own (NCCL) or shared ones (IPC).
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from safetensors.torch import load
+from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.distributed.weight_transfer import WeightTransferEngineFactory, base
 from vllm.model_executor.model_loader import reload
 
+from grpo_flow.grpo_stages.scaling.broadcast import Channel, Invitation
 from grpo_flow.storage.errors import GrpoFlowError
 
 
 @dataclass
-class Piece(base.WeightTransferUpdateInfo):
-    piece: bytes
+class Invitations(base.WeightTransferInitInfo):
+    invitations: Sequence[Invitation]
 
 
-class PieceTransfer(base.WeightTransferEngine):
-    init_info_cls = base.WeightTransferInitInfo
-    update_info_cls = Piece
+class BroadcastTransfer(base.WeightTransferEngine):
+    init_info_cls = Invitations
+    update_info_cls = base.WeightTransferUpdateInfo
 
-    def init_transfer_engine(self, init_info: object) -> None:
-        """There is no connection to make."""
+    def init_transfer_engine(self, init_info: Invitations) -> None:
+        self._channel = Channel(init_info.invitations[get_tensor_model_parallel_rank()], self.device)
 
     def shutdown(self) -> None:
-        """Nor one to close."""
+        """The group ends with the process."""
 
     def start_weight_update(self) -> None:
         self._awaited = {name for name, _ in self.model.named_parameters()}
         reload.initialize_layerwise_reload(self.model)
 
-    def receive_weights(self, update_info: Piece) -> None:
-        loaded = self.model.load_weights(load(update_info.piece).items())
+    def receive_weights(self, update_info: object) -> None:
+        weights = self._channel.receive()
+        loaded = self.model.load_weights(weights)
+        for _ in weights:  # The sender waits until all are taken, also those that this model has no use for.
+            pass
         self._awaited = set() if loaded is None else self._awaited - loaded  # Not every model says.
 
     def finish_weight_update(self) -> None:
@@ -45,4 +50,4 @@ class Registration:
     """Named as a worker extension, so that each of vLLM's processes imports this module."""
 
 
-WeightTransferEngineFactory.register_engine("grpo_flow", PieceTransfer)
+WeightTransferEngineFactory.register_engine("grpo_flow", BroadcastTransfer)

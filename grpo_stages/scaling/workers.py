@@ -1,9 +1,12 @@
 """A run's actors: reserving their resources, starting them, and waiting for them without ever hanging."""
 
 import logging
+import math
 import os
 import re
 import tempfile
+import time
+import uuid
 from collections.abc import Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from contextlib import suppress
@@ -15,6 +18,7 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from grpo_flow.grpo_stages.runtime import Runtime
+from grpo_flow.grpo_stages.scaling import heartbeat
 from grpo_flow.grpo_stages.scaling.actor import ROOT, Actor, Call, Place
 from grpo_flow.grpo_stages.scaling.cluster import address_of
 from grpo_flow.grpo_stages.scaling.layout import layout_of
@@ -30,6 +34,8 @@ _PEER_GONE = re.compile(
 )
 QUIET_WAIT_SECONDS = 5
 MIN_START_SECONDS = 120
+LOOK_SECONDS = 2  # Between two looks at the heartbeats.
+GRACE_SECONDS = 15  # After an interrupt, for a call to end, so that a checkpoint can still be saved.
 
 
 def _wait(answers: Sequence[Any], seconds: float | None) -> list[Future[Any]]:
@@ -62,6 +68,7 @@ class Workers:
         self.ranks: list[Any] = []
         self.samplers: list[Any] = []
         self._group: Any = None
+        self._heartbeats: dict[str, str] = {}  # A worker's name -> its key.
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
 
     def _resources(self, slots: int) -> dict[str, float]:
@@ -87,7 +94,8 @@ class Workers:
                 )
         self.gather([ready])
 
-    def _spawn(self, bundle: int, slots: int) -> Any:
+    def _spawn(self, name: str, bundle: int, slots: int) -> Any:
+        self._heartbeats[name] = uuid.uuid4().hex
         resources = self._resources(slots)
         environment = {"OMP_NUM_THREADS": str(self.runtime.ray.cpus_per_worker)}
         if self._is_local and "HOME" in os.environ:
@@ -97,7 +105,7 @@ class Workers:
             "num_gpus": resources["GPU"],
             "scheduling_strategy": PlacementGroupSchedulingStrategy(self._group, bundle),
         }
-        return ray.remote(**options)(Actor).remote(environment)
+        return ray.remote(**options)(Actor).remote(environment, self._heartbeats[name])
 
     def _places(self, actors: Sequence[Any]) -> list[Place]:
         # An actor whose node went before it was made does not fail: it waits for another node.
@@ -123,13 +131,16 @@ class Workers:
 
     def start_ranks(self) -> None:
         self._reserve()
-        self.ranks = [self._spawn(bundle, 1) for bundle in self._layout.ranks]
+        self.ranks = [
+            self._spawn(f"rank {rank}", bundle, 1) for rank, bundle in enumerate(self._layout.ranks)
+        ]
         self._rank_places = self._places(self.ranks)
         self.gather(
             [self._start(actor, "rank:Rank", {}, rank, self.runtime) for rank, actor in enumerate(self.ranks)]
         )
         hosts = [place.host for place in self._rank_places]
-        self.gather(self.ask_ranks(Call(ROOT, "join", [self._meeting_point(hosts)])))
+        self.meeting = self._meeting_point(hosts)
+        self.gather(self.ask_ranks(Call(ROOT, "join", [self.meeting])))
         device = self.runtime.learner.device
         log.info("Started %d %s rank(s) on Ray, on %d host(s).", len(self.ranks), device, len(set(hosts)))
 
@@ -142,8 +153,12 @@ class Workers:
     def start_samplers(self, blueprint: object) -> None:
         bundles = self._layout.samplers
         self.samplers = [
-            self._spawn(bundle, 0 if self.runtime.shares_devices else self._layout.bundles[bundle])
-            for bundle in bundles
+            self._spawn(
+                f"sampler {number}",
+                bundle,
+                0 if self.runtime.shares_devices else self._layout.bundles[bundle],
+            )
+            for number, bundle in enumerate(bundles)
         ]
         self._places(self.samplers)
         self.gather(
@@ -160,9 +175,30 @@ class Workers:
         stored = ray.put(call)
         return [actor.call.remote(stored, rank == 0) for rank, actor in enumerate(self.ranks)]
 
+    def _watch(self, futures: list[Future[Any]], seconds: float | None) -> None:
+        """Wait until all have come, one has failed or the time is up, unless a worker hangs."""
+        monitor, limit = heartbeat.Monitor(self._heartbeats), self.runtime.ray.stall_seconds
+        deadline = time.monotonic() + (seconds or math.inf)
+        while time.monotonic() < deadline:
+            done, waiting = wait(futures, LOOK_SECONDS, FIRST_EXCEPTION)
+            if not waiting or any(future.exception() for future in done):
+                return
+            if silent := monitor.silent(limit):
+                self.close()
+                raise WorkerLostError(
+                    f"A worker hangs: {' and '.join(silent)} made no progress for {limit:g} s "
+                    "(ray.stall_seconds)."
+                )
+
     def gather(self, answers: Sequence[Any], seconds: float | None = None) -> list[Any]:
         """The first failure ends all workers, for the others may be waiting in a collective for that one."""
-        futures = _wait(answers, seconds)
+        futures = _wait(answers, 0)
+        try:
+            self._watch(futures, seconds)
+        except BaseException as reason:
+            if not isinstance(reason, Exception) and wait(futures, GRACE_SECONDS).not_done:
+                self.close()
+            raise
         errors = [error for future in futures if future.done() and (error := future.exception())]
         if not errors and all(future.done() for future in futures):
             return [future.result() for future in futures]
@@ -177,6 +213,8 @@ class Workers:
                 ray.kill(actor)
             if self._group is not None:
                 ray.util.remove_placement_group(self._group)
+            while self._heartbeats:
+                heartbeat.forget(self._heartbeats.popitem()[1])
         self._group = None
         if self._scratch is not None:
             self._scratch.cleanup()

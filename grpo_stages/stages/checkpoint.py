@@ -5,7 +5,7 @@ from grpo_flow.storage.artifact import Artifact
 
 
 def run(work: Work, settings: NoSettings, *, policy: Artifact) -> Summary:
-    learner = work.resident.learner(policy)
+    learner = work.resident.held_learner(policy)  # The sampler may have failed, so it is left alone.
     learner.save_weights(work.draft.path / "policy")
     learner.save_optimizer(work.draft.path)
     if learner.has_critic:

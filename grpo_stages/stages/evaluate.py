@@ -133,4 +133,4 @@ def run(
     return summary
 
 
-EVALUATE = Stage("evaluate", run, settings, locations=VERIFIER_LOCATIONS, calls_functions=True)
+EVALUATE = Stage("evaluate", run, settings, version=2, locations=VERIFIER_LOCATIONS, calls_functions=True)

@@ -123,6 +123,7 @@ def run(work: Work, settings: Settings) -> Summary:
     tokenizer = loading.load_tokenizer(sources["policy"])
     tokenizer.save_pretrained(work.draft.path / "tokenizer")
     config.save_pretrained(work.draft.path / "tokenizer")
+    loading.copy_processor_files(sources["policy"], work.draft.path / "tokenizer")
     work.draft.write_table(
         "sources",
         [

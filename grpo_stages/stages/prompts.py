@@ -29,10 +29,12 @@ def settings(config: Config) -> Settings:
 
 def run(work: Work, settings: Settings, *, model: Artifact) -> Summary:
     data = settings.data
-    renderer = Renderer(work.resident.tokenizer, data.system_prompt, data.chat_template, date.today())
+    renderer = Renderer.of(work.resident.tokenizer, data, date.today())
     sets = load_prompt_sets(data, settings.needs, renderer, model.summary["context_length"])
     if sets.shortage:
         raise UserError(sets.shortage)
+    for warning in renderer.unread_variables():
+        log.warning("%s", warning)
     for line in sets.describe():
         log.info("%s", line)
     train = sets.train.table

@@ -1,8 +1,8 @@
 """Build the reward model's training mix from the policy's own samples and a replay of earlier rounds'."""
 
 import random
-from collections.abc import Iterator, Sequence
-from itertools import cycle, islice
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, cycle, islice, pairwise
 from typing import Literal
 
 from grpo_flow.grpo_stages.algorithms.replay import draw_evenly, replay_count
@@ -13,6 +13,7 @@ from grpo_flow.grpo_stages.rewards.verifier import Verifier
 from grpo_flow.grpo_stages.rollouts import Groups, by_group, joined, sample_groups
 from grpo_flow.grpo_stages.stage import Stage, Summary, Work
 from grpo_flow.storage.artifact import Artifact, Row
+from grpo_flow.storage.spool import Spool
 
 MAX_HELDOUT_SHARE = 0.25
 
@@ -53,8 +54,12 @@ def gather_samples(
     table: PromptTable,
     rollouts: Sequence[Artifact],
     scores: Sequence[Artifact],
-) -> tuple[list[Row], list[Row]]:
-    """The judged outputs to train on, and those to measure on. What it samples, it also stores."""
+    more_columns: Sequence[str] = (),
+) -> tuple[Iterator[list[Row]], list[Row]]:
+    """The judged outputs to train on, read a step at a time, and those to measure on.
+
+    What it samples, it also stores. Of a step's rollouts it reads the text, and any `more_columns`.
+    """
     is_labelled = table.has_golds or settings.verifier.kind == "judge"
 
     def sample(start: int, stop: int, name: str, tag: str) -> list[Row]:
@@ -68,14 +73,15 @@ def gather_samples(
     # The same prompts are held out in every round, so no reward model of the run has trained on them.
     count = min(settings.heldout_prompts, int(MAX_HELDOUT_SHARE * len(table)))
     heldout = sample(0, count, "heldout", "heldout")
-    steps = zip(rollouts, scores, strict=True)
-    samples = [
-        row for sampled, scored in steps for row in joined(sampled.rows("rollouts"), scored.rows("scores"))
-    ]
+    columns = ["rollout_id", "group_id", "prompt_id", "completion", *more_columns]
+    steps: Iterable[list[Row]] = (
+        joined(sampled.rows("rollouts", columns), scored.rows("scores", ["rollout_id", "label", "correct"]))
+        for sampled, scored in zip(rollouts, scores, strict=True)
+    )
     if work.address.round == 0:
-        samples = sample(count, count + settings.initial_prompts, "rollouts", "g")
+        steps = [sample(count, count + settings.initial_prompts, "rollouts", "g")]
     heldout_ids = {row["prompt_id"] for row in heldout}
-    return [row for row in samples if row["prompt_id"] not in heldout_ids], heldout
+    return ([row for row in step if row["prompt_id"] not in heldout_ids] for step in steps), heldout
 
 
 def _example(row: Row, rejected: Row | None = None) -> Row:
@@ -107,7 +113,7 @@ def _sampled_examples(rollouts: Sequence[Row], table: PromptTable, loss: str) ->
     return [by_id[example["prompt_id"]] | example for example in examples]
 
 
-def _given_examples(pairs: Sequence[Row], loss: str) -> Iterator[Row]:
+def _given_examples(pairs: Iterable[Row], loss: str) -> Iterator[Row]:
     for pair in pairs:
         chosen, rejected = (
             pair | {"rollout_id": None, "completion": pair[side], "correct": side == "chosen"}
@@ -135,6 +141,21 @@ def _step_examples(work: Work, labels: Artifact, table: PromptTable, kind: str) 
     ]
 
 
+def _replayed(work: Work, settings: Settings, history: Sequence[Artifact], fresh: int) -> Iterator[Row]:
+    """A draw from the fresh examples of earlier rounds. They stand first in their tables."""
+    sizes = [artifact.summary["fresh"] for artifact in history]
+    wanted = replay_count(fresh, sum(sizes), settings.replay_fraction, settings.replay_of)
+    starts = [0, *accumulate(sizes)]
+    drawn = draw_evenly([range(*span) for span in pairwise(starts)], wanted, random.Random(work.seed))
+    places = dict.fromkeys(drawn, 0)  # An example's number among all earlier ones -> its place in the spool.
+    with Spool[Row](work.draft.path) as spool:
+        for artifact, span in zip(history if drawn else (), pairwise(starts), strict=False):
+            for number, row in zip(range(*span), artifact.stream("examples"), strict=False):
+                if number in places:
+                    places[number] = spool.append(row)
+        yield from (spool[place] | {"replayed": True} for place in places.values())
+
+
 def run(
     work: Work,
     settings: Settings,
@@ -147,28 +168,35 @@ def run(
     labels: Artifact | None = None,
 ) -> Summary:
     table, round = work.resident.prompts(prompts), work.address.round
+    examples: Iterable[Row]
     if labels is not None:
         examples = _step_examples(work, labels, table, settings.step_labels)
     elif round == 0 and "pairs" in prompts.table_names:
         sampling = settings.sampling.model_copy(update={"initial_prompts": 0})
         heldout_ids = {row["prompt_id"] for row in gather_samples(work, sampling, policy, table, (), ())[1]}
-        pairs = [pair for pair in prompts.rows("pairs") if pair["prompt_id"] not in heldout_ids]
-        examples = list(_given_examples(pairs, settings.loss))
+        pairs = (pair for pair in prompts.stream("pairs") if pair["prompt_id"] not in heldout_ids)
+        examples = _given_examples(pairs, settings.loss)
     else:
-        samples, _ = gather_samples(work, settings.sampling, policy, table, rollouts, scores)
-        examples = _sampled_examples(samples, table, settings.loss)
-    fresh = [
-        example | {"example_id": f"round-{round:03d}:{number}", "source_round": round, "replayed": False}
-        for number, example in enumerate(examples)
-    ]
+        steps, _ = gather_samples(work, settings.sampling, policy, table, rollouts, scores)
+        examples = (example for step in steps for example in _sampled_examples(step, table, settings.loss))
+    counts = {"fresh": 0, "replayed": 0}
 
-    earlier = [[row for row in artifact.rows("examples") if not row["replayed"]] for artifact in history]
-    wanted = replay_count(len(fresh), sum(map(len, earlier)), settings.replay_fraction, settings.replay_of)
-    replayed = [row | {"replayed": True} for row in draw_evenly(earlier, wanted, random.Random(work.seed))]
-    work.draft.write_table("examples", fresh + replayed)
-    return {"fresh": len(fresh), "replayed": len(replayed)}
+    def mix() -> Iterator[Row]:
+        for number, example in enumerate(examples):
+            counts["fresh"] += 1
+            yield example | {
+                "example_id": f"round-{round:03d}:{number}",
+                "source_round": round,
+                "replayed": False,
+            }
+        for example in _replayed(work, settings, history, counts["fresh"]):
+            counts["replayed"] += 1
+            yield example
+
+    work.draft.stream_table("examples", mix())
+    return counts
 
 
 REWARD_DATA = Stage(
-    "reward_data", run, settings, locations={"sampling": VERIFIER_LOCATIONS}, calls_functions=True
+    "reward_data", run, settings, version=2, locations={"sampling": VERIFIER_LOCATIONS}, calls_functions=True
 )

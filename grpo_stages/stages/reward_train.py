@@ -2,7 +2,8 @@
 
 import logging
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from grpo_flow.grpo_stages.algorithms.ranking import auc, pair_accuracy
 from grpo_flow.grpo_stages.config import Config, Section
@@ -10,6 +11,10 @@ from grpo_flow.grpo_stages.data.rendering import stored_prompt
 from grpo_flow.grpo_stages.rollouts import by_group
 from grpo_flow.grpo_stages.stage import Stage, Summary, Work, require_finite
 from grpo_flow.storage.artifact import Artifact, Row
+from grpo_flow.storage.spool import Spool
+
+if TYPE_CHECKING:
+    from grpo_flow.grpo_stages.engines.reward_model import Example
 
 log = logging.getLogger("grpo_flow")
 
@@ -38,19 +43,28 @@ def _quality(heldout: Sequence[Row], when: str) -> Summary:
     return {f"accuracy_{when}": accuracy, f"auc_{when}": auc(pooled), "heldout_pairs": pairs}
 
 
+def _batches(examples: "Spool[Example]", settings: Settings, seed: int) -> Iterator[list["Example"]]:
+    """Each epoch's examples in a new order, read from disk a batch at a time."""
+    generator, size = random.Random(seed), settings.batch_size
+    for _ in range(settings.epochs):
+        order = generator.sample(range(len(examples)), len(examples))
+        for start in range(0, len(order), size):
+            yield [examples[index] for index in order[start : start + size]]
+
+
 def run(
     work: Work, settings: Settings, *, reward_model: Artifact, examples: Artifact, prompts: Artifact
 ) -> Summary:
     from grpo_flow.grpo_stages.engines.reward_model import Example
 
-    rows = examples.rows("examples")
     heldout = [row for row in examples.rows("heldout") if row["label"] is not None]
     by_id = work.resident.prompts(prompts).by_id(row["prompt_id"] for row in heldout)
     heldout = [by_id[row["prompt_id"]] | row for row in heldout]
     model, budget = work.resident.reward_model(reward_model, to_train=True), work.runtime.learner.token_budget
+    encoder = model.encoder.on(work.resident.today())
 
     def encode(row: Row, column: str = "completion") -> tuple[int, ...]:
-        return model.encoder.encode(stored_prompt(row), row[column], settings.max_tokens)
+        return encoder.encode(stored_prompt(row), row[column], settings.max_tokens)
 
     def measure(when: str) -> Summary:
         for row, score in zip(heldout, model.score([encode(row) for row in heldout], budget), strict=True):
@@ -58,27 +72,26 @@ def run(
         require_finite((row[f"score_{when}"] for row in heldout), work.address, "reward_model")
         return _quality(heldout, when)
 
-    pairwise = settings.loss == "pairwise"
-    encoded = [
-        Example(encode(row), row["target"], encode(row, "rejected_completion") if pairwise else None)
-        for row in rows
-    ]
-    usable = [example for example in encoded if example.ids != example.rejected_ids]
-    # Outputs that are all right, or all wrong, teach a pointwise model nothing about ranking.
-    trained = bool(usable) if pairwise else len({example.correct for example in usable}) > 1
-
+    pairwise, targets = settings.loss == "pairwise", set()
     summary = measure("before")
-    losses: list[Row] = []
-    if trained:
-        generator, size = random.Random(work.seed), settings.batch_size
-        epochs = [generator.sample(usable, len(usable)) for _ in range(settings.epochs)]
-        batches = [epoch[start : start + size] for epoch in epochs for start in range(0, len(epoch), size)]
-        steps = model.fit(batches, settings.learning_rate, budget)
-        require_finite((norm for _, norm in steps), work.address, "reward_model")
-        losses = [
-            {"step": step, "loss": loss, "grad_norm": norm} for step, (loss, norm) in enumerate(steps, 1)
-        ]
-    else:
+    with Spool[Example](work.draft.path) as usable:
+        for row in examples.stream("examples"):
+            example = Example(
+                encode(row), row["target"], encode(row, "rejected_completion") if pairwise else None
+            )
+            if example.ids != example.rejected_ids:
+                usable.append(example)
+                targets.add(example.correct)
+        # Outputs that are all right, or all wrong, teach a pointwise model nothing about ranking.
+        trained = bool(usable) if pairwise else len(targets) > 1
+        steps = (
+            model.fit(_batches(usable, settings, work.seed), settings.learning_rate, budget)
+            if trained
+            else []
+        )
+    require_finite((norm for _, norm in steps), work.address, "reward_model")
+    losses = [{"step": step, "loss": loss, "grad_norm": norm} for step, (loss, norm) in enumerate(steps, 1)]
+    if not trained:
         log.warning(
             "Round %d has no usable reward-model examples (none sets a better output against a worse one), "
             "so the reward model stays as it was.",
@@ -89,8 +102,8 @@ def run(
     summary |= measure("after") | {
         "trained": trained,
         "examples": len(usable),
-        "replayed": sum(row["replayed"] for row in rows),
-        "dropped_identical": len(encoded) - len(usable),
+        "replayed": examples.summary["replayed"],
+        "dropped_identical": examples.summary["fresh"] + examples.summary["replayed"] - len(usable),
         "heldout_rollouts": len(heldout),
     }
     work.draft.write_table("metrics", [summary])
@@ -99,4 +112,4 @@ def run(
     return summary
 
 
-REWARD_TRAIN = Stage("reward_train", run, settings)
+REWARD_TRAIN = Stage("reward_train", run, settings, version=2)

@@ -64,4 +64,4 @@ def run(work: Work, settings: Settings, *, policy: Artifact, prompts: Artifact) 
     }
 
 
-SAMPLE = Stage("sample", run, settings)
+SAMPLE = Stage("sample", run, settings, version=2)

@@ -172,4 +172,4 @@ def run(
 
 
 _LOCATIONS = VERIFIER_LOCATIONS | {"rewards": {"__all__": FUNCTION_LOCATIONS | {"model": True}}}
-SCORE = Stage("score", run, settings, locations=_LOCATIONS, calls_functions=True)
+SCORE = Stage("score", run, settings, version=2, locations=_LOCATIONS, calls_functions=True)

@@ -1,19 +1,24 @@
 """Label reasoning steps by completing each prefix several times (Math-Shepherd, Wang et al. 2023)."""
 
+import hashlib
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from pathlib import Path
 
 from grpo_flow.grpo_stages.config import Config, Section
 from grpo_flow.grpo_stages.data.prompt_table import PromptTable
-from grpo_flow.grpo_stages.data.rendering import decode
-from grpo_flow.grpo_stages.engines.protocols import Decoding, Request
+from grpo_flow.grpo_stages.engines.protocols import Request
 from grpo_flow.grpo_stages.judging import VERIFIER_LOCATIONS, judge
 from grpo_flow.grpo_stages.reasoning_steps import split_steps
-from grpo_flow.grpo_stages.rollouts import mean
+from grpo_flow.grpo_stages.rollouts import complete, mean, sampled_columns
 from grpo_flow.grpo_stages.seeds import derive_seed
 from grpo_flow.grpo_stages.stage import Stage, Summary, Work
 from grpo_flow.grpo_stages.stages.reward_data import Sampling, gather_samples
 from grpo_flow.storage.artifact import Artifact, Row
+from grpo_flow.storage.spool import Spool
+
+TOKEN_COLUMNS = ("prompt_ids", "completion_ids", "finish_reason", "opens_think")
 
 
 class Settings(Section):
@@ -29,9 +34,15 @@ def settings(config: Config) -> Settings:
     )
 
 
-def _distinct(rollouts: Sequence[Row]) -> list[Row]:
-    labelled = (row for row in rollouts if row["label"] is not None)
-    return list({(row["prompt_id"], *row["completion_ids"]): row for row in labelled}.values())
+def _some_distinct(rollouts: Iterable[Row], count: int, generator: random.Random, folder: Path) -> list[Row]:
+    """A random choice among the distinct labelled outputs, which meanwhile wait on disk."""
+    places: dict[bytes, int] = {}
+    with Spool[Row](folder) as spool:
+        for row in rollouts:
+            if row["label"] is not None:
+                key = hashlib.sha256(repr((row["prompt_id"], row["completion_ids"])).encode())
+                places[key.digest()] = spool.append(row)
+        return [spool[place] for place in generator.sample([*places.values()], min(len(places), count))]
 
 
 def _steps(work: Work, rollouts: Sequence[Row], delimiter: str, is_heldout: bool) -> list[Row]:
@@ -48,7 +59,7 @@ def _steps(work: Work, rollouts: Sequence[Row], delimiter: str, is_heldout: bool
 
 def _complete(work: Work, policy: Artifact, steps: Sequence[Row], settings: Settings) -> list[Row]:
     """Whole outputs that begin with each step's prefix, within the token limit of any other output."""
-    groups, eos_ids = settings.sampling.groups, tuple(work.resident.model.summary["eos_ids"])
+    groups = settings.sampling.groups
     rows: list[Row] = [
         step
         | {
@@ -67,18 +78,11 @@ def _complete(work: Work, policy: Artifact, steps: Sequence[Row], settings: Sett
         )
         for row, prefix in zip(rows, prefixes, strict=True)
     ]
-    sampler = work.resident.sampler(policy)
-    completions = sampler.sample(requests, Decoding(groups.max_new_tokens, groups.temperature, eos_ids))
-    for row, prefix, (ids, logprobs, finish_reason) in zip(rows, prefixes, completions, strict=True):
-        whole = [*prefix, *ids]
-        row |= {
-            "completion_ids": whole,
-            "completion": decode(work.resident.tokenizer, whole[:-1] if finish_reason == "stop" else whole),
-            "finish_reason": finish_reason,
-            "sampler_logprobs": logprobs,  # Of the tokens after the prefix.
-            "policy_digest": sampler.weights_digest(),
-        }
-    return rows
+    completions, digest = complete(work, policy, requests, groups)
+    return [
+        row | sampled_columns(work, completion, digest, prefix)
+        for row, completion, prefix in zip(rows, completions, prefixes, strict=True)
+    ]
 
 
 def run(
@@ -91,10 +95,10 @@ def run(
     scores: Sequence[Artifact] = (),
 ) -> Summary:
     table: PromptTable = work.resident.prompts(prompts)
-    samples, heldout = gather_samples(work, settings.sampling, policy, table, rollouts, scores)
+    samples, heldout = gather_samples(work, settings.sampling, policy, table, rollouts, scores, TOKEN_COLUMNS)
     generator, steps = random.Random(work.seed), []
-    for candidates, is_heldout in ((_distinct(samples), False), (_distinct(heldout), True)):
-        chosen = generator.sample(candidates, min(len(candidates), settings.max_outputs))
+    for candidates, is_heldout in ((chain.from_iterable(samples), False), (iter(heldout), True)):
+        chosen = _some_distinct(candidates, settings.max_outputs, generator, work.draft.path)
         steps += _steps(work, chosen, settings.delimiter, is_heldout)
 
     limit = settings.sampling.groups.max_new_tokens
@@ -118,5 +122,5 @@ def run(
 
 
 STEP_LABELS = Stage(
-    "step_labels", run, settings, locations={"sampling": VERIFIER_LOCATIONS}, calls_functions=True
+    "step_labels", run, settings, version=2, locations={"sampling": VERIFIER_LOCATIONS}, calls_functions=True
 )

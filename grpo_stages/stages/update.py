@@ -1,26 +1,16 @@
-"""Update the policy on one batch with the method's loss, and replay a stored update."""
+"""Update the policy on one batch with the method's loss."""
 
 import logging
-import math
 
 from grpo_flow.grpo_stages.config import Algorithm, Config, Optimizer, Section
-from grpo_flow.grpo_stages.engines.protocols import Learner
 from grpo_flow.grpo_stages.plugins import Plugin
 from grpo_flow.grpo_stages.rollouts import joined, mean
-from grpo_flow.grpo_stages.stage import (
-    NotReproducibleError,
-    Stage,
-    Summary,
-    UnusableArtifactError,
-    Work,
-)
+from grpo_flow.grpo_stages.sampler_check import max_gap
+from grpo_flow.grpo_stages.stage import Stage, Summary, UnusableArtifactError, Work
 from grpo_flow.storage.artifact import Artifact, Row
 from grpo_flow.storage.errors import UserError
-from grpo_flow.storage.run_folder import RunFolder
 
 log = logging.getLogger("grpo_flow")
-
-DEFAULT_MAX_GAP = {"float32": 0.01, "bfloat16": 0.1}
 
 
 class Settings(Section):
@@ -43,7 +33,8 @@ def settings(config: Config) -> Settings:
     )
 
 
-def _batch(rollouts: Artifact, logprobs: Artifact, advantages: Artifact) -> list[Row]:
+def batch_of(rollouts: Artifact, logprobs: Artifact, advantages: Artifact) -> list[Row]:
+    """The rollouts of a step, with their log-probs and advantages."""
     return joined(rollouts.rows("rollouts"), logprobs.rows("logprobs"), advantages.rows("advantages"))
 
 
@@ -58,23 +49,30 @@ def run(
 ) -> Summary:
     from grpo_flow.grpo_stages.optimising import optimise
 
-    batch = _batch(rollouts, logprobs, advantages)
+    batch = batch_of(rollouts, logprobs, advantages)
     work.resident.require_trust(settings.function)
     if (made_for := advantages.manifest.settings["name"]) != settings.algorithm.name:
         raise UserError(
             f"{advantages.address} was made for {made_for}. To change the method, fork at {rollouts.address}."
         )
     learner = work.resident.learner(policy, to_train=True)
-    is_checked = settings.algorithm.recipe.data == "live" and not work.resident.is_inexact
-    if is_checked and {row["policy_digest"] for row in batch} != {learner.weights_digest()}:
+    # Weights that were rebuilt up to rounding, before the sampling or since, are the policy's too.
+    digests = {
+        learner.weights_digest(),
+        policy.summary.get("weights_digest"),
+        rollouts.manifest.runtime.get("rebuilt_digest"),
+    } - {None}
+    is_checked = settings.algorithm.recipe.data == "live" and work.resident.trusts_digests
+    if is_checked and not {row["policy_digest"] for row in batch} <= digests:
         raise UnusableArtifactError(
             rollouts.address,
             f"The sampler held other weights than those of {policy.address}. No update was made. "
             "Run the same command again to sample afresh.",
         )
-    precisions = (work.resident.host.describe()["precision"], rollouts.manifest.runtime["precision"])
-    max_gap = work.runtime.max_logprob_gap or max(DEFAULT_MAX_GAP[precision] for precision in precisions)
-    metrics = optimise(learner, batch, work.address, settings, work.runtime.learner.token_budget, max_gap)
+    limit = max_gap(
+        work.runtime, work.resident.host.describe()["precision"], rollouts.manifest.runtime["precision"]
+    )
+    metrics = optimise(learner, batch, work.address, settings, work.runtime.learner.token_budget, limit)
     if any(row["skipped"] and row["grad_norm"] is not None for row in metrics):
         log.warning("%s: a gradient was not finite, and was not applied.", work.address)
     work.draft.write_table("metrics", metrics)
@@ -85,31 +83,6 @@ def run(
         "weights_digest": learner.weights_digest(),
         "critic_digest": metrics[-1]["critic_digest"],
     }
-
-
-def replay(folder: RunFolder, learner: Learner, update: Artifact) -> None:
-    """Apply a committed update again, with its own settings and micro-batches."""
-    from grpo_flow.grpo_stages.optimising import optimise
-
-    batch = _batch(*(folder.input_of(update, name) for name in ("rollouts", "logprobs", "advantages")))
-    recorded = Settings.model_validate(update.manifest.settings)
-    runtime = update.manifest.runtime
-    last = optimise(learner, batch, update.address, recorded, runtime["learner"]["token_budget"], math.inf)[
-        -1
-    ]
-    if any(last[key] != update.summary[key] for key in ("weights_digest", "critic_digest")):
-        if recorded.function and not recorded.function.is_unchanged():
-            raise NotReproducibleError(
-                update.address,
-                f"{recorded.function.path} has changed since {update.address}, which it no longer repeats.",
-            )
-        ranks = f", {runtime['ranks']} ranks" if runtime.get("ranks") else ""
-        raise NotReproducibleError(
-            update.address,
-            f"Replaying {update.address} gives other bits here than where it first ran "
-            f"({runtime['hardware']}, {runtime['threads']} threads{ranks}): "
-            "hardware, threads, ranks, library versions or kernels differ.",
-        )
 
 
 UPDATE = Stage("update", run, settings, locations={"function": {"path"}})

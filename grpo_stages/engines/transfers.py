@@ -1,0 +1,14 @@
+"""Sending small tensors to a device without making the host wait for the work that is queued there."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
+    """A tensor on the device, from numbers or a tensor. A plain copy to a GPU would drain its queue first."""
+    tensor = torch.as_tensor(values, dtype=dtype)
+    if tensor.is_cpu and device.type == "cuda":
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)

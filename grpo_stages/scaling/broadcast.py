@@ -1,0 +1,70 @@
+"""Sending weights from a rank's device to the samplers' devices, over a process group of their own."""
+
+import json
+from collections.abc import Iterator
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, distributed
+
+from grpo_flow.grpo_stages.scaling.layout import Member
+
+Meeting = Path | tuple[str, int]  # A file, or a host and a port.
+# Ranks wait while rank 0 downloads a model. A worker that is lost or hangs is noticed long before this.
+COLLECTIVE_TIMEOUT = timedelta(hours=2)
+
+
+def open_store(meeting: Meeting) -> Any:
+    """The key-value store at which the members of a group find each other."""
+    return (
+        distributed.FileStore(str(meeting)) if isinstance(meeting, Path) else distributed.TCPStore(*meeting)
+    )
+
+
+class Invitation(NamedTuple):
+    meeting: Meeting
+    member: Member
+
+
+class Channel:
+    """Member 0 sends, and all the others receive. It stands apart from the process's default group."""
+
+    def __init__(self, invitation: Invitation, device: torch.device) -> None:
+        meeting, member = invitation
+        self._device = device
+        # The store must outlive the group, since a file's is deleted with its last user.
+        self._store = distributed.PrefixStore(f"weights-{member.group}", open_store(meeting))
+        where = self._store, member.place, member.size
+        if device.type == "cuda" and not member.shares_device:
+            options = distributed.ProcessGroupNCCL.Options()
+            options._timeout = COLLECTIVE_TIMEOUT
+            self._group: Any = distributed.ProcessGroupNCCL(*where, options)
+        else:  # Gloo takes a GPU's tensors too, and passes them through the host.
+            self._group = distributed.ProcessGroupGloo(*where, COLLECTIVE_TIMEOUT)
+
+    def _pass(self, tensor: Tensor) -> Tensor:
+        self._group.broadcast(
+            tensor.view(-1).view(torch.uint8), 0
+        ).wait()  # As bytes, which any back end takes.
+        return tensor
+
+    def send(self, piece: dict[str, Tensor]) -> None:
+        """Send some tensors, after their names and shapes. An empty piece ends the weights."""
+        header = json.dumps([(name, str(each.dtype), each.shape) for name, each in piece.items()]).encode()
+        self._pass(torch.tensor([len(header)], device=self._device))
+        self._pass(torch.tensor(list(header), dtype=torch.uint8, device=self._device))
+        for tensor in piece.values():
+            self._pass(tensor.contiguous())
+
+    def _receive(self, shape: list[int], dtype: torch.dtype) -> Tensor:
+        return self._pass(torch.empty(shape, dtype=dtype, device=self._device))
+
+    def receive(self) -> Iterator[tuple[str, Tensor]]:
+        """The weights, one tensor at a time."""
+        while header := json.loads(
+            bytes(self._receive(self._receive([1], torch.long).tolist(), torch.uint8).tolist())
+        ):
+            for name, dtype, shape in header:
+                yield name, self._receive(shape, getattr(torch, dtype.removeprefix("torch.")))
