@@ -102,6 +102,7 @@ def ours(folder: Path, overrides: list[str]) -> dict[str, Any]:
         "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",
     }
     from grpo_flow.flows.api import train
+    from grpo_flow.grpo_stages.checkpointing import Checkpoints
     from grpo_flow.grpo_stages.engines import causal_model, learner, reward_model, torch_sampler, vllm_sampler
     from grpo_flow.grpo_stages.execute import Executor
     from grpo_flow.grpo_stages.rewards.scorer import Scorer
@@ -144,6 +145,7 @@ def ours(folder: Path, overrides: list[str]) -> dict[str, Any]:
         return perform(self, job)
 
     Executor.perform = marking  # type: ignore[method-assign]
+    Checkpoints.save_before_stopping = lambda _: None  # type: ignore[method-assign]
     with suppress(TimedStepsDone):
         train(folder / "config.yaml", folder / "run", overrides)
     seconds = [later - earlier for earlier, later in pairwise(marks)]
@@ -218,7 +220,7 @@ def theirs(folder: Path, splits: int, allocator: str, overrides: list[str]) -> d
         gradient_accumulation_steps=batch // micro_batch,
         num_generations=config.sampling.group_size,
         max_completion_length=config.sampling.max_new_tokens,
-        beta=config.algorithm.kl_coef,
+        beta=config.algorithm.resolved().kl_coef,
         learning_rate=config.optimizer.learning_rate,
         temperature=config.sampling.temperature,
         num_iterations=config.algorithm.updates_per_batch,

@@ -26,6 +26,16 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_runtest_setup(item):
+    """`scripts/gpu-check --small` rehearses on the CPU the GPU tests that take the `gpu` fixture."""
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        is_rehearsed = "GRPO_FLOW_REHEARSAL" in os.environ and "gpu" in item.fixturenames
+        if not (torch.cuda.is_available() or is_rehearsed):
+            pytest.skip("no GPU")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def prefect_home(tmp_path_factory):
     home = tmp_path_factory.mktemp("prefect")

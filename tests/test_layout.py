@@ -8,7 +8,7 @@ from grpo_flow.grpo_stages.config_loading import load_config
 from grpo_flow.grpo_stages.estimate import estimate
 from grpo_flow.grpo_stages.runtime import Runtime
 from grpo_flow.grpo_stages.scaling import cluster
-from grpo_flow.grpo_stages.scaling.layout import layout_of
+from grpo_flow.grpo_stages.scaling.layout import layout_of, weight_routes
 from grpo_flow.storage import UserError
 
 
@@ -78,3 +78,26 @@ def test_the_papers_set_up_fits_eight_gpus_of_80_gb():
     assert memory["policy_and_optimizer"] == pytest.approx(6.91 * 12 / 8, abs=0.01)
     resting = memory["policy_and_optimizer"] + memory["reference"] + memory["reward_models"]
     assert max(memory["total"], resting + 80 * config.sampling.vllm.gpu_memory_utilization) < 72
+
+
+@pytest.mark.parametrize(
+    ("ranks", "sampling"),
+    [
+        (1, "replicas: 1"),
+        (8, ""),
+        (2, "replicas: 1"),
+        (2, "replicas: 3"),
+        (4, "vllm: {tensor_parallel_size: 2}"),
+    ],
+)
+def test_weights_reach_every_sampler_with_no_two_of_an_nccl_group_on_one_gpu(ranks, sampling):
+    settings = runtime(ranks, sampling)
+    senders, samplers = weight_routes(settings)
+    receivers = [member for sampler in samplers for member in sampler]
+    assert len(receivers) == settings.samplers * settings.vllm.tensor_parallel_size
+    first_gpu = 0 if settings.shares_devices else ranks  # Rank n is on GPU n.
+    for rank, sender in senders.items():
+        group = {gpu: each for gpu, each in enumerate(receivers, first_gpu) if each.group == rank}
+        assert sorted(each.place for each in [sender, *group.values()]) == list(range(sender.size))
+        assert (rank in group) == sender.shares_device == (ranks == 1)
+    assert {each.group for each in receivers} == senders.keys() <= set(range(ranks))

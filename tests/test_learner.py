@@ -29,7 +29,6 @@ from grpo_flow.grpo_stages.engines.torch_sampler import TorchSampler
 
 EPISODES = make_episodes()
 TEMPERATURE = 0.6
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
 
 def learner_gradient(model, loss, budget=1000):
@@ -202,7 +201,7 @@ def test_a_gradient_that_is_not_finite_never_reaches_the_weights(poison):
     assert learner.weights_digest() == untouched.weights_digest()
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_small_updates_accumulate_under_bfloat16(device):
     model = make_model(
         compute=replace(CPU, device=torch.device(device), precision="bfloat16", deterministic=False)
@@ -218,7 +217,7 @@ def test_small_updates_accumulate_under_bfloat16(device):
     assert (layer.weight - before).abs().median().item() == pytest.approx(20e-6, rel=0.1)
 
 
-@needs_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["llama", "mistral"])
 def test_gradient_and_digest_on_a_gpu_are_those_of_the_cpu(kind):
     cpu, gpu = (

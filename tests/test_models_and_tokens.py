@@ -5,11 +5,12 @@ import shutil
 
 import pytest
 import torch
+from architectures import save_architecture
 from models import make_module
 from runs import GSM8K, SMOL, manifest, needs_gsm8k, table, tables
 from tokenizers import processors
 
-from grpo_flow.flows.api import train
+from grpo_flow.flows.api import check, export, train
 from grpo_flow.grpo_stages.engines.learner import TorchLearner
 from grpo_flow.grpo_stages.engines.scratch_model import make_tokenizer
 from grpo_flow.storage import UserError
@@ -128,3 +129,37 @@ def test_the_quickstart_learns(tmp_path):
         summary.heldout_accuracy for summary in train("quickstart", tmp_path, direct=True).rounds
     )
     assert last >= max(0.5, first + 0.3)
+
+
+def with_tokenizer(name, folder):
+    save_architecture(name, folder, vocab_size=400)
+    make_tokenizer().save_pretrained(folder)
+    return [*PLAIN, f"model.name={folder}", "steps_per_round=1", "prompts_per_step=1"]
+
+
+def test_a_quantised_checkpoint_is_refused_by_check(tmp_path):
+    settings, file = with_tokenizer("qwen3", tmp_path), tmp_path / "config.json"
+    file.write_text(
+        json.dumps(json.loads(file.read_text()) | {"quantization_config": {"quant_method": "fp8"}})
+    )
+    with pytest.raises(UserError, match=r"quantised checkpoint.*bfloat16"):
+        check("tiny", settings)
+
+
+def test_check_keeps_longrope_within_its_original_context(tmp_path):
+    settings = with_tokenizer("phi3_longrope", tmp_path)
+    with pytest.raises(UserError, match="usable context is 32 tokens"):
+        check("tiny", [*settings, "sampling.max_new_tokens=40"])
+    (warning,) = check("tiny", [*settings, "sampling.max_new_tokens=8"])["warnings"]
+    assert "Past 32 tokens" in warning
+
+
+@pytest.mark.parametrize("lora", ["null", "{}"])
+def test_the_export_of_a_model_that_takes_images_has_its_processors_settings(lora, tmp_path):
+    settings = with_tokenizer("gemma3", tmp_path / "model")
+    (tmp_path / "model/preprocessor_config.json").write_text(
+        '{"image_processor_type": "Gemma3ImageProcessor"}'
+    )
+    train("tiny", tmp_path / "run", [*settings, f"lora={lora}"], direct=True)
+    export(tmp_path / "run", tmp_path / "out")
+    assert "Gemma3ImageProcessor" in (tmp_path / "out/preprocessor_config.json").read_text()

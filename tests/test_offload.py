@@ -14,7 +14,6 @@ from grpo_flow.grpo_stages.engines.learner import TorchLearner
 from grpo_flow.storage import UserError
 
 EPISODES = make_episodes()
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
 
 def shelves():
@@ -23,7 +22,7 @@ def shelves():
     return sum(each.size for each in maps), sum(each.rss for each in maps)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_offloading_changes_no_bit_and_leaves_nothing_on_the_device(device, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     compute = replace(CPU, device=torch.device(device))

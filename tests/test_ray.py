@@ -185,8 +185,7 @@ def test_a_run_that_lost_workers_equals_an_unbroken_one(more, cluster, small, tm
     result = audit(tmp_path / "broken", recompute=True, processes=2)
     assert result.sound and result.recomputed and not result.not_reproducible_here
     export(tmp_path / "broken", tmp_path / "end")
-    with pytest.raises(GrpoFlowError, match="--processes 2"):
-        export(tmp_path / "broken", tmp_path / "middle", "round-002/step-0002/update")
+    export(tmp_path / "broken", tmp_path / "rounded", "round-002/step-0002/update")
     export(tmp_path / "broken", tmp_path / "middle", "round-002/step-0002/update", processes=2)
     weights = [(tmp_path / name / "model.safetensors").read_bytes() for name in ("middle", "end")]
     assert weights[0] != weights[1]
@@ -204,6 +203,33 @@ def test_with_no_retries_or_no_room_it_stops_and_says_why(cluster, small, tmp_pa
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("how", ["frozen", "blocked"])
+def test_a_rank_that_hangs_but_lives_is_replaced(how, silence, small, tmp_path, monkeypatch):
+    from grpo_flow.grpo_stages.scaling.ray_host import RayHost
+
+    call, struck = RayHost.call, []
+
+    def hang(actor):
+        if how == "frozen":
+            threading.Timer(0.01, os.kill, (os.getpid(), signal.SIGSTOP)).start()
+            time.sleep(0.1)
+        else:  # As in a kernel that never ends.
+            for held in actor._objects.values():
+                held.backward = lambda *_: threading.Event().wait()
+
+    def calling(host, target, name, *rest):
+        if name == "backward" and not struck:
+            struck.append(host.workers.ranks[1].__ray_call__.remote(hang))
+        return call(host, target, name, *rest)
+
+    monkeypatch.setattr(RayHost, "call", calling)
+    settings = [*small, *TWO, "rounds=1", "steps_per_round=1", "ray.stall_seconds=20"]
+    assert train("tiny", tmp_path, settings, direct=True).state == "finished"
+    (loss,) = losses(tmp_path)
+    assert "rank 1" in loss.details["cause"] and "no progress for 20 s" in loss.details["cause"]
+
+
+@pytest.mark.slow
 def test_a_run_changes_its_ranks_in_mid_round(silence, small, tmp_path):
     train_until("round-001/step-0002/update", tmp_path, small)
     with stopping_before("round-002/step-0002/update"):
@@ -211,6 +237,7 @@ def test_a_run_changes_its_ranks_in_mid_round(silence, small, tmp_path):
     assert train("tiny", tmp_path, small, direct=True).state == "finished"
     ranks = [manifest(tmp_path, f"round-00{n}/checkpoint")["runtime"]["ranks"] for n in (1, 2)]
     assert ranks == [2, None]
+    assert not (tmp_path / "superseded").exists()
     assert audit(tmp_path, recompute=True).sound
 
 
@@ -258,10 +285,7 @@ def test_local_ray_under_prefect_stays_on_loopback_and_ends_with_the_run(ending,
 @pytest.mark.skipif(find_spec("vllm") is None, reason="vLLM is not installed")
 @pytest.mark.slow
 @pytest.mark.parametrize("width", [1, 2])
-def test_vllm_as_the_sampler_actor(width, silence, small, tmp_path, monkeypatch):
-    from grpo_flow.grpo_stages.scaling import sampler_pool
-
-    monkeypatch.setattr(sampler_pool, "PIECE_BYTES", 2**15)  # So that a layer arrives in several.
+def test_vllm_as_the_sampler_actor(width, silence, small, tmp_path):
     settings = [*small, "learner.processes=2", "sampling.engine=vllm", "sampling.replicas=1", "rounds=1"]
     settings += [f"sampling.vllm.tensor_parallel_size={width}", "optimizer.learning_rate=1e-3"]
     assert train("tiny", tmp_path, settings, direct=True).state == "finished"

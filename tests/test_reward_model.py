@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 from models import CPU, make_module
+from round_memory import peaks
 from runs import manifest, table, tables
 
 from grpo_flow.flows.api import train
@@ -131,3 +132,9 @@ def test_the_learned_reward_can_be_the_only_one(small, tmp_path, loss):
     examples = tables(tmp_path, "*/reward_data/examples")
     assert examples.rejected_completion.isna().all() == (loss == "pointwise")
     assert examples.correct.all() == (loss == "pairwise")
+
+
+def test_memory_is_flat_in_the_rounds_length(tmp_path, monkeypatch):
+    monkeypatch.setattr("grpo_flow.storage.artifact.STREAMED_ROWS", 32)
+    short, long = (peaks(steps, tmp_path, 300) for steps in (2, 8))
+    assert all(long[stage] < 1.3 * short[stage] for stage in short), (short, long)

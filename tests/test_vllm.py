@@ -1,19 +1,32 @@
 """Against real vLLM. `.ci/run` installs a CPU build in an environment of its own for these."""
 
+import signal
+import subprocess
+import sys
+import time
+from contextlib import closing
+from importlib.metadata import version
 from importlib.util import find_spec
+from pathlib import Path
 
 import oracle
 import pytest
 import torch
-from runs import SMOL, manifest, tables
+from architectures import save_architecture
+from runs import GSM8K, SMOL, manifest, manifests, needs_gsm8k, tables
 
-from grpo_flow.flows.api import train
-from grpo_flow.grpo_stages.config import Learner, Vllm
+from grpo_flow.flows.api import audit, train
+from grpo_flow.grpo_stages.config import Learner, Lora, Vllm
+from grpo_flow.grpo_stages.engines import vllm_sampler
+from grpo_flow.grpo_stages.engines.blueprints import PolicyBlueprint
 from grpo_flow.grpo_stages.engines.causal_model import CausalModel
 from grpo_flow.grpo_stages.engines.compute import Compute
 from grpo_flow.grpo_stages.engines.loading import ModelSource, load_causal_model, load_tokenizer
 from grpo_flow.grpo_stages.engines.protocols import Decoding, Request
+from grpo_flow.grpo_stages.engines.scratch_model import make_tokenizer
 from grpo_flow.grpo_stages.engines.vllm_sampler import VllmSampler
+from grpo_flow.grpo_stages.sampler_check import sampled_gap
+from grpo_flow.storage import GrpoFlowError, UserError
 
 pytestmark = pytest.mark.skipif(find_spec("vllm") is None, reason="vLLM is not installed")
 
@@ -29,7 +42,7 @@ class TestOneEngine:
         )
         model.module.config.save_pretrained(folder)
         (folder / "generation_config.json").write_text('{"do_sample": true, "top_k": 1}')
-        sampler = VllmSampler(folder, model.named_weights, 256, compute, Vllm())
+        sampler = VllmSampler(folder, model.named_weights, 256, compute, Vllm(options={"max_num_seqs": 48}))
         sampler.sync("pretrained")
         # Long enough to fill a block of the prefix cache.
         prompt = load_tokenizer(ModelSource(SMOL))("Once upon a time there was a " * 20).input_ids
@@ -63,6 +76,29 @@ class TestOneEngine:
             sampler.sync(f"changed {sleeps}")
             assert self.gap(*engine) < 1e-3
 
+    def test_sleep_drops_the_weights_and_lifts_the_memory_cap(self, engine, monkeypatch):
+        _, sampler, _ = engine
+        vllm, calls, caps = sampler._engine, [], [0.3]
+        for name in ("sleep", "wake_up", "collective_rpc"):
+            original = getattr(vllm, name)
+            monkeypatch.setattr(
+                vllm,
+                name,
+                lambda *a, original=original, **k: calls.append(a[0] if a else k) or original(*a, **k),
+            )
+        monkeypatch.setattr(vllm_sampler, "_swap_memory_cap", lambda cap: caps.append(cap) or caps[-2])
+        monkeypatch.setattr(sampler, "shares_gpu", True)
+        digest = sampler.weights_digest()
+        sampler.sleep()
+        assert caps[-1] == 1
+        sampler.sync(digest)
+        assert calls == [{"level": 2}, ["weights"], "reload_weights", ["kv_cache"]]
+        assert caps[-1] == 0.3
+        assert self.gap(*engine) < 1e-3
+
+    def test_options_reach_vllm(self, engine):
+        assert engine[1]._engine.llm_engine.vllm_config.scheduler_config.max_num_seqs == 48
+
     def test_samples_differ_by_seed_and_repeat_and_stop_at_every_eos(self, engine):
         _, sampler, requests = engine
         first, again = ([c.ids for c in sampler.sample(requests, Decoding(8, 2.0, (2,)))] for _ in range(2))
@@ -76,17 +112,119 @@ class TestOneEngine:
             assert (completion.ids, completion.finish_reason) == (ids[: end + 1], "stop")
 
 
-def test_two_rounds_on_one_engine(tmp_path, monkeypatch):
-    started, start = [], VllmSampler.__init__
-    monkeypatch.setattr(VllmSampler, "__init__", lambda *arguments: started.append(start(*arguments)))
-    status = train(
-        "tiny", tmp_path, ["sampling.engine=vllm", "rounds=2", "learner.precision=float32"], direct=True
+def test_vllms_own_reason_for_not_starting_is_given_whole(tmp_path):
+    folder, settings = save_architecture("llama3", tmp_path), Vllm(options={"max_model_len": 10**6})
+    with pytest.raises(GrpoFlowError, match=r"(?s)vLLM did not start.*max_position_embeddings=512"):
+        VllmSampler(folder, list, 64, Compute.choose(Learner()), settings)
+
+
+def test_a_misspelt_option_is_refused_before_any_work(tmp_path):
+    with pytest.raises(UserError, match="Did you mean `max_num_seqs`"):
+        train("tiny", tmp_path, ["sampling.engine=vllm", "sampling.vllm.options.max_num_seq=8"], direct=True)
+    assert not manifests(tmp_path)
+
+
+_MROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_interleaved": True}
+_QWEN3_5 = {
+    "rope_parameters": _MROPE | {"mrope_section": [2, 1, 1]},
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "changes"),
+    [
+        ("gemma3", "float32", {}),
+        pytest.param("gemma2", "float32", {}, marks=pytest.mark.slow),
+        pytest.param("qwen3", "float32", {}, marks=pytest.mark.slow),
+        pytest.param("qwen3_5", "bfloat16", _QWEN3_5, marks=pytest.mark.slow),  # The CPU build has no other.
+    ],
+)
+def test_an_architecture_starts_without_a_tokenizer_and_takes_loras_weights(
+    name, precision, changes, tmp_path
+):
+    folder, compute = (
+        save_architecture(name, tmp_path, head_dim=32, **changes),
+        Compute.choose(Learner(precision=precision)),
     )
-    assert (status.state, status.steps_done, len(started)) == ("finished", 8, 1)
-    assert manifest(tmp_path, "round-002/step-0004/sample")["summary"]["engine"] == "vllm"
-    metrics = tables(tmp_path, "*/*/update/metrics")
-    assert metrics.weights_digest.nunique() == 8
+    model = PolicyBlueprint(ModelSource(str(folder)), lora=Lora(rank=3)).build(compute)
+    for key, parameter in model.module.named_parameters():
+        if "lora_B" in key:
+            parameter.data.normal_(std=0.02)
+    requests = [Request([1, *range(10, 25)], seed) for seed in range(4)]
+    with closing(VllmSampler(folder, model.named_weights, 32, compute, Vllm())) as sampler:
+        sampler.sync("merged")
+        completions = sampler.sample(requests, Decoding(8, 1.0, (2,)))
+    assert sampled_gap(model, requests, completions, 1.0, 100) < (1e-4 if precision == "float32" else 0.05)
+
+
+@pytest.mark.slow
+def test_a_model_that_vllm_runs_through_transformers_still_trains(tmp_path):
+    save_architecture("smollm3", tmp_path / "model", hidden_size=128, vocab_size=400)
+    make_tokenizer().save_pretrained(tmp_path / "model")
+    settings = [*_FEW_STEPS, f"model.name={tmp_path / 'model'}", "sft=null", "sampling.engine=vllm"]
+    assert (
+        train("tiny", tmp_path / "run", [*settings, "rewards=[{kind: length}]"], direct=True).steps_done == 4
+    )
+    assert tables(tmp_path / "run", "*/*/update/metrics").logprob_gap_max.max() < 1e-3
+
+
+_FEW_STEPS = ["rounds=2", "steps_per_round=2", "prompts_per_step=2", "evaluation.max_prompts=4"]
+_FEW_STEPS += ["reward_model.initial_prompts=2", "reward_model.heldout_prompts=2", "sampling.group_size=4"]
+_SMALL = [
+    "model.name=scratch:64x2",
+    "data.train={task: sums}",
+    "data.test={task: sums}",
+    "sampling.max_new_tokens=24",
+]
+_REAL = [f"model.name={SMOL}", f"data.train={GSM8K}/train.jsonl", f"data.test={GSM8K}/test.jsonl"]
+_REAL += ["sampling.max_new_tokens=160", "learner.token_budget=1024"]
+
+
+@pytest.mark.parametrize(
+    "job",
+    [pytest.param(_SMALL, id="small"), pytest.param(_REAL, id="real", marks=[pytest.mark.slow, needs_gsm8k])],
+)
+def test_gsm8k_under_prefect_is_killed_and_resumes_on_one_engine(job, tmp_path, monkeypatch):
+    pinned = (Path(__file__).parents[1] / "constraints-vllm.txt").read_text().split()
+    assert f"prefect=={version('prefect')}" in pinned
+    # Neither model is often right, so one more reward tells the rollouts of a group apart.
+    (tmp_path / "variety.py").write_text(
+        "def compute_score(completions, **_): return [len(set(c)) for c in completions]"
+    )
+    rewards = (
+        f"{{kind: math_answer}}, {{kind: reward_model}}, {{kind: function, path: {tmp_path}/variety.py}}"
+    )
+    run, log, overrides = tmp_path / "run", tmp_path / "log", [*_FEW_STEPS, *job, f"rewards=[{rewards}]"]
+    command = [
+        sys.executable,
+        "-m",
+        "grpo_flow.flows.cli",
+        "train",
+        "gsm8k",
+        "--run",
+        run,
+        "--set",
+        *overrides,
+    ]
+    with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as process:
+        while process.poll() is None and not (run / "round-001/step-0002/score").exists():
+            time.sleep(0.02)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL, log.read_text()
+    before, started, start = manifests(run), [], VllmSampler.__init__
+
+    monkeypatch.setattr(VllmSampler, "__init__", lambda *arguments: started.append(start(*arguments)))
+    status = train("gsm8k", run, overrides)
+    assert (status.state, status.rounds_done, status.steps_done, len(started)) == ("finished", 2, 4, 1)
+    assert before.items() <= manifests(run).items()
+    assert manifest(run, "round-002/step-0002/sample")["summary"]["engine"] == "vllm"
+    metrics = tables(run, "*/*/update/metrics")
+    assert metrics.weights_digest.nunique() == 4
     assert metrics.logprob_gap_max.max() < 1e-3
+    result = audit(run, recompute=True, trust_code=True)
+    assert result.sound and result.recomputed > 20
 
 
 @pytest.mark.slow

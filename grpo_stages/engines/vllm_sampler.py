@@ -1,31 +1,20 @@
 """Sampling with one vLLM engine, in this process, that lives as long as the run."""
 
-import logging
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import ValidationError
 
 from grpo_flow.grpo_stages.config import Vllm
 from grpo_flow.grpo_stages.engines.compute import Compute
 from grpo_flow.grpo_stages.engines.protocols import Completion, Decoding, Request
+from grpo_flow.grpo_stages.engines.vllm_start import start_engine
 from grpo_flow.grpo_stages.engines.weight_stream import Weights, cast_matrices
 from grpo_flow.storage.errors import GrpoFlowError
 
 NamedWeights = Callable[[], Weights]
-
-
-def _set_environment(compute: Compute) -> None:
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # Weights are passed as live tensors.
-    os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # Or it opens a socket outwards to find its address.
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
-    if compute.device.type == "cpu":
-        os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "2")
-        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
 
 
 def _swap_memory_cap(fraction: float) -> float:
@@ -40,17 +29,13 @@ def _swap_memory_cap(fraction: float) -> float:
     return before
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """vLLM warns at every sync that the rotary embedding, which has no weights, got none."""
-    return "RotaryEmbedding" not in record.getMessage()
+def has_own_head(model: torch.nn.Module) -> bool:
+    """Whether vLLM's model takes `lm_head`. Of those that tie it, some need it and others refuse it."""
+    return any(name.endswith("lm_head") for name, _ in model.named_modules(remove_duplicate=False))
 
 
-def _whole_message(error: Exception) -> str:
-    """vLLM checks its settings with pydantic, whose first line only counts the errors."""
-    if not isinstance(error, ValidationError):
-        return str(error).strip() or type(error).__name__
-    places = ((".".join(map(str, each["loc"])), each["msg"]) for each in error.errors())
-    return "\n".join(f"{place}: {message}" if place else message for place, message in places)
+def without_head(weights: Weights) -> Weights:
+    return ((name, tensor) for name, tensor in weights if not name.endswith("lm_head.weight"))
 
 
 class VllmSampler:
@@ -65,7 +50,6 @@ class VllmSampler:
         settings: Vllm,
         **options: Any,
     ) -> None:
-        _set_environment(compute)
         self._weights = weights
         self._digest: str | None = None
         self._dtype = getattr(torch, compute.precision)
@@ -84,27 +68,19 @@ class VllmSampler:
             "enable_prefix_caching": True,
             "use_tqdm_on_load": False,
         }
-        try:
-            from vllm import LLM
-
-            logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").addFilter(_is_news)
-            self._engine = LLM(
-                model=str(config_folder),
-                load_format="dummy",  # All weights arrive by sync, so one that does not is plain to see.
-                dtype=compute.precision,
-                skip_tokenizer_init=True,
-                generation_config="vllm",  # Not the model's, which may ask for top-k.
-                logprobs_mode="processed_logprobs",  # After the temperature.
-                enforce_eager=settings.enforce_eager or not self.shares_gpu,
-                tensor_parallel_size=settings.tensor_parallel_size,
-                distributed_executor_backend="uni" if settings.tensor_parallel_size == 1 else "mp",
-                **options | settings.options,
-            )
-        except Exception as error:  # vLLM has error classes of its own, and failed assertions too.
-            raise GrpoFlowError(
-                f"vLLM did not start: {_whole_message(error)}\n"
-                "Adjust `sampling.vllm` and its `options`, or set sampling.engine=torch."
-            ) from error
+        self._engine = start_engine(
+            compute,
+            model=str(config_folder),
+            load_format="dummy",  # All weights arrive by sync, so one that does not is plain to see.
+            dtype=compute.precision,
+            skip_tokenizer_init=True,
+            generation_config="vllm",  # Not the model's, which may ask for top-k.
+            logprobs_mode="processed_logprobs",  # After the temperature.
+            enforce_eager=settings.enforce_eager or not self.shares_gpu,
+            tensor_parallel_size=settings.tensor_parallel_size,
+            distributed_executor_backend="uni" if settings.tensor_parallel_size == 1 else "mp",
+            **options | settings.options,
+        )
 
     @contextmanager
     def taking_weights(self) -> Iterator[None]:
@@ -129,9 +105,11 @@ class VllmSampler:
             return
         self._digest = None
         with self.taking_weights():
-            weights = cast_matrices(
+            weights: Weights = cast_matrices(
                 self._weights(), self._dtype
             )  # One at a time, so never a copy of them all.
+            if not self._engine.apply_model(has_own_head)[0]:
+                weights = without_head(weights)
             self._engine.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
         self._digest = digest
 

@@ -10,6 +10,7 @@ from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.distributed.weight_transfer import WeightTransferEngineFactory, base
 from vllm.model_executor.model_loader import reload
 
+from grpo_flow.grpo_stages.engines.vllm_sampler import has_own_head, without_head
 from grpo_flow.grpo_stages.scaling.broadcast import Channel, Invitation
 from grpo_flow.storage.errors import GrpoFlowError
 
@@ -35,7 +36,7 @@ class BroadcastTransfer(base.WeightTransferEngine):
 
     def receive_weights(self, update_info: object) -> None:
         weights = self._channel.receive()
-        loaded = self.model.load_weights(weights)
+        loaded = self.model.load_weights(weights if has_own_head(self.model) else without_head(weights))
         for _ in weights:  # The sender waits until all are taken, also those that this model has no use for.
             pass
         self._awaited = set() if loaded is None else self._awaited - loaded  # Not every model says.
