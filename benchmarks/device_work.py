@@ -2,8 +2,8 @@
 
     python benchmarks/device_work.py
 
-It needs no GPU. It runs the engines on a simulated one, with a thin model of Qwen2.5-0.5B's depth, since
-none of these counts depends on the width. It also compares the results with the CPU's.
+It needs no GPU. It runs the engines on a simulated one, with a thin model of three layers. No count goes by
+the width, and launches and attention calls grow with the depth. It also compares the results with the CPU's.
 """
 
 import argparse
@@ -26,7 +26,7 @@ from grpo_flow.grpo_stages.engines.protocols import Decoding, Episode, Request
 from grpo_flow.grpo_stages.engines.torch_sampler import TorchSampler
 
 VOCABULARY, QWEN_VOCABULARY = 512, 151936
-FREE_BYTES = 60 * 10**9 // 8  # Qwen's keys and values are eight times as wide as this model's.
+FREE_BYTES = 60 * 10**9 // 64  # Qwen2.5-0.5B caches 64 times as much for a token as this model does.
 TOKEN_BUDGET, GROUP_SIZE, SYSTEM_TOKENS = 4096, 8, 30
 EOS_IDS = (0, 1)  # Of a nearly even distribution, so an output has about 220 tokens.
 
@@ -70,7 +70,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--layers", type=int, default=24)
+    parser.add_argument("--layers", type=int, default=3)
     parser.add_argument("--prompts", type=int, default=32)
     parser.add_argument("--new-tokens", type=int, default=512)
     parser.add_argument("--batching", choices=["tree", "padded"], default="tree")

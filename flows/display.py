@@ -140,6 +140,10 @@ def describe_audit(audit: Audit) -> str:
         lines.append(f"{len(audit.dependents)} artifact(s) depend on it: {', '.join(shown)}.")
     if audit.broken:
         lines.append("Restore it from a copy of the run, or fork at that address to make it again.")
+    if audit.broken and audit.broken[0].address.endswith("/checkpoint"):
+        lines.append(
+            "If only weights are damaged, `advance` rebuilds the newest, and `prune` drops older ones."
+        )
     if inexact := audit.not_reproducible_here:
         lines.append(
             f"Not reproducible here bit for bit: {len(inexact)} artifact(s), from "

@@ -79,10 +79,15 @@ class Executor:
         self._performing = Address(0, None, "model")
         self.resident = Resident(folder, self._runtime, self._record_inexact)
         self._checkpoints = Checkpoints(folder, self.resident, self._run_and_commit)
-        self._has_mended = self._is_rerun
 
     def _record_inexact(self, first: Address, last: Address) -> None:
-        details = {"first": str(first), "last": str(last), "at": str(self._performing)}
+        # Before any stage has begun, the weights are for a damaged checkpoint of that round.
+        at = (
+            self._performing
+            if self._performing.order > last.order
+            else Address(last.round, None, "checkpoint")
+        )
+        details = {"first": str(first), "last": str(last), "at": str(at)}
         self._folder.amend_record(Event(kind="inexact_replay", details=details))
 
     def _load_functions(self) -> None:
@@ -109,9 +114,6 @@ class Executor:
         self._performing = job.address
         if job.stage.calls_functions or not self._is_rerun:
             self._load_functions()
-        if not self._has_mended:  # Only now, so that a run with nothing to do reads no weights.
-            self._checkpoints.mend()
-            self._has_mended = True
         artifact = self._run_and_commit(job)
         if job.stage.name == "checkpoint":
             self._checkpoints.drop_superseded()
@@ -202,6 +204,7 @@ class Executor:
     def _walk_until_done(self, rounds: int, perform: Perform) -> None:
         while True:
             try:
+                self._checkpoints.mend()
                 return self._walk(rounds, perform)
             except WorkerLostError as error:
                 self._replace_workers(error)

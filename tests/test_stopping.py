@@ -216,6 +216,8 @@ def test_a_damaged_checkpoint_is_rebuilt_bit_for_bit(file, harm, plain, finished
     train("tiny", run, [*plain, "rounds=1"], direct=True)
     harm(run / "round-001/checkpoint" / file)
     assert not audit(run).sound
+    assert advance(run, direct=True).rounds_done == 1
+    assert audit(run).sound
     advance(run, 1, direct=True)
     assert events(run, "checkpoint_rebuilt") == [{"checkpoint": "round-001/checkpoint", "exact": True}]
     assert ids(run) == ids(finished)

@@ -22,7 +22,7 @@ def _swap_memory_cap(fraction: float) -> float:
 
     vLLM lowers it to fit its own needs, and version 0.34 leaves it so while it sleeps.
     """
-    if not torch.cuda.is_available():
+    if not torch.cuda.is_initialized():  # vLLM is on the CPU, or in processes of its own.
         return 1.0
     before = torch.cuda.get_per_process_memory_fraction()
     torch.cuda.set_per_process_memory_fraction(fraction)
