@@ -142,7 +142,7 @@ def describe_audit(audit: Audit) -> str:
         lines.append("Restore it from a copy of the run, or fork at that address to make it again.")
     if audit.broken and audit.broken[0].address.endswith("/checkpoint"):
         lines.append(
-            "If only weights are damaged, `advance` rebuilds the newest, and `prune` drops older ones."
+            "`advance` rebuilds the newest checkpoint's files, and `prune --inexact` drops older ones."
         )
     if inexact := audit.not_reproducible_here:
         lines.append(

@@ -9,11 +9,13 @@ from grpo_flow.grpo_stages.stage import NotReproducibleError
 from grpo_flow.grpo_stages.stages.checkpoint import CHECKPOINT
 from grpo_flow.storage.artifact import Artifact
 from grpo_flow.storage.errors import DamagedRunError, first_line
+from grpo_flow.storage.files import move
 from grpo_flow.storage.manifest import Event
-from grpo_flow.storage.pruning import drop_weights
 from grpo_flow.storage.run_folder import RunFolder
 
 log = logging.getLogger("grpo_flow")
+
+TABLE = "checkpoint.parquet"
 
 
 class Checkpoints:
@@ -32,10 +34,15 @@ class Checkpoints:
         return self._commit(Job(CHECKPOINT, update.address._replace(stage="checkpoint"), {"policy": update}))
 
     def drop_superseded(self) -> None:
-        """Delete every checkpoint from the middle of a round that a newer one has replaced."""
-        for checkpoint in self._own()[:-1]:
-            if checkpoint.address.step is not None:
-                self._folder.remove(checkpoint.address)
+        """Delete the checkpoints in mid-round that a newer one has replaced, or that cannot be read."""
+        own = self._own()
+        standing_in = {
+            self._folder.input_of(each, "policy").address.position for each in own if each.lost_files
+        }
+        kept = {each.address for each in own if each is own[-1] or each.address.position in standing_in}
+        for address in self._folder.addresses("checkpoint"):
+            if address.step is not None and address not in kept and not self._folder.inherits(address):
+                self._folder.remove(address)
 
     def save_before_stopping(self) -> None:
         """Store the newest policy if it is in memory, so that a resume has no update to apply again.
@@ -56,35 +63,47 @@ class Checkpoints:
         except Exception as error:
             log.warning("No checkpoint was saved (%s). A resume rebuilds the weights.", first_line(error))
 
-    def _rebuild(self, damaged: Artifact) -> None:
-        update = self._folder.input_of(damaged, "policy")
+    def _rewrite_table(self, checkpoint: Artifact) -> None:
+        """A checkpoint's table only repeats its manifest's summary."""
+        with self._folder.draft(checkpoint.address) as draft:
+            draft.write_table("checkpoint", [checkpoint.summary])
+            if draft.files()[TABLE] == checkpoint.manifest.files[TABLE]:
+                move(draft.path / TABLE, checkpoint.path / TABLE)
+
+    def _rebuild(self, damaged: Artifact, names: list[str]) -> None:
+        update, is_rounds_end = self._folder.input_of(damaged, "policy"), damaged.address.step is None
         try:
             self._resident.learner(update)
         except NotReproducibleError as error:
-            if damaged.address.step is None:  # Later rounds may rest on it, and are not given up for it.
+            # Later rounds may rest on a finished one, and are not given up for it.
+            if self._folder.locate(damaged.address._replace(step=None)):
                 raise DamagedRunError(
                     f"{damaged.path} is damaged, and cannot be rebuilt. {error} "
                     "Restore it from a copy of the run."
                 ) from error
-            self._folder.remove(damaged.address)
             raise
-        if damaged.address.step is not None:
-            self._folder.remove(damaged.address)
+        if self._folder.locate(at_step := update.address._replace(stage="checkpoint")):
+            self._folder.remove(at_step)
         rebuilt = self._save(update)
-        is_exact = rebuilt.manifest.files == damaged.manifest.files
+        is_exact = all(rebuilt.manifest.files.get(name) == damaged.manifest.files[name] for name in names)
         details = {"checkpoint": str(damaged.address), "exact": is_exact}
         self._folder.amend_record(Event(kind="checkpoint_rebuilt", details=details))
         # Other artifacts link to the one at a round's end, so it can take only the very same files.
-        if damaged.address.step is None and is_exact:
-            self._folder.restore(damaged, rebuilt)
-        elif damaged.address.step is None:
-            drop_weights(damaged)
+        if is_rounds_end and is_exact and not damaged.lost_files:
+            self._folder.restore(damaged, rebuilt, names)
+        elif is_rounds_end:
+            self._folder.give_up(damaged, names)
         log.info("Rebuilt %s%s.", damaged.address, "" if is_exact else ", up to rounding")
 
     def mend(self) -> None:
-        """Rebuild the checkpoints that going on needs, if damaged: the newest, and the last round's."""
+        """Rebuild whatever is damaged in the last round's checkpoint, or in a newer one."""
         own = self._own()
-        ends = [each for each in own if each.address.step is None]
-        for checkpoint in dict.fromkeys([*ends[-1:], *own[-1:]]):
-            if self._resident.weights.intact(checkpoint) is None:
-                self._rebuild(checkpoint)
+        last_round = max((each.address.round for each in own if each.address.step is None), default=0)
+        for checkpoint in (each for each in own if each.address.round >= last_round):
+            damaged = self._resident.weights.damaged_files(checkpoint)
+            if TABLE in damaged:
+                self._rewrite_table(checkpoint)
+            has_stand_in = any(each.address.round == last_round and each.address.step for each in own)
+            excused = [TABLE, *(checkpoint.lost_files if has_stand_in else ())]
+            if names := [name for name in damaged if name not in excused]:
+                self._rebuild(checkpoint, names)

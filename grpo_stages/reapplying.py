@@ -39,17 +39,18 @@ def reapply(folder: RunFolder, learner: Learner, update: Artifact, precision: st
     steps = optimise(learner, batch, update.address, settings, runtime["learner"]["token_budget"], math.inf)
     if all(steps[-1][key] == update.summary[key] for key in ("weights_digest", "critic_digest")):
         return True
+    # The figures below would not show every edit: a loss with its sign flipped has the same gradient norm.
+    if settings.function and not settings.function.is_unchanged():
+        raise NotReproducibleError(
+            update.address,
+            f"{settings.function.path} has changed since {update.address}, which it no longer repeats.",
+        )
     coarser = max(precision, runtime["precision"], key=TOLERANCE.__getitem__)
     for stored, now in zip(update.rows("metrics"), steps, strict=True):
         if difference := next(_differences(stored, now, coarser), None):
-            cause = (
-                f"{settings.function.path} has changed since then."
-                if settings.function and not settings.function.is_unchanged()
-                else f"It first ran on {runtime['hardware']}, with the library versions in its manifest."
-            )
             raise NotReproducibleError(
                 update.address,
                 f"Applying {update.address} again gives another result, beyond rounding: its {difference}. "
-                + cause,
+                f"It first ran on {runtime['hardware']}, with the library versions in its manifest.",
             )
     return False

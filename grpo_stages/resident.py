@@ -209,7 +209,7 @@ class Resident:
             self.is_inexact = True
             log.warning(
                 "From %s on, the updates repeat here only up to rounding, as is usual on a GPU or on other "
-                "hardware. Going on from those weights, and keeping all finished work.",
+                "hardware. Those weights are used, and no finished work is done again.",
                 inexact[0],
             )
             self._on_inexact(inexact[0], inexact[-1])

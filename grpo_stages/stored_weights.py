@@ -1,6 +1,7 @@
 """Which artifact holds a policy's weights, if any does and is undamaged."""
 
 import logging
+from pathlib import Path
 
 from grpo_flow.storage.artifact import Artifact
 from grpo_flow.storage.run_folder import RunFolder
@@ -13,13 +14,13 @@ class StoredWeights:
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
-        self._opened: dict[tuple[object, str], Artifact] = {}  # Each remembers which files it has hashed.
-        self._reported: set[str] = set()
+        self._opened: dict[tuple[Path, str], Artifact] = {}  # Each remembers which files it has hashed.
+        self._reported: set[Path] = set()
 
     def checkpoints_of(self, update: Artifact) -> list[Artifact]:
         """The checkpoints of an update that are not pruned. Their files are not read."""
         addresses = (
-            update.address._replace(step=step, stage="checkpoint") for step in (update.address.step, None)
+            update.address._replace(step=step, stage="checkpoint") for step in (None, update.address.step)
         )
         return [
             checkpoint
@@ -27,20 +28,17 @@ class StoredWeights:
             if not checkpoint.is_pruned and checkpoint.manifest.inputs["policy"].id == update.id
         ]
 
-    def intact(self, checkpoint: Artifact, *, weights_only: bool = False) -> Artifact | None:
-        """The checkpoint, unless one of the files that are needed is missing or has changed."""
+    def damaged_files(self, checkpoint: Artifact, prefix: str = "") -> list[str]:
+        """Those that are missing or have changed, among the files whose names begin so."""
         checkpoint = self._opened.setdefault((checkpoint.path, checkpoint.id), checkpoint)
-        needed = (
-            name for name in checkpoint.manifest.files if name.startswith("policy/") or not weights_only
-        )
-        damaged = next((name for name in needed if not checkpoint.is_intact(name)), None)
-        if damaged and checkpoint.id not in self._reported:
-            self._reported.add(checkpoint.id)
-            log.warning(
-                "%s is missing, or has changed since it was committed. Rebuilding from the stored updates.",
-                checkpoint.path / damaged,
-            )
-        return None if damaged else checkpoint
+        names = (name for name in checkpoint.manifest.files if name.startswith(prefix))
+        damaged = [name for name in names if not checkpoint.is_intact(name)]
+        for path in {
+            checkpoint.path / name for name in damaged if name not in checkpoint.lost_files
+        } - self._reported:
+            self._reported.add(path)
+            log.warning("%s is missing, or has changed since it was committed. It is being rebuilt.", path)
+        return damaged
 
     def find(self, policy: Artifact, *, weights_only: bool = False) -> Artifact | None:
         """The artifact that holds this policy's weights, and unless `weights_only` its optimizer's state."""
@@ -50,4 +48,8 @@ class StoredWeights:
             candidates = self.checkpoints_of(policy)
         else:
             candidates = [] if policy.is_pruned else [policy]
-        return next(filter(None, (self.intact(each, weights_only=weights_only) for each in candidates)), None)
+        for checkpoint in candidates:
+            damaged = self.damaged_files(checkpoint, "policy/" if weights_only else "")
+            if all(name.endswith(".parquet") for name in damaged):  # Loading reads no table.
+                return self._opened[checkpoint.path, checkpoint.id]
+        return None

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 MANIFEST = "manifest.json"
 PRUNED = "PRUNED"  # Marks a checkpoint whose weights and optimizer state have been deleted.
+LOST = "LOST"  # Lists a checkpoint's files that were damaged, and could be rebuilt only up to rounding.
 STREAMED_ROWS = 1024
 Row = dict[str, Any]
 
@@ -44,6 +45,12 @@ class Artifact:
     @property
     def is_pruned(self) -> bool:
         return self.address.stage == "checkpoint" and (self.path / PRUNED).exists()
+
+    @property
+    def lost_files(self) -> list[str]:
+        """Of a round's checkpoint. The one at the round's last step then stands in for it."""
+        has_lost = self.address.stage == "checkpoint" and (self.path / LOST).exists()
+        return (self.path / LOST).read_text().splitlines() if has_lost else []
 
     @property
     def table_names(self) -> list[str]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from pydantic import BaseModel, computed_field
 
 from grpo_flow.storage.address import Address
-from grpo_flow.storage.artifact import MANIFEST, PRUNED, Artifact
+from grpo_flow.storage.artifact import LOST, MANIFEST, PRUNED, Artifact
 from grpo_flow.storage.errors import DamagedRunError, GrpoFlowError, first_line
 from grpo_flow.storage.files import hash_file
 from grpo_flow.storage.manifest import RunRecord, fingerprint_of, has_its_checksum, id_of
@@ -52,19 +52,21 @@ def _table_problems(artifact: Artifact, name: str) -> Iterator[str]:
             yield f"{name} has no column {field.name} of type {field.type}"
 
 
-def _may_lack_weights(artifact: Artifact) -> bool:
-    """`prune` keeps the newest round's checkpoint. If it was damaged, its last step has a new one."""
-    if not artifact.is_pruned:
+def _may_lack(artifact: Artifact, name: str) -> bool:
+    """`prune` keeps the newest round's checkpoint, and one that has lost a file has a stand-in."""
+    if name.endswith(".parquet"):
         return False
-    checkpoints = artifact.path.parents[1].glob("round-*/**/checkpoint")
-    return any(path > artifact.path for path in checkpoints)
+    if artifact.is_pruned:
+        rounds = artifact.path.parents[1].glob("round-*/checkpoint")
+        return any(path.parent.name > artifact.path.parent.name for path in rounds)
+    return name in artifact.lost_files and any(artifact.path.parent.glob("step-*/checkpoint"))
 
 
 def _file_problems(artifact: Artifact) -> Iterator[str]:
     listed = artifact.manifest.files
     for name, file in listed.items():
         if not (artifact.path / name).is_file():
-            if name.endswith(".parquet") or not _may_lack_weights(artifact):
+            if not _may_lack(artifact, name):
                 yield f"{name} is missing"
         elif hash_file(artifact.path / name) != file.sha256:
             yield f"{name} has changed since it was committed"
@@ -73,7 +75,7 @@ def _file_problems(artifact: Artifact) -> Iterator[str]:
     for path in sorted(artifact.path.rglob("*")):
         name = path.relative_to(artifact.path).as_posix()
         # A loader would read an added file. File browsers' hidden ones do no harm.
-        if path.is_file() and name not in (*listed, MANIFEST, PRUNED) and not path.name.startswith("."):
+        if path.is_file() and name not in (*listed, MANIFEST, PRUNED, LOST) and not path.name.startswith("."):
             yield f"{name} is not in the manifest"
 
 
@@ -132,9 +134,11 @@ def check_files(run: str | Path) -> Audit:
     artifacts: dict[str, Artifact] = {}
     for address in addresses:
         forged: list[str] = []
+        artifact: Artifact | None
         try:
-            if (artifact := folder.find(address)) is None:
+            if (path := folder.locate(address)) is None:
                 continue
+            artifact = Artifact(path)
             forged = list(_manifest_problems(artifact, address))
             found = forged or list(_file_problems(artifact))
         except (GrpoFlowError, OSError) as error:

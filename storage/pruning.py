@@ -22,8 +22,7 @@ def _heavy_files(checkpoint: Artifact) -> list[Path]:
     return [path for path in paths if path.exists()]
 
 
-def drop_weights(checkpoint: Artifact) -> None:
-    """Delete a checkpoint's weights and optimizer state, and mark it as pruned."""
+def _drop_weights(checkpoint: Artifact) -> None:
     # The mark comes first, so that a kill in between leaves files to spare and none missing.
     (checkpoint.path / PRUNED).touch()
     flush(checkpoint.path)
@@ -84,6 +83,6 @@ def prune(run: str | Path, *, inexact: bool = False, dry_run: bool = False) -> P
         if chosen and not dry_run:
             _check_replayable(folder)
             for end in chosen:
-                drop_weights(end)
+                _drop_weights(end)
             folder.amend_record(Event(kind="pruned", details=result.model_dump()))
     return result

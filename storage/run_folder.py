@@ -3,7 +3,7 @@
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from graphlib import TopologicalSorter
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from grpo_flow.storage.address import Address
-from grpo_flow.storage.artifact import MANIFEST, Artifact, Draft
+from grpo_flow.storage.artifact import LOST, MANIFEST, Artifact, Draft
 from grpo_flow.storage.errors import DamagedRunError, UserError, explain_full_disk
 from grpo_flow.storage.files import flush, move
 from grpo_flow.storage.lock import LOCK, hold_lock
@@ -102,9 +102,10 @@ class RunFolder:
         try:
             return Artifact(path) if path else None
         except DamagedRunError:
-            if path and path.is_dir():
+            # Nothing is made from a checkpoint in mid-round, so an unreadable one counts as absent.
+            if path and path.is_dir() and not (address.stage == "checkpoint" and address.step is not None):
                 raise
-            return None  # The writer took it away while we were reading.
+            return None  # Or the writer took it away while we were reading.
 
     def require(self, address: Address) -> Artifact:
         if artifact := self.find(address):
@@ -210,12 +211,22 @@ class RunFolder:
         with self._scratch() as scratch:
             (self.path / str(address)).rename(scratch / "removed")
 
-    def restore(self, damaged: Artifact, twin: Artifact) -> None:
-        """Mend an artifact with the equal files of another one, which is used up."""
+    def restore(self, damaged: Artifact, twin: Artifact, names: Iterable[str]) -> None:
+        """Mend some of an artifact's files with the equal ones of another artifact, which is used up."""
         with self._scratch() as scratch:
             twin.path.rename(scratch / "twin")
-            for name in damaged.manifest.files:
+            for name in names:
                 move(scratch / "twin" / name, damaged.path / name)
+
+    def give_up(self, damaged: Artifact, names: Iterable[str]) -> None:
+        """Delete a checkpoint's damaged files, and list them as lost. Its other files stay."""
+        lost = sorted({*damaged.lost_files, *names})
+        with self._scratch() as scratch:
+            (scratch / LOST).write_text("".join(f"{name}\n" for name in lost))
+            flush(scratch / LOST)
+            move(scratch / LOST, damaged.path / LOST)
+        for name in lost:
+            (damaged.path / name).unlink(missing_ok=True)
 
     def supersede(self, first: Address, reason: str) -> Path:
         """Move an artifact, and all that was made from it, into a numbered attempt folder."""

@@ -146,6 +146,21 @@ def test_updates_that_really_diverge_are_set_aside_and_done_again(plain, run, tm
     assert audit(run).sound
 
 
+def test_an_edit_of_the_users_loss_is_never_taken_for_rounding(plain, run, tmp_path):
+    code, file = (
+        "def loss(logprobs, batch): return {}(batch.weights * batch.advantages * logprobs).sum()",
+        tmp_path / "own.py",
+    )
+    settings = [*plain, f"algorithm.loss={file}:loss", "optimizer.learning_rate=1e-6"]
+    file.write_text(code.format("-"))
+    train_until("round-001/step-0002/sample", run, settings)
+    log = tmp_path / "log"
+    file.write_text(code.format("+ "))
+    assert finish(start("train", "tiny", "--run", run, "--direct", "--set", *settings, log=log)) == 0
+    assert "own.py:loss has changed since round-001/step-0001/update" in log.read_text()
+    assert events(run, "superseded") and not events(run, "inexact_replay")
+
+
 def on_call(monkeypatch, kind, name, number, action, *, after=False):
     """Does something just before, or after, the call of a method that has this number."""
     original, calls = getattr(kind, name), []
@@ -233,16 +248,45 @@ def test_so_are_one_in_mid_round_and_the_reference(small, finished, run):
     assert audit(run).sound
 
 
-def test_one_that_comes_back_only_up_to_rounding_gets_a_stand_in(plain, run):
+@pytest.mark.parametrize("file", ["optimizer.safetensors", "policy/model.safetensors"])
+def test_one_that_comes_back_only_up_to_rounding_gets_a_stand_in(file, small, run, caplog):
     with noisy_gradients():
-        train("tiny", run, [*plain, "rounds=1"], direct=True)
-        damage(run / "round-001/checkpoint/policy/model.safetensors")
-        train_until("round-002/step-0002/sample", run, plain)
-        assert checkpoints(run) == ["round-001/checkpoint", "round-001/step-0003/checkpoint"]
+        train("tiny", run, [*small, "rounds=1"], direct=True)
+        damage(run / "round-001/checkpoint" / file)
+        before = snapshot(run / "round-001/checkpoint")
+        advance(run, direct=True)
+        shutil.rmtree(run / "round-001/step-0003/checkpoint")
+        assert audit(run).broken[0].message == f"{file} is missing"
+        train_until("round-002/step-0003/sample", run, small)
+        assert before.items() - snapshot(run).items() == {
+            (path := run / "round-001/checkpoint" / file, before[path])
+        }
+        assert checkpoints(run) == [
+            "round-001/checkpoint",
+            "round-001/step-0003/checkpoint",
+            "round-002/step-0002/checkpoint",
+        ]
         assert audit(run).sound
-        assert train("tiny", run, plain, direct=True).state == "finished"
+        caplog.clear()
+        assert train("tiny", run, small, direct=True).state == "finished"
+        assert "stored update" not in caplog.text and "is missing" not in caplog.text
         assert manifest(run, "round-002/step-0001/update")["summary"]["kl"] < 1e-8
         assert audit(run, recompute=True).sound
+
+
+def test_a_checkpoints_table_and_a_manifest_in_mid_round_need_no_copy(small, run):
+    with noisy_gradients():
+        train_until("round-002/step-0003/sample", run, small)
+        damage(run / "round-001/checkpoint/checkpoint.parquet")
+        (run / "round-002/step-0002/checkpoint/manifest.json").write_text("")
+        assert [each.address for each in audit(run).broken] == [
+            "round-001/checkpoint",
+            "round-002/step-0002/checkpoint",
+        ]
+        assert read_status(run).steps_done == 5
+        assert train("tiny", run, small, direct=True).state == "finished"
+    assert checkpoints(run) == ["round-001/checkpoint", "round-002/checkpoint"]
+    assert audit(run).sound
 
 
 def test_readers_rebuild_a_damaged_checkpoint_and_change_nothing(finished, run, tmp_path):

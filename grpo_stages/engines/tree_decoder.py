@@ -26,6 +26,8 @@ def _scores(queries: Tensor, keys: Tensor) -> Tensor:
     if queries.dtype == torch.float32:
         return torch.bmm(queries, keys)
     with torch.autocast(queries.device.type, enabled=False):
+        if queries.is_cuda:  # Only there can it be had without a copy of the whole cache.
+            return torch.bmm(queries, keys, out_dtype=torch.float32)
         return torch.bmm(queries.float(), keys.float())
 
 

@@ -32,7 +32,8 @@ class BroadcastTransfer(base.WeightTransferEngine):
 
     def start_weight_update(self) -> None:
         self._awaited = {name for name, _ in self.model.named_parameters()}
-        reload.initialize_layerwise_reload(self.model)
+        # Newer versions choose how to reload. Older ones have only the way by layers.
+        getattr(reload, "start_reload", reload.initialize_layerwise_reload)(self.model)
 
     def receive_weights(self, update_info: object) -> None:
         weights = self._channel.receive()
@@ -42,7 +43,10 @@ class BroadcastTransfer(base.WeightTransferEngine):
         self._awaited = set() if loaded is None else self._awaited - loaded  # Not every model says.
 
     def finish_weight_update(self) -> None:
-        reload.finalize_layerwise_reload(self.model, self.model_config)
+        if hasattr(reload, "finish_reload"):
+            reload.finish_reload(self.model, self.model_config, self.device)
+        else:
+            reload.finalize_layerwise_reload(self.model, self.model_config)
         if self._awaited:  # vLLM would only warn, in an actor's log.
             raise GrpoFlowError(f"vLLM was not sent {min(self._awaited)}. Set sampling.engine=torch.")
 
