@@ -18,10 +18,12 @@ class ModelStore:
         self._pinned = folder.require(Address(0, None, "model"))
 
     def _source(self, artifact: Artifact, role: str) -> ModelSource:
+        # A run that was begun with version 1 keeps its attention, so that its updates still repeat.
+        forces_softcap = self._pinned.manifest.stage_version > 1
         if artifact.has_folder(role):
-            return ModelSource(str(artifact.folder(role)))
+            return ModelSource(str(artifact.folder(role)), None, forces_softcap)
         (row,) = (row for row in artifact.rows("sources") if row["role"] == role)
-        return ModelSource(row["name"], row["revision"])
+        return ModelSource(row["name"], row["revision"], forces_softcap)
 
     def _lora(self, role: str) -> Lora | None:
         settings = self._pinned.manifest.settings["lora"].get(role)

@@ -33,9 +33,8 @@ class StoredWeights:
         checkpoint = self._opened.setdefault((checkpoint.path, checkpoint.id), checkpoint)
         names = (name for name in checkpoint.manifest.files if name.startswith(prefix))
         damaged = [name for name in names if not checkpoint.is_intact(name)]
-        for path in {
-            checkpoint.path / name for name in damaged if name not in checkpoint.lost_files
-        } - self._reported:
+        news = {checkpoint.path / name for name in damaged if name not in checkpoint.lost_files}
+        for path in news - self._reported:
             self._reported.add(path)
             log.warning("%s is missing, or has changed since it was committed. It is being rebuilt.", path)
         return damaged

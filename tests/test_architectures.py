@@ -12,6 +12,8 @@ from architectures import ARCHITECTURES, LONGROPE_LIMIT, plain_model, save_archi
 from models import CPU, assert_same_gradient
 from safetensors.torch import load_file, save_file
 
+from grpo_flow.flows.api import train
+from grpo_flow.grpo_stages import plan
 from grpo_flow.grpo_stages.algorithms.losses import SftLoss
 from grpo_flow.grpo_stages.config import Lora
 from grpo_flow.grpo_stages.config_loading import load_config
@@ -22,8 +24,11 @@ from grpo_flow.grpo_stages.engines.compute import Compute
 from grpo_flow.grpo_stages.engines.decoders import PlainDecoder
 from grpo_flow.grpo_stages.engines.loading import ModelSource
 from grpo_flow.grpo_stages.engines.protocols import Decoding, Episode, Request
+from grpo_flow.grpo_stages.engines.scratch_model import make_tokenizer
 from grpo_flow.grpo_stages.engines.torch_sampler import TorchSampler
 from grpo_flow.grpo_stages.estimate import estimate
+from grpo_flow.grpo_stages.model_store import ModelStore
+from grpo_flow.storage.run_folder import RunFolder
 
 LORA, TEMPERATURE, NEW_TOKENS = Lora(rank=3), 0.8, 11
 HALF = replace(CPU, precision="bfloat16")
@@ -150,6 +155,19 @@ def test_longrope_ends_the_context_where_logprobs_begin_to_depend_on_the_batch(t
         return (model.logprobs([short, Episode([1] * (length - 1), [5])], 1.0, 1000)[:3] - alone).abs().max()
 
     assert change_beside(LONGROPE_LIMIT) < 1e-5 < 0.01 < change_beside(LONGROPE_LIMIT + 2)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_run_keeps_the_attention_that_it_began_with(version, tmp_path, monkeypatch):
+    """The oldest transformers chooses one for Gemma 2 that drops the soft-capping."""
+    make_tokenizer().save_pretrained(save_architecture("gemma2", tmp_path / "model", vocab_size=400))
+    monkeypatch.setattr(plan, "MODEL", replace(plan.MODEL, version=version))
+    settings = [f"model.name={tmp_path / 'model'}", "sft=null", "rounds=0", "evaluation.max_prompts=0"]
+    train("tiny", tmp_path / "run", [*settings, "reward_model=null", "rewards=[{kind: length}]"], direct=True)
+    run = RunFolder(tmp_path / "run")
+    ours = ModelStore(run).policy(run.artifacts("model")[0]).build(CPU).module.config._attn_implementation
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model").config._attn_implementation
+    assert ours == (theirs if version == 1 else "eager")
 
 
 def test_check_counts_the_weights(folder):

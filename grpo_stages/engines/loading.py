@@ -18,6 +18,7 @@ _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_
 class ModelSource(NamedTuple):
     name: str  # A folder or a hub id.
     revision: str | None = None
+    forces_softcap: bool = True  # If not, transformers chooses the attention even where that drops a cap.
 
 
 @contextmanager
@@ -121,7 +122,7 @@ def _load_weights(loader: Any, source: ModelSource, **options: Any) -> tuple[Any
     config = _load(transformers.AutoConfig, source)
     extras = ("output_attentions", "output_hidden_states", "output_router_logits", "gradient_checkpointing")
     options |= {name: False for name in extras if vars(config).get(name) or vars(config).get(f"_{name}")}
-    if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+    if source.forces_softcap and getattr(config.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # Some versions choose sdpa, which drops the cap in silence.
     return _load(loader, source, dtype=torch.float32, output_loading_info=True, **options)
 

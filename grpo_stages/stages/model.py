@@ -144,4 +144,4 @@ def run(work: Work, settings: Settings) -> Summary:
 
 
 # What a name stands for is in the artifact's files, and so in its id.
-MODEL = Stage("model", run, settings, locations={"models": {"__all__": {"name"}}})
+MODEL = Stage("model", run, settings, version=2, locations={"models": {"__all__": {"name"}}})
