@@ -26,6 +26,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that neither core is left alone with one of them at the end."""
+    longest = ("test_serving.py", "test_crashes.py", "test_prefect.py", "test_stopping.py")
+    items.sort(key=lambda item: item.path.name not in longest)
+
+
 def pytest_runtest_setup(item):
     """`scripts/gpu-check --small` rehearses on the CPU the GPU tests that take the `gpu` fixture."""
     if item.get_closest_marker("gpu"):

@@ -106,6 +106,7 @@ def test_a_wrong_model_is_explained(tmp_path, name, words):
         train("tiny", tmp_path, [f"model.name={name}"], direct=True)
 
 
+@pytest.mark.slow
 @needs_gsm8k
 def test_smollm2_takes_steps_on_gsm8k(tmp_path):
     overrides = [

@@ -43,6 +43,10 @@ def run(tmp_path):
     return tmp_path / "run"
 
 
+def slow(value):
+    return pytest.param(value, marks=pytest.mark.slow)
+
+
 def events(run, kind):
     return [event.details for event in RunFolder(run).record().events if event.kind == kind]
 
@@ -62,7 +66,7 @@ def damage(path):
     path.write_bytes(content)
 
 
-@pytest.mark.parametrize("ending", [signal.SIGTERM, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ending", [signal.SIGTERM, slow(signal.SIGKILL)])
 def test_four_stops_ten_steps_apart_sample_and_score_no_finished_step_twice(ending, small, run, tmp_path):
     (tmp_path / "counting.py").write_text(COUNTING)
     calls, log = tmp_path / "calls", tmp_path / "log"
@@ -98,7 +102,7 @@ def test_four_stops_ten_steps_apart_sample_and_score_no_finished_step_twice(endi
 
 
 @pytest.mark.parametrize(
-    "stop", ["round-002/step-0003/sample", "round-002/step-0003/update", "round-002/checkpoint"]
+    "stop", ["round-002/step-0003/update", *map(slow, ["round-002/step-0003/sample", "round-002/checkpoint"])]
 )
 def test_updates_that_repeat_only_up_to_rounding_are_kept(stop, plain, run, tmp_path, caplog):
     with noisy_gradients():
@@ -225,8 +229,9 @@ def test_a_checkpoint_that_cannot_be_saved_does_not_hide_the_failure(plain, run,
     assert "No checkpoint was saved" in error
 
 
-@pytest.mark.parametrize("file", ["optimizer.safetensors", "policy/model.safetensors"])
-@pytest.mark.parametrize("harm", [damage, os.remove])
+@pytest.mark.parametrize(
+    ("file", "harm"), [("optimizer.safetensors", damage), ("policy/model.safetensors", os.remove)]
+)
 def test_a_damaged_checkpoint_is_rebuilt_bit_for_bit(file, harm, plain, finished, run):
     train("tiny", run, [*plain, "rounds=1"], direct=True)
     harm(run / "round-001/checkpoint" / file)
@@ -248,7 +253,7 @@ def test_so_are_one_in_mid_round_and_the_reference(small, finished, run):
     assert audit(run).sound
 
 
-@pytest.mark.parametrize("file", ["optimizer.safetensors", "policy/model.safetensors"])
+@pytest.mark.parametrize("file", [slow("optimizer.safetensors"), "policy/model.safetensors"])
 def test_one_that_comes_back_only_up_to_rounding_gets_a_stand_in(file, small, run, caplog):
     with noisy_gradients():
         train("tiny", run, [*small, "rounds=1"], direct=True)

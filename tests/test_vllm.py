@@ -132,13 +132,12 @@ _QWEN3_5 = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "precision", "changes"),
     [
-        ("gemma3", "float32", {}),
-        pytest.param("gemma2", "float32", {}, marks=pytest.mark.slow),
-        pytest.param("qwen3", "float32", {}, marks=pytest.mark.slow),
-        pytest.param("qwen3_5", "bfloat16", _QWEN3_5, marks=pytest.mark.slow),  # The CPU build has no other.
+        *((name, "float32", {}) for name in ("gemma3", "gemma2", "qwen3")),
+        ("qwen3_5", "bfloat16", _QWEN3_5),  # The CPU build runs it in no other precision.
     ],
 )
 def test_an_architecture_starts_without_a_tokenizer_and_takes_loras_weights(
