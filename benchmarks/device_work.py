@@ -19,11 +19,12 @@ import torch
 import transformers
 
 from grpo_flow.grpo_stages.algorithms.losses import GrpoLoss, per_output_mean_weights
-from grpo_flow.grpo_stages.engines import causal_model, tree_attention
-from grpo_flow.grpo_stages.engines.causal_model import CausalModel
-from grpo_flow.grpo_stages.engines.compute import Compute
+from grpo_flow.grpo_stages.engines.devices.compute import Compute
+from grpo_flow.grpo_stages.engines.models import causal_model
+from grpo_flow.grpo_stages.engines.models.causal_model import CausalModel
+from grpo_flow.grpo_stages.engines.prefix_tree import tree_attention
 from grpo_flow.grpo_stages.engines.protocols import Decoding, Episode, Request
-from grpo_flow.grpo_stages.engines.torch_sampler import TorchSampler
+from grpo_flow.grpo_stages.engines.sampling.torch_sampler import TorchSampler
 
 VOCABULARY, QWEN_VOCABULARY = 512, 151936
 FREE_BYTES = 60 * 10**9 // 64  # Qwen2.5-0.5B caches 64 times as much for a token as this model does.

@@ -11,13 +11,13 @@ import transformers
 from torch import Tensor
 
 from grpo_flow.grpo_stages.algorithms.losses import SftLoss
-from grpo_flow.grpo_stages.config import Learner, Optimizer
-from grpo_flow.grpo_stages.engines.blueprints import PolicyBlueprint
-from grpo_flow.grpo_stages.engines.compute import Compute
-from grpo_flow.grpo_stages.engines.learner import TorchLearner
-from grpo_flow.grpo_stages.engines.loading import ModelSource
+from grpo_flow.grpo_stages.engines.devices.compute import Compute
+from grpo_flow.grpo_stages.engines.models.loading import ModelSource
+from grpo_flow.grpo_stages.engines.options import AdamWOptions, LearnerOptions
 from grpo_flow.grpo_stages.engines.protocols import Decoding, Episode, Request
-from grpo_flow.grpo_stages.engines.torch_sampler import TorchSampler
+from grpo_flow.grpo_stages.engines.sampling.torch_sampler import TorchSampler
+from grpo_flow.grpo_stages.engines.specs import PolicySpec
+from grpo_flow.grpo_stages.engines.training.learner import TorchLearner
 
 TOKEN_BUDGET = 4096
 PROFILED_TOKENS = 18  # A profile of a whole output's would take minutes to read.
@@ -71,7 +71,7 @@ def _plain(folder: Path, episodes: list[Episode], compute: Compute) -> tuple[Ten
 
 def against_transformers(folder: Path, new_tokens: int) -> Iterator[Errors]:
     episodes = make_episodes(2, 3, min(new_tokens, 200))
-    exact = _plain(folder, episodes, Compute.choose(Learner(precision="float32")))
+    exact = _plain(folder, episodes, Compute.choose(LearnerOptions(precision="float32")))
 
     def errors(logprobs: Tensor, gradient: Tensor) -> tuple[float, float]:
         return (logprobs - exact[0]).abs().mean().item(), (
@@ -79,10 +79,10 @@ def against_transformers(folder: Path, new_tokens: int) -> Iterator[Errors]:
         ).item()
 
     for precision in ("float32", "bfloat16"):
-        compute = Compute.choose(Learner(precision=precision))
+        compute = Compute.choose(LearnerOptions(precision=precision))
         plain = errors(*_plain(folder, episodes, compute))
         for batching in ("tree", "padded"):
-            model = PolicyBlueprint(ModelSource(str(folder))).build(replace(compute, batching=batching))
+            model = PolicySpec(ModelSource(str(folder))).build(replace(compute, batching=batching))
             logprobs = model.backward(episodes, loss_of(episodes), 1.0, TOKEN_BUDGET)
             yield Errors(precision, batching, *errors(logprobs, _gradient(model.module)), *plain)
 
@@ -104,14 +104,14 @@ def _profile(work: Callable[[], object], on_gpu: bool) -> str:
 
 def profiles(folder: Path, prompts: int, new_tokens: int) -> Iterator[tuple[str, str]]:
     """A title and a table for each part of a step."""
-    model = PolicyBlueprint(ModelSource(str(folder))).build(Compute.choose(Learner()))
+    model = PolicySpec(ModelSource(str(folder))).build(Compute.choose(LearnerOptions()))
     learner, sampler, on_gpu = TorchLearner(model), TorchSampler(model, TOKEN_BUDGET), model.compute.on_gpu
     requests = [Request(each.prompt_ids, seed) for seed, each in enumerate(make_episodes(prompts, 8, 3))]
     decoding, episodes = Decoding(PROFILED_TOKENS, 1.0, (0,)), make_episodes(2, 8, new_tokens)
 
     def update() -> None:
         learner.backward(episodes, loss_of(episodes), 1.0, TOKEN_BUDGET)
-        learner.step(Optimizer(), 0.0)
+        learner.step(AdamWOptions(), 0.0)
         learner.weights_digest()
 
     title = f"The torch sampler: {PROFILED_TOKENS} tokens for {len(requests)} rollouts"

@@ -12,6 +12,8 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
+from grpo_flow.grpo_stages.engines.options import LearnerOptions
+
 ROOT = Path(__file__).parents[1]
 TARGET_SPEED = 1.5  # Times that of TRL.
 
@@ -53,16 +55,15 @@ class Probes:
         import torch
         import transformers
 
-        from grpo_flow.grpo_stages.config import Learner
-        from grpo_flow.grpo_stages.engines.compute import Compute
-        from grpo_flow.grpo_stages.engines.engine_choice import choose_engine
-        from grpo_flow.grpo_stages.engines.scratch_model import make_tokenizer
+        from grpo_flow.grpo_stages.engines.devices.compute import Compute
+        from grpo_flow.grpo_stages.engines.models.scratch_model import make_tokenizer
+        from grpo_flow.grpo_stages.engines.sampling.engine_choice import choose_engine
 
         if not (self._is_small or torch.cuda.is_available()):
             sys.exit(
                 "Torch finds no GPU. Install a CUDA build of torch, or rehearse on the CPU with --small."
             )
-        compute = Compute.choose(Learner())
+        compute = Compute.choose(LearnerOptions())
         engine, reason = choose_engine("auto", compute.device.type)
         kind = "No GPU, but a rehearsal with a tiny model on" if self._is_small else "The card is"
         self._note(

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from grpo_flow.flows.api import check, train
-from grpo_flow.grpo_stages.engines.ranks import own_part
+from grpo_flow.grpo_stages.engines.devices.ranks import own_part
 from grpo_flow.grpo_stages.scaling.ray_host import RayHost
 
 CONFIG = {

@@ -17,9 +17,9 @@ from unittest.mock import patch
 
 from grpo_flow.flows.api import train
 from grpo_flow.grpo_stages.engines.protocols import Completion, Decoding, Request
-from grpo_flow.grpo_stages.engines.reward_model import RewardModel
-from grpo_flow.grpo_stages.engines.torch_sampler import TorchSampler
-from grpo_flow.grpo_stages.execute import Executor
+from grpo_flow.grpo_stages.engines.sampling.torch_sampler import TorchSampler
+from grpo_flow.grpo_stages.engines.training.reward_model import RewardModel
+from grpo_flow.grpo_stages.execution.executor import Executor
 
 STAGES = ("reward_data", "reward_train")
 REWARDS = "def compute_score(completions, completion_ids, **_): return [ids[0] % 2 for ids in completion_ids]"

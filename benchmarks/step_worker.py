@@ -17,7 +17,7 @@ from typing import Any
 import psutil
 import torch
 
-from grpo_flow.grpo_stages.config_loading import stored_config
+from grpo_flow.grpo_stages.config.loading import stored_config
 from grpo_flow.storage import open_run
 from grpo_flow.storage.run_folder import RunFolder
 
@@ -45,7 +45,7 @@ def offloaded_gb() -> float:
 @torch.no_grad()
 def peak_gflops(device: str, precision: str) -> float:
     """Of a large matrix product, by the faster back end."""
-    from grpo_flow.grpo_stages.engines.matmul import OneDnnLinear, suits_onednn
+    from grpo_flow.grpo_stages.engines.cpu.matmul import OneDnnLinear, suits_onednn
 
     size, dtype = 2048 if device == "cpu" else 8192, getattr(torch, precision)
     has_onednn = device == "cpu" and precision == "float32" and suits_onednn("AMD")
@@ -63,7 +63,7 @@ def work_done(folder: Path) -> dict[str, float]:
     """Means over the timed steps. A token costs 10 FLOP a weight: sampling 2, reference 2, training 6."""
     import transformers
 
-    from grpo_flow.grpo_stages.engines.prefix_tree import pack_trees
+    from grpo_flow.grpo_stages.engines.prefix_tree.packing import pack_trees
 
     with torch.device("meta"):
         shape = transformers.AutoConfig.from_pretrained(folder / "round-000/model/tokenizer")
@@ -102,9 +102,11 @@ def ours(folder: Path, overrides: list[str]) -> dict[str, Any]:
         "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",
     }
     from grpo_flow.flows.api import train
-    from grpo_flow.grpo_stages.checkpointing import Checkpoints
-    from grpo_flow.grpo_stages.engines import causal_model, learner, reward_model, torch_sampler, vllm_sampler
-    from grpo_flow.grpo_stages.execute import Executor
+    from grpo_flow.grpo_stages.engines.models import causal_model
+    from grpo_flow.grpo_stages.engines.sampling import torch_sampler, vllm_sampler
+    from grpo_flow.grpo_stages.engines.training import learner, reward_model
+    from grpo_flow.grpo_stages.execution.checkpointing import Checkpoints
+    from grpo_flow.grpo_stages.execution.executor import Executor
     from grpo_flow.grpo_stages.rewards.scorer import Scorer
 
     marks: list[float] = []
@@ -182,8 +184,8 @@ def theirs(folder: Path, splits: int, allocator: str, overrides: list[str]) -> d
     import transformers
     import trl
 
-    from grpo_flow.grpo_stages.engines.allocator import keep_freed_memory
-    from grpo_flow.grpo_stages.rewards.checker import AnswerChecker
+    from grpo_flow.grpo_stages.engines.cpu.allocator import keep_freed_memory
+    from grpo_flow.grpo_stages.rewards.math.checker import AnswerChecker
 
     if allocator == "tuned":  # It is no setting of TRL's, but any user could ask glibc for it.
         keep_freed_memory()

@@ -55,7 +55,7 @@ def main() -> None:
     from prefect import flow, task
     from prefect.cache_policies import NO_CACHE
 
-    from grpo_flow.flows.backend import prefect_backend
+    from grpo_flow.flows.server.backend import prefect_backend
 
     def in_worker(function: Any, label: str, *given: Any, after: Any = None) -> Any:
         """A task for each run. The runs' folders, not Prefect, say what is done."""

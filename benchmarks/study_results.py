@@ -9,7 +9,7 @@ from matplotlib.ticker import PercentFormatter
 from study_arms import ARMS, SEEDS, run_folder
 
 from grpo_flow.grpo_stages.algorithms.ranking import auc
-from grpo_flow.grpo_stages.data.tasks import generate
+from grpo_flow.grpo_stages.data.readers.tasks import generate
 from grpo_flow.storage import open_run, read_status
 
 PANELS = {

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from grpo_flow.flows.interrupts import noting_interrupts
-from grpo_flow.flows.running import drive
-from grpo_flow.grpo_stages.check import check_config
-from grpo_flow.grpo_stages.config_loading import load_config
-from grpo_flow.grpo_stages.export import export
-from grpo_flow.grpo_stages.forking import compare_with_parent, open_fork
-from grpo_flow.grpo_stages.opening import OpenRun, open_to_advance, open_to_train
-from grpo_flow.storage import Status, read_status
-from grpo_flow.storage.audit import Audit, check_files
-from grpo_flow.storage.comparison import Comparison
-from grpo_flow.storage.pruning import prune
+from ..grpo_stages.config.loading import load_config
+from ..grpo_stages.operations.check import check_config
+from ..grpo_stages.operations.export import export
+from ..grpo_stages.operations.forking import compare_with_parent, open_fork
+from ..grpo_stages.operations.opening import OpenRun, open_to_advance, open_to_train
+from ..storage import Status, read_status
+from ..storage.audit import Audit, check_files
+from ..storage.comparison import Comparison
+from ..storage.pruning import prune
+from .interrupts import noting_interrupts
+from .running import drive
 
 __all__ = ["advance", "audit", "check", "export", "fork", "prune", "report", "rerun", "train"]
 
@@ -30,8 +30,8 @@ def _finish(opened: OpenRun, direct: bool, flow: str, *parameters: Any) -> None:
         drive(opened)
         return
     with noting_interrupts():
-        from grpo_flow.flows import training
-        from grpo_flow.flows.backend import prefect_backend
+        from . import training
+        from .server.backend import prefect_backend
 
         with prefect_backend():
             getattr(training, flow)(*parameters)
@@ -79,13 +79,13 @@ def audit(
 ) -> Audit:
     result = check_files(run)
     if recompute and result.sound:
-        from grpo_flow.grpo_stages.recompute import recompute as add_recomputation
+        from ..grpo_stages.operations.recompute import recompute as add_recomputation
 
         add_recomputation(result, trust_code, processes)
     return result
 
 
 def report(runs: str | Path | Sequence[str | Path], out: str | Path = "report.html") -> Path:
-    from grpo_flow.flows.report import write_report
+    from .reporting.report import write_report
 
     return write_report([runs] if isinstance(runs, str | Path) else runs, out)

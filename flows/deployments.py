@@ -13,17 +13,17 @@ from prefect.types.entrypoint import EntrypointType
 from pydantic import Field, PositiveInt
 from pydantic.json_schema import SkipJsonSchema
 
-from grpo_flow.flows import api, training
-from grpo_flow.flows.dead_runs import HEARTBEAT_SECONDS, TAG, mark_dead_runs_crashed
-from grpo_flow.flows.display import describe_audit
-from grpo_flow.flows.run_names import RUNS_VARIABLE, run_path
-from grpo_flow.flows.schedules import pause_own_schedule
-from grpo_flow.flows.ui_artifacts import show_audit
-from grpo_flow.grpo_stages.opening import open_to_advance
-from grpo_flow.grpo_stages.stopping import reason_to_stop
-from grpo_flow.storage import Status
-from grpo_flow.storage.errors import GrpoFlowError, RunInUseError
-from grpo_flow.storage.run_folder import RunFolder
+from ..grpo_stages.operations.opening import open_to_advance
+from ..grpo_stages.operations.stopping import reason_to_stop
+from ..storage import Status
+from ..storage.errors import GrpoFlowError, RunInUseError
+from ..storage.run_folder import RunFolder
+from . import api, training
+from .reporting.display import describe_audit
+from .reporting.ui_artifacts import show_audit
+from .server.dead_runs import HEARTBEAT_SECONDS, TAG, mark_dead_runs_crashed
+from .server.run_names import RUNS_VARIABLE, run_path
+from .server.schedules import pause_own_schedule
 
 log = logging.getLogger("grpo_flow")
 

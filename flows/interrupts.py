@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from grpo_flow.grpo_stages.job import Job, Perform
-from grpo_flow.storage.artifact import Artifact
+from ..grpo_stages.execution.job import Job, RunJob
+from ..storage.artifact import Artifact
 
 
 class _State(threading.local):
@@ -93,7 +93,7 @@ def noting_interrupts() -> Iterator[None]:
         _state.is_noting, _state.interrupt, sys.unraisablehook = False, None, report
 
 
-def interruptible(perform: Perform) -> Perform:
+def interruptible(perform: RunJob) -> RunJob:
     def perform_until_interrupted(job: Job) -> Artifact:
         with interrupts(held=False):
             return perform(job)

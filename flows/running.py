@@ -1,13 +1,13 @@
 """Driving an open run under its progress bars and trackers, with or without Prefect."""
 
-from grpo_flow.flows.interrupts import interruptible, noting_interrupts
-from grpo_flow.flows.progress import progress_bars
-from grpo_flow.grpo_stages.execute import Executor
-from grpo_flow.grpo_stages.job import Wrap
-from grpo_flow.grpo_stages.opening import OpenRun
-from grpo_flow.grpo_stages.trackers import tracking
+from ..grpo_stages.execution.executor import Executor
+from ..grpo_stages.execution.job import JobWrapper
+from ..grpo_stages.monitoring.trackers import tracking
+from ..grpo_stages.operations.opening import OpenRun
+from .interrupts import interruptible, noting_interrupts
+from .reporting.progress import progress_bars
 
 
-def drive(opened: OpenRun, *wrappers: Wrap) -> None:
+def drive(opened: OpenRun, *wrappers: JobWrapper) -> None:
     with noting_interrupts(), tracking(opened.folder, opened.config) as track, progress_bars(opened) as show:
         Executor(opened.folder, opened.config).run(opened.rounds, *wrappers, track, show, interruptible)

@@ -10,21 +10,19 @@ from prefect import flow, get_run_logger, task
 from prefect.cache_policies import NO_CACHE
 from prefect.runtime import flow_run
 
-from grpo_flow.flows.interrupts import interruptible, interrupts
-from grpo_flow.flows.running import drive
-from grpo_flow.flows.ui_artifacts import run_in_view, show_comparison
-from grpo_flow.grpo_stages.config_loading import load_config
-from grpo_flow.grpo_stages.forking import compare_with_parent, open_fork
-from grpo_flow.grpo_stages.job import Job, Perform
-from grpo_flow.grpo_stages.opening import OpenRun, open_to_advance, open_to_train
-from grpo_flow.storage import Status, read_status
-from grpo_flow.storage.artifact import Artifact
-from grpo_flow.storage.comparison import Comparison
+from ..grpo_stages.config.loading import load_config
+from ..grpo_stages.execution.job import Job, RunJob
+from ..grpo_stages.operations.forking import compare_with_parent, open_fork
+from ..grpo_stages.operations.opening import OpenRun, open_to_advance, open_to_train
+from ..storage import Status, read_status
+from ..storage.artifact import Artifact
+from ..storage.comparison import Comparison
+from .interrupts import interruptible, interrupts
+from .reporting.ui_artifacts import run_in_view, show_comparison
+from .running import drive
+from .server.backend import tasks_started
 
 log = logging.getLogger("grpo_flow")
-
-# Id of a flow run -> how many tasks it has started. The embedded server stays until it has them all.
-tasks_started: dict[str, int] = {}
 
 
 class _ToRunLog(logging.Handler):
@@ -58,7 +56,7 @@ def notices_in_run_log() -> Iterator[None]:
         log.setLevel(level)
 
 
-def _as_tasks(perform: Perform) -> Perform:
+def _as_tasks(perform: RunJob) -> RunJob:
     run_id = str(flow_run.id)
 
     def perform_as_task(job: Job) -> Artifact:

@@ -7,23 +7,23 @@ given. Each name below is an artifact, and each argument an edge of the graph.
 
 from typing import Protocol
 
-from grpo_flow.grpo_stages.config import Config
-from grpo_flow.grpo_stages.stage import Stage
-from grpo_flow.grpo_stages.stages.advantage import ADVANTAGE
-from grpo_flow.grpo_stages.stages.checkpoint import CHECKPOINT
-from grpo_flow.grpo_stages.stages.evaluate import EVALUATE
-from grpo_flow.grpo_stages.stages.logprobs import LOGPROBS
-from grpo_flow.grpo_stages.stages.model import MODEL
-from grpo_flow.grpo_stages.stages.prompts import PROMPTS
-from grpo_flow.grpo_stages.stages.reset_reference import RESET_REFERENCE
-from grpo_flow.grpo_stages.stages.reward_data import REWARD_DATA
-from grpo_flow.grpo_stages.stages.reward_train import REWARD_TRAIN
-from grpo_flow.grpo_stages.stages.sample import SAMPLE
-from grpo_flow.grpo_stages.stages.score import SCORE
-from grpo_flow.grpo_stages.stages.sft import SFT
-from grpo_flow.grpo_stages.stages.step_labels import STEP_LABELS
-from grpo_flow.grpo_stages.stages.update import UPDATE
-from grpo_flow.storage.artifact import Artifact
+from ..storage.artifact import Artifact
+from .config.root import Config
+from .stages.advantage import ADVANTAGE
+from .stages.checkpoint import CHECKPOINT
+from .stages.evaluate import EVALUATE
+from .stages.logprobs import LOGPROBS
+from .stages.model import MODEL
+from .stages.prompts import PROMPTS
+from .stages.reset_reference import RESET_REFERENCE
+from .stages.reward_data import REWARD_DATA
+from .stages.reward_train import REWARD_TRAIN
+from .stages.sample import SAMPLE
+from .stages.score import SCORE
+from .stages.sft import SFT
+from .stages.stage import Stage
+from .stages.step_labels import STEP_LABELS
+from .stages.update import UPDATE
 
 
 class Run(Protocol):

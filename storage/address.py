@@ -4,7 +4,7 @@ import math
 import re
 from typing import NamedTuple
 
-from grpo_flow.storage.errors import UserError
+from .errors import UserError
 
 ADDRESS = re.compile(r"round-(\d{3,})(?:/step-(\d{4,}))?/([a-z_]+)")
 # In the order in which they run within a step or a round.

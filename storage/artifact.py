@@ -5,10 +5,10 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from grpo_flow.storage.address import Address
-from grpo_flow.storage.errors import DamagedRunError
-from grpo_flow.storage.files import hash_file
-from grpo_flow.storage.manifest import FileRecord, Link, Manifest
+from .address import Address
+from .errors import DamagedRunError
+from .files import hash_file
+from .manifest import FileRecord, Link, Manifest
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -117,7 +117,7 @@ class Draft:
     ) -> "pa.Table":
         import pyarrow as pa
 
-        from grpo_flow.storage.schemas import SCHEMAS
+        from .schemas import SCHEMAS
 
         schema = pa.schema([*SCHEMAS[self._stage][name], *((column, pa.float64()) for column in numbers)])
         return pa.table({field.name: [row[field.name] for row in rows] for field in schema}, schema=schema)

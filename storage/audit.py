@@ -5,12 +5,12 @@ from pathlib import Path
 
 from pydantic import BaseModel, computed_field
 
-from grpo_flow.storage.address import Address
-from grpo_flow.storage.artifact import LOST, MANIFEST, PRUNED, Artifact
-from grpo_flow.storage.errors import DamagedRunError, GrpoFlowError, first_line
-from grpo_flow.storage.files import hash_file
-from grpo_flow.storage.manifest import RunRecord, fingerprint_of, has_its_checksum, id_of
-from grpo_flow.storage.run_folder import RECORD, RunFolder
+from .address import Address
+from .artifact import LOST, MANIFEST, PRUNED, Artifact
+from .errors import DamagedRunError, GrpoFlowError, first_line
+from .files import hash_file
+from .manifest import RunRecord, fingerprint_of, has_its_checksum, id_of
+from .run_folder import RECORD, RunFolder
 
 
 class Finding(BaseModel):
@@ -37,7 +37,7 @@ def _table_problems(artifact: Artifact, name: str) -> Iterator[str]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    from grpo_flow.storage.schemas import SCHEMAS
+    from .schemas import SCHEMAS
 
     try:
         file = pq.ParquetFile(artifact.path / name)

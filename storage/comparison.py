@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from pydantic import BaseModel, computed_field
 
-from grpo_flow.storage.artifact import Artifact
-from grpo_flow.storage.manifest import FileRecord, flatten
+from .artifact import Artifact
+from .manifest import FileRecord, flatten
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 from pydantic import BaseModel
 
-from grpo_flow.storage.address import Address
-from grpo_flow.storage.artifact import Artifact
-from grpo_flow.storage.errors import UserError
-from grpo_flow.storage.metrics import round_rows, step_rows
-from grpo_flow.storage.run_folder import RunFolder
+from .address import Address
+from .artifact import Artifact
+from .errors import UserError
+from .metrics import round_rows, step_rows
+from .run_folder import RunFolder
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -44,7 +44,7 @@ class StoredRun:
         """`STAGE/TABLE`, such as `score/scores`, across the run, after the columns `round` and `step`."""
         import pandas as pd
 
-        from grpo_flow.storage.schemas import SCHEMAS
+        from .schemas import SCHEMAS
 
         stage, _, table = name.partition("/")
         if table not in SCHEMAS.get(stage, ()):
@@ -92,7 +92,7 @@ class StoredRun:
                         break
 
     def trace(self, rollout_id: str) -> Trace:
-        from grpo_flow.storage.schemas import ROLLOUT_TABLES
+        from .schemas import ROLLOUT_TABLES
 
         place = rollout_id.partition(":")[0]
         source = self._folder.find(Address.parse(place)) if Address.is_valid(place) else None

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from grpo_flow.storage.errors import RunInUseError
+from .errors import RunInUseError
 
 LOCK = ".lock"
 _PATIENCE_SECONDS = 0.3  # `is_locked` holds the lock for an instant, which must not refuse a writer.

@@ -8,8 +8,8 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field
 
-from grpo_flow.storage.errors import DamagedRunError, UserError, first_line
-from grpo_flow.storage.files import hash_value
+from .errors import DamagedRunError, UserError, first_line
+from .files import hash_value
 
 FORMAT_VERSION = 1
 

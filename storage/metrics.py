@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from grpo_flow.storage.artifact import Artifact, Row
+from .artifact import Artifact, Row
 
 # Stage -> the keys of its summary that are reported.
 STEP_FIGURES = {

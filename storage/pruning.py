@@ -5,10 +5,10 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from grpo_flow.storage.artifact import MANIFEST, PRUNED, Artifact
-from grpo_flow.storage.files import flush
-from grpo_flow.storage.manifest import Event
-from grpo_flow.storage.run_folder import RunFolder
+from .artifact import MANIFEST, PRUNED, Artifact
+from .files import flush
+from .manifest import Event
+from .run_folder import RunFolder
 
 
 class Pruning(BaseModel):

@@ -10,12 +10,12 @@ from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from grpo_flow.storage.address import Address
-from grpo_flow.storage.artifact import LOST, MANIFEST, Artifact, Draft
-from grpo_flow.storage.errors import DamagedRunError, UserError, explain_full_disk
-from grpo_flow.storage.files import flush, move
-from grpo_flow.storage.lock import LOCK, hold_lock
-from grpo_flow.storage.manifest import Event, Manifest, Parent, RunRecord
+from .address import Address
+from .artifact import LOST, MANIFEST, Artifact, Draft
+from .errors import DamagedRunError, UserError, explain_full_disk
+from .files import flush, move
+from .lock import LOCK, hold_lock
+from .manifest import Event, Manifest, Parent, RunRecord
 
 RECORD = "run.json"
 STAGING = ".staging"

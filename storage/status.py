@@ -7,9 +7,9 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from grpo_flow.storage.artifact import Artifact
-from grpo_flow.storage.lock import is_locked
-from grpo_flow.storage.run_folder import RunFolder
+from .artifact import Artifact
+from .lock import is_locked
+from .run_folder import RunFolder
 
 State = Literal["finished", "running", "interrupted", "failed"]
 

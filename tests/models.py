@@ -6,8 +6,8 @@ import torch
 import transformers
 
 from grpo_flow.grpo_stages.algorithms.losses import GrpoLoss, per_output_mean_weights
-from grpo_flow.grpo_stages.engines.causal_model import CausalModel
-from grpo_flow.grpo_stages.engines.compute import Compute
+from grpo_flow.grpo_stages.engines.devices.compute import Compute
+from grpo_flow.grpo_stages.engines.models.causal_model import CausalModel
 from grpo_flow.grpo_stages.engines.protocols import Episode
 
 CPU = Compute(torch.device("cpu"))

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from grpo_flow.grpo_stages.engines import learner
-from grpo_flow.grpo_stages.engines.compute import Compute
+from grpo_flow.grpo_stages.engines.devices.compute import Compute
+from grpo_flow.grpo_stages.engines.training import learner
 
 _generator = torch.Generator()
 

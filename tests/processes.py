@@ -12,8 +12,8 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
         "grpo_flow.flows.api",
-        "grpo_flow.grpo_stages.engines.learner",
-        "grpo_flow.grpo_stages.engines.scratch_model",
+        "grpo_flow.grpo_stages.engines.training.learner",
+        "grpo_flow.grpo_stages.engines.models.scratch_model",
         "torch._inductor.config",
     ]
 )
@@ -35,7 +35,7 @@ def _die_at_commit(when, address):
 
 
 def _report_sampling():
-    from grpo_flow.grpo_stages.engines.torch_sampler import TorchSampler
+    from grpo_flow.grpo_stages.engines.sampling.torch_sampler import TorchSampler
 
     sample = TorchSampler.sample
 

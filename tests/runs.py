@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 
 from grpo_flow.flows.api import train
-from grpo_flow.grpo_stages.checkpointing import Checkpoints
-from grpo_flow.grpo_stages.execute import Executor
+from grpo_flow.grpo_stages.execution.checkpointing import Checkpoints
+from grpo_flow.grpo_stages.execution.executor import Executor
 
 GSM8K = Path(__file__).parents[2] / "shared" / "data" / "gsm8k"
 needs_gsm8k = pytest.mark.skipif(not GSM8K.is_dir(), reason="no local copy of GSM8K")
@@ -77,7 +77,7 @@ def snapshot(run):
 
 def exploitable(folder):
     """Overrides under which the only reward is a model taught to like a solution's first line alone."""
-    from grpo_flow.grpo_stages.data.tasks import generate
+    from grpo_flow.grpo_stages.data.readers.tasks import generate
 
     pairs = [
         {"prompt": row["prompt"], "chosen": row["solution"].split("\n")[0], "rejected": row["solution"]}

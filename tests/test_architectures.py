@@ -15,22 +15,22 @@ from safetensors.torch import load_file, save_file
 from grpo_flow.flows.api import train
 from grpo_flow.grpo_stages import plan
 from grpo_flow.grpo_stages.algorithms.losses import SftLoss
-from grpo_flow.grpo_stages.config import Lora
-from grpo_flow.grpo_stages.config_loading import load_config
-from grpo_flow.grpo_stages.data.rendering import context_length
-from grpo_flow.grpo_stages.engines import adapters
-from grpo_flow.grpo_stages.engines.blueprints import PolicyBlueprint
-from grpo_flow.grpo_stages.engines.compute import Compute
-from grpo_flow.grpo_stages.engines.decoders import PlainDecoder
-from grpo_flow.grpo_stages.engines.loading import ModelSource
+from grpo_flow.grpo_stages.config.loading import load_config
+from grpo_flow.grpo_stages.core.context_length import context_length
+from grpo_flow.grpo_stages.engines.devices.compute import Compute
+from grpo_flow.grpo_stages.engines.models import adapters
+from grpo_flow.grpo_stages.engines.models.loading import ModelSource
+from grpo_flow.grpo_stages.engines.models.scratch_model import make_tokenizer
+from grpo_flow.grpo_stages.engines.options import LoraOptions
 from grpo_flow.grpo_stages.engines.protocols import Decoding, Episode, Request
-from grpo_flow.grpo_stages.engines.scratch_model import make_tokenizer
-from grpo_flow.grpo_stages.engines.torch_sampler import TorchSampler
-from grpo_flow.grpo_stages.estimate import estimate
-from grpo_flow.grpo_stages.model_store import ModelStore
+from grpo_flow.grpo_stages.engines.sampling.decoders import PlainDecoder
+from grpo_flow.grpo_stages.engines.sampling.torch_sampler import TorchSampler
+from grpo_flow.grpo_stages.engines.specs import PolicySpec
+from grpo_flow.grpo_stages.execution.model_specs import ModelSpecs
+from grpo_flow.grpo_stages.operations.estimate import estimate
 from grpo_flow.storage.run_folder import RunFolder
 
-LORA, TEMPERATURE, NEW_TOKENS = Lora(rank=3), 0.8, 11
+LORA, TEMPERATURE, NEW_TOKENS = LoraOptions(rank=3), 0.8, 11
 HALF = replace(CPU, precision="bfloat16")
 
 
@@ -51,7 +51,7 @@ def folder(request, tmp_path_factory):
 
 
 def build(folder, lora, compute=CPU, **fields):
-    model = PolicyBlueprint(ModelSource(str(folder)), lora=lora, **fields).build(compute)
+    model = PolicySpec(ModelSource(str(folder)), lora=lora, **fields).build(compute)
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.module.named_parameters():
         if "lora_B" in name:  # They start at zero, where a fault in merging would not show.
@@ -165,7 +165,7 @@ def test_a_run_keeps_the_attention_that_it_began_with(version, tmp_path, monkeyp
     settings = [f"model.name={tmp_path / 'model'}", "sft=null", "rounds=0", "evaluation.max_prompts=0"]
     train("tiny", tmp_path / "run", [*settings, "reward_model=null", "rewards=[{kind: length}]"], direct=True)
     run = RunFolder(tmp_path / "run")
-    ours = ModelStore(run).policy(run.artifacts("model")[0]).build(CPU).module.config._attn_implementation
+    ours = ModelSpecs(run).policy(run.artifacts("model")[0]).build(CPU).module.config._attn_implementation
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model").config._attn_implementation
     assert ours == (theirs if version == 1 else "eager")
 

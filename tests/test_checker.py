@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from runs import GSM8K, needs_gsm8k, write_jsonl
 
-from grpo_flow.grpo_stages.rewards import checker as checker_module
-from grpo_flow.grpo_stages.rewards.checker import AnswerChecker
-from grpo_flow.grpo_stages.rewards.extraction import final_answer, gold_answer
-from grpo_flow.grpo_stages.rewards.numbers import plain_number
+from grpo_flow.grpo_stages.rewards.math import checker as checker_module
+from grpo_flow.grpo_stages.rewards.math.checker import AnswerChecker
+from grpo_flow.grpo_stages.rewards.math.extraction import final_answer, reference_answer
+from grpo_flow.grpo_stages.rewards.math.numbers import plain_number
 
 CASES_FILE = Path(__file__).parent / "cases/answers.jsonl"
 CASES = [json.loads(line) for line in CASES_FILE.read_text().splitlines()]
@@ -198,7 +198,7 @@ def test_thinking_that_the_template_opened_counts_as_open(checker):
     [None, "", " ", "n/a", "???", "#DIV/0!", "7-", "see the appendix", "####", r"\boxed{}", r"\frac{1}{2"],
 )
 def test_an_unreadable_gold_is_known_at_load_and_earns_nothing(checker, gold):
-    assert gold_answer(gold) is None
+    assert reference_answer(gold) is None
     assert checker.check(gold, rf"\boxed{{{gold}}}").correct is None
 
 
@@ -245,7 +245,7 @@ pieces += ["1", "0", ",", ".", "/", "e", "-", "^", "%", " ", "\n", "or", "²", "
 
 @given(st.lists(st.sampled_from(pieces) | st.text(max_size=3), max_size=25).map("".join))
 def test_no_text_breaks_the_extractor(text):
-    for answer in (final_answer(text), gold_answer(text)):
+    for answer in (final_answer(text), reference_answer(text)):
         assert answer is None or answer.strip()
         plain_number(answer or text)
 

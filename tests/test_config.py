@@ -6,7 +6,7 @@ import jsonschema
 import pytest
 import yaml
 
-from grpo_flow.grpo_stages.config_loading import bundled_names, load_config
+from grpo_flow.grpo_stages.config.loading import bundled_names, load_config
 from grpo_flow.storage import UserError
 
 MINIMAL = "model: {name: some/model}\ndata: {train: train.jsonl}\n"

@@ -10,7 +10,7 @@ from forgery import edit, forge
 from runs import ids, manifest, snapshot, stopping_before, table, train_until
 
 from grpo_flow.flows.api import advance, audit, export, fork, prune, rerun, train
-from grpo_flow.grpo_stages.engines import blueprints
+from grpo_flow.grpo_stages.engines import specs
 from grpo_flow.storage import UserError, open_run, read_status
 from grpo_flow.storage.address import Address
 from grpo_flow.storage.errors import DamagedRunError
@@ -62,7 +62,7 @@ def test_an_unchanged_rerun_is_identical_and_leaves_the_parent_alone(address, ti
 def test_a_rerun_with_other_settings_shows_the_difference_and_loads_no_policy(
     tiny_run, tmp_path, cli, monkeypatch
 ):
-    monkeypatch.setattr(blueprints, "load_causal_model", lambda _: pytest.fail("loaded a policy"))
+    monkeypatch.setattr(specs, "load_causal_model", lambda _: pytest.fail("loaded a policy"))
     rerun(tiny_run, f"{STEP}/advantage", tmp_path / "advantage", direct=True)
     command = (
         "rerun",
@@ -196,7 +196,8 @@ def test_pruning_keeps_what_a_replay_cannot_give_back(parent):
 @pytest.fixture
 def other_bits(monkeypatch):
     """As other hardware would: every update rounds differently."""
-    from grpo_flow.grpo_stages.engines import compute, learner
+    from grpo_flow.grpo_stages.engines.devices import compute
+    from grpo_flow.grpo_stages.engines.training import learner
 
     step = learner.clipped_step
 

@@ -10,34 +10,34 @@ from architectures import ARCHITECTURES, save_architecture
 from models import CPU, EOS, assert_same_gradient, gradient, make_episodes, make_loss, make_model
 
 from grpo_flow.grpo_stages.algorithms.losses import SftLoss
-from grpo_flow.grpo_stages.config import Learner, Lora, Vllm
-from grpo_flow.grpo_stages.engines import tree_attention
-from grpo_flow.grpo_stages.engines.blueprints import PolicyBlueprint
-from grpo_flow.grpo_stages.engines.compute import Compute
-from grpo_flow.grpo_stages.engines.learner import TorchLearner
-from grpo_flow.grpo_stages.engines.loading import ModelSource
+from grpo_flow.grpo_stages.engines.devices.compute import Compute
+from grpo_flow.grpo_stages.engines.models.loading import ModelSource
+from grpo_flow.grpo_stages.engines.options import LearnerOptions, LoraOptions, VllmOptions
+from grpo_flow.grpo_stages.engines.prefix_tree import tree_attention
 from grpo_flow.grpo_stages.engines.protocols import Decoding, Episode, Request
-from grpo_flow.grpo_stages.engines.torch_sampler import TorchSampler
-from grpo_flow.grpo_stages.engines.vllm_sampler import VllmSampler
-from grpo_flow.grpo_stages.sampler_check import DEFAULT_MAX_GAP, sampled_gap
+from grpo_flow.grpo_stages.engines.sampling.sampler_check import DEFAULT_MAX_GAP, sampled_gap
+from grpo_flow.grpo_stages.engines.sampling.torch_sampler import TorchSampler
+from grpo_flow.grpo_stages.engines.sampling.vllm_sampler import VllmSampler
+from grpo_flow.grpo_stages.engines.specs import PolicySpec
+from grpo_flow.grpo_stages.engines.training.learner import TorchLearner
 
 pytestmark = pytest.mark.gpu
 EPISODES = make_episodes()
 REQUESTS = [Request(episode.prompt_ids, seed) for seed, episode in enumerate(EPISODES)]
 LOSS = SftLoss(torch.ones(sum(len(episode.completion_ids) for episode in EPISODES)))
-TREES = Learner(precision="bfloat16", batching="tree")
+TREES = LearnerOptions(precision="bfloat16", batching="tree")
 
 
 @pytest.fixture
 def gpu():
-    return Compute.choose(Learner(precision="bfloat16"))
+    return Compute.choose(LearnerOptions(precision="bfloat16"))
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES if torch.cuda.is_available() else ["qwen3_moe", "gemma3"])
-@pytest.mark.parametrize(("precision", "lora"), [("float32", None), ("bfloat16", Lora(rank=3))])
+@pytest.mark.parametrize(("precision", "lora"), [("float32", None), ("bfloat16", LoraOptions(rank=3))])
 def test_an_architecture_trains_and_samples_as_on_the_cpu(name, precision, lora, gpu, tmp_path):
-    blueprint = PolicyBlueprint(ModelSource(str(save_architecture(name, tmp_path))), lora=lora)
-    model, expected = blueprint.build(replace(gpu, precision=precision)), blueprint.build(CPU)
+    spec = PolicySpec(ModelSource(str(save_architecture(name, tmp_path))), lora=lora)
+    model, expected = spec.build(replace(gpu, precision=precision)), spec.build(CPU)
     logprobs = [each.backward(EPISODES, LOSS, 1.0, 100) for each in (model, expected)]
     assert (logprobs[0] - logprobs[1]).abs().mean() < DEFAULT_MAX_GAP[precision] / 2
     assert_same_gradient(gradient(model.module), gradient(expected.module), 0.25 if lora else 0.01)
@@ -83,7 +83,7 @@ def test_the_host_seldom_waits():
 
 @pytest.mark.parametrize("batching", ["tree", "padded"])
 def test_deterministic_kernels_repeat_a_gradient(batching, gpu):
-    compute = Compute.choose(Learner(precision=gpu.precision, batching=batching, deterministic=True))
+    compute = Compute.choose(LearnerOptions(precision=gpu.precision, batching=batching, deterministic=True))
     model, episodes = make_model("llama", compute), [Episode([1] * 40, [5 + n] * 200) for n in range(8)]
     learner, gradients = TorchLearner(model), []
     loss = make_loss(episodes, model.logprobs(episodes, 1.0, 4096))
@@ -95,12 +95,10 @@ def test_deterministic_kernels_repeat_a_gradient(batching, gpu):
 
 def test_vllm_gives_its_memory_back_and_wakes_with_the_learners_weights(tmp_path):
     pytest.importorskip("vllm")
-    compute = Compute.choose(Learner(deterministic=True))
-    model = PolicyBlueprint(ModelSource(str(save_architecture("qwen3", tmp_path, head_dim=64)))).build(
-        compute
-    )
+    compute = Compute.choose(LearnerOptions(deterministic=True))
+    model = PolicySpec(ModelSource(str(save_architecture("qwen3", tmp_path, head_dim=64)))).build(compute)
     with closing(
-        VllmSampler(tmp_path, model.named_weights, 64, compute, Vllm(enforce_eager=True))
+        VllmSampler(tmp_path, model.named_weights, 64, compute, VllmOptions(enforce_eager=True))
     ) as sampler:
         for digest in ("first", "first", "second"):
             sampler.sync(digest)

@@ -16,17 +16,20 @@ from hypothesis import strategies as st
 from models import CPU, EOS, make_episodes, make_model
 
 from grpo_flow.flows.api import check, train
-from grpo_flow.flows.display import describe_check
-from grpo_flow.grpo_stages.config_loading import load_config
-from grpo_flow.grpo_stages.engines import engine_choice, host, tree_attention
-from grpo_flow.grpo_stages.engines.compute import Compute
-from grpo_flow.grpo_stages.engines.micro_batches import prefers_trees
-from grpo_flow.grpo_stages.engines.prefix_tree import pack_trees
+from grpo_flow.flows.reporting.display import describe_check
+from grpo_flow.grpo_stages.config.loading import load_config
+from grpo_flow.grpo_stages.config.runtime import Runtime
+from grpo_flow.grpo_stages.engines import host
+from grpo_flow.grpo_stages.engines.devices.compute import Compute
+from grpo_flow.grpo_stages.engines.options import HostOptions
+from grpo_flow.grpo_stages.engines.prefix_tree import tree_attention
+from grpo_flow.grpo_stages.engines.prefix_tree.micro_batches import prefers_trees
+from grpo_flow.grpo_stages.engines.prefix_tree.packing import pack_trees
 from grpo_flow.grpo_stages.engines.protocols import Decoding, Request
-from grpo_flow.grpo_stages.engines.torch_sampler import TorchSampler
-from grpo_flow.grpo_stages.estimate import estimate, memory_warnings
-from grpo_flow.grpo_stages.resident import Resident
-from grpo_flow.grpo_stages.runtime import Runtime
+from grpo_flow.grpo_stages.engines.sampling import engine_choice
+from grpo_flow.grpo_stages.engines.sampling.torch_sampler import TorchSampler
+from grpo_flow.grpo_stages.execution.resident import Resident
+from grpo_flow.grpo_stages.operations.estimate import estimate, memory_warnings
 from grpo_flow.storage import UserError
 
 ROOT = Path(__file__).parents[1]
@@ -102,7 +105,7 @@ def test_a_tree_is_chosen_by_what_it_saves_unless_the_user_says(shared, compute,
 def test_padding_can_be_forced_and_a_tree_only_where_it_is_right(small, tmp_path, monkeypatch):
     with pytest.raises(UserError, match=r"has a window.*learner\.batching=auto"):
         make_model("mistral", replace(CPU, batching="tree"))
-    monkeypatch.setattr("grpo_flow.grpo_stages.engines.causal_model.tree_batches", None)
+    monkeypatch.setattr("grpo_flow.grpo_stages.engines.models.causal_model.tree_batches", None)
     assert (
         train("tiny", tmp_path, [*small, "rounds=1", "learner.batching=padded"], direct=True).steps_done == 3
     )
@@ -193,7 +196,9 @@ def test_check_shows_vllms_share():
 def with_vllm_for_gpus(monkeypatch):
     monkeypatch.setattr(engine_choice, "find_spec", lambda _: object())
     monkeypatch.setattr(engine_choice, "version", lambda _: "0.35.0")
-    return lambda *overrides: Runtime.of(load_config("tiny", ["sampling.engine=auto", *overrides]))
+    return lambda *overrides: Runtime.of(load_config("tiny", ["sampling.engine=auto", *overrides])).to(
+        HostOptions
+    )
 
 
 def test_vllms_kernels_never_replace_the_learners(with_vllm_for_gpus, monkeypatch):
@@ -202,13 +207,13 @@ def test_vllms_kernels_never_replace_the_learners(with_vllm_for_gpus, monkeypatc
     assert host.LocalHost(with_vllm_for_gpus("learner.deterministic=true")).choose_engine()[0] == "vllm"
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     with pytest.raises(UserError, match=r"sampling\.replicas=1"):
-        engine_choice.engine_for(with_vllm_for_gpus(), "cuda")
-    assert engine_choice.engine_for(with_vllm_for_gpus("sampling.replicas=1"), "cuda")[0] == "vllm"
+        engine_choice.engine_for(with_vllm_for_gpus(), "cuda", shares_process=True)
+    assert engine_choice.engine_for(with_vllm_for_gpus(), "cuda", shares_process=False)[0] == "vllm"
 
 
 @pytest.mark.parametrize("hot", ["sampling.temperature=2.5", "evaluation={samples: 2, temperature: 2.5}"])
 def test_a_temperature_that_vllm_refuses_is_found_early(hot, with_vllm_for_gpus, tmp_path):
-    assert engine_choice.engine_for(with_vllm_for_gpus(hot), "cuda")[0] == "torch"
+    assert engine_choice.engine_for(with_vllm_for_gpus(hot), "cuda", shares_process=True)[0] == "torch"
     with pytest.raises(UserError, match="at most 2"):
         check("tiny", ["sampling.engine=vllm", hot])
     with pytest.raises(UserError, match="at most 2"):

@@ -4,9 +4,9 @@ import pytest
 import transformers
 
 from grpo_flow.flows.api import check, train
-from grpo_flow.grpo_stages.config_loading import load_config
-from grpo_flow.grpo_stages.estimate import estimate
-from grpo_flow.grpo_stages.runtime import Runtime
+from grpo_flow.grpo_stages.config.loading import load_config
+from grpo_flow.grpo_stages.config.runtime import Runtime
+from grpo_flow.grpo_stages.operations.estimate import estimate
 from grpo_flow.grpo_stages.scaling import cluster
 from grpo_flow.grpo_stages.scaling.layout import layout_of, weight_routes
 from grpo_flow.storage import UserError

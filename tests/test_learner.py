@@ -20,12 +20,14 @@ from models import (
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from grpo_flow.grpo_stages.algorithms.losses import SftLoss
-from grpo_flow.grpo_stages.config import Optimizer
-from grpo_flow.grpo_stages.engines import causal_model, matmul, tree_attention
-from grpo_flow.grpo_stages.engines.digest import weights_digest
-from grpo_flow.grpo_stages.engines.learner import TorchLearner
+from grpo_flow.grpo_stages.engines.cpu import matmul
+from grpo_flow.grpo_stages.engines.models import causal_model
+from grpo_flow.grpo_stages.engines.models.digest import weights_digest
+from grpo_flow.grpo_stages.engines.options import AdamWOptions
+from grpo_flow.grpo_stages.engines.prefix_tree import tree_attention
 from grpo_flow.grpo_stages.engines.protocols import Decoding, Episode, Request
-from grpo_flow.grpo_stages.engines.torch_sampler import TorchSampler
+from grpo_flow.grpo_stages.engines.sampling.torch_sampler import TorchSampler
+from grpo_flow.grpo_stages.engines.training.learner import TorchLearner
 
 EPISODES = make_episodes()
 TEMPERATURE = 0.6
@@ -135,7 +137,7 @@ def test_onednn_gives_the_plain_gradient_and_samples(kind, has_avx512, monkeypat
 def test_the_fused_optimizer_steps_as_the_plain_one():
     model, twin = make_model(), make_model()
     learner, loss = TorchLearner(model), loss_for(model)
-    settings = Optimizer(betas=(0.7, 0.9), weight_decay=0.3, max_grad_norm=0.01)
+    settings = AdamWOptions(betas=(0.7, 0.9), weight_decay=0.3, max_grad_norm=0.01)
     plain = torch.optim.AdamW(
         twin.module.parameters(), 1e-2, (0.7, 0.9), weight_decay=0.3, fused=False, foreach=False
     )
@@ -176,7 +178,7 @@ def test_eos_gets_gradient_when_it_is_also_the_padding(kind):
     episodes, learner = [Episode([1, 9], [EOS]), Episode([1, 9], [5, 6, 7])], TorchLearner(model)
     only_eos = SftLoss(torch.tensor([1.0, 0, 0, 0]))
     before = learner.backward(episodes, only_eos, 1.0, 100)[0]
-    learner.step(Optimizer(), 1e-3)
+    learner.step(AdamWOptions(), 1e-3)
     assert model.logprobs(episodes, 1.0, 100)[0] > before
 
 
@@ -194,10 +196,10 @@ def test_a_gradient_that_is_not_finite_never_reaches_the_weights(poison):
     model, twin = make_model(), make_model()
     learner, untouched, loss = TorchLearner(model), TorchLearner(twin), loss_for(model)
     learner.backward(EPISODES, SftLoss(loss.weights * poison), 1.0, 1000)
-    assert not math.isfinite(learner.step(Optimizer(), 1e-3))
+    assert not math.isfinite(learner.step(AdamWOptions(), 1e-3))
     for each in (learner, untouched):  # Nor the optimizer's state.
         each.backward(EPISODES, loss, TEMPERATURE, 1000)
-        each.step(Optimizer(), 1e-3)
+        each.step(AdamWOptions(), 1e-3)
     assert learner.weights_digest() == untouched.weights_digest()
 
 
@@ -212,7 +214,7 @@ def test_small_updates_accumulate_under_bfloat16(device):
     before = layer.weight.detach().clone()
     for _ in range(20):
         learner.backward(EPISODES, loss, 1.0, 1000)
-        learner.step(Optimizer(), 1e-6)
+        learner.step(AdamWOptions(), 1e-6)
     assert dtypes == {torch.bfloat16}
     assert (layer.weight - before).abs().median().item() == pytest.approx(20e-6, rel=0.1)
 

@@ -5,9 +5,9 @@ from models import CPU, make_episodes, make_module
 from runs import ids, table, tables, train_until
 
 from grpo_flow.flows.api import audit, export, prune, train
-from grpo_flow.grpo_stages.config import Lora
-from grpo_flow.grpo_stages.engines import adapters
-from grpo_flow.grpo_stages.engines.causal_model import CausalModel
+from grpo_flow.grpo_stages.engines.models import adapters
+from grpo_flow.grpo_stages.engines.models.causal_model import CausalModel
+from grpo_flow.grpo_stages.engines.options import LoraOptions
 from grpo_flow.storage import UserError
 
 peft = pytest.importorskip("peft")
@@ -77,7 +77,7 @@ def test_it_exports_merged_or_as_an_adapter(run, tiny_run, tmp_path):
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 def test_synced_weights_are_the_adapted_models_and_100_syncs_leave_the_base_alone(kind):
     module, plain, episodes = make_module(kind), make_module(kind, seed=1), make_episodes()
-    model = CausalModel(module, CPU, adapters.add_adapters(module, Lora(), 0))
+    model = CausalModel(module, CPU, adapters.add_adapters(module, LoraOptions(), 0))
     for parameter in adapters.trainable(module).values():
         torch.nn.init.normal_(parameter, std=0.05)
     before = {name: weight.clone() for name, weight in module.state_dict().items()}
@@ -90,13 +90,13 @@ def test_synced_weights_are_the_adapted_models_and_100_syncs_leave_the_base_alon
 
 
 def test_the_reference_shares_the_base(run):
-    from grpo_flow.grpo_stages.model_store import ModelStore
+    from grpo_flow.grpo_stages.execution.model_specs import ModelSpecs
     from grpo_flow.storage.run_folder import RunFolder
 
     folder = RunFolder(run)
     first, second = folder.artifacts("checkpoint")
-    assert ModelStore(folder).reward_model(folder.artifacts("reward_train")[-1]).build(CPU).takes_trees
-    policy = ModelStore(folder).policy(second).build(CPU)
-    reference = ModelStore(folder).policy(first).build(CPU, policy)
+    assert ModelSpecs(folder).reward_model(folder.artifacts("reward_train")[-1]).build(CPU).takes_trees
+    policy = ModelSpecs(folder).policy(second).build(CPU)
+    reference = ModelSpecs(folder).policy(first).build(CPU, policy)
     for ours, theirs in zip(policy.module.parameters(), reference.module.parameters(), strict=True):
         assert (ours.data_ptr() == theirs.data_ptr()) != ours.requires_grad

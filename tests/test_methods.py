@@ -14,11 +14,12 @@ from runs import ids, stopping_before, table, tables, write_jsonl
 from grpo_flow.flows.api import audit, export, fork, train
 from grpo_flow.grpo_stages.algorithms import pass_rates
 from grpo_flow.grpo_stages.algorithms.advantages import generalised_advantages
-from grpo_flow.grpo_stages.algorithms.recipes import RECIPES
-from grpo_flow.grpo_stages.config_loading import load_config
-from grpo_flow.grpo_stages.engines.learner import TorchLearner
-from grpo_flow.grpo_stages.optimising import optimise
+from grpo_flow.grpo_stages.config.loading import load_config
+from grpo_flow.grpo_stages.config.recipes import RECIPES
+from grpo_flow.grpo_stages.engines.options import AdamWOptions
+from grpo_flow.grpo_stages.engines.training.learner import TorchLearner
 from grpo_flow.grpo_stages.stages import advantage, update
+from grpo_flow.grpo_stages.stages.common.gradients import optimise
 from grpo_flow.storage import GrpoFlowError, UserError
 from grpo_flow.storage.address import Address
 
@@ -165,15 +166,14 @@ def test_the_critic_learns_and_its_gradient_is_that_of_the_squared_error():
     from models import CPU, make_module
 
     from grpo_flow.grpo_stages.algorithms.losses import ValueLoss, per_output_mean_weights
-    from grpo_flow.grpo_stages.config import Optimizer
-    from grpo_flow.grpo_stages.engines.critic import ValueModel
+    from grpo_flow.grpo_stages.engines.models.critic import ValueModel
 
     model = ValueModel(make_module(), CPU)
     critic, module = TorchLearner(model), model.module
     loss, losses = ValueLoss(per_output_mean_weights(LENGTHS), torch.ones(sum(LENGTHS))), []
     for _ in range(5):
         losses.append(loss(critic.backward(EPISODES, loss, 1.0, 20)).item())
-        critic.step(Optimizer(), 3e-3)
+        critic.step(AdamWOptions(), 3e-3)
     assert losses[0] == pytest.approx(1) and losses[-1] < 0.7
     critic.backward(EPISODES, loss, 1.0, 20)
     ours = gradient(module)

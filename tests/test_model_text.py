@@ -12,11 +12,11 @@ from models import make_module
 from runs import manifest, table, tables, write_jsonl
 
 from grpo_flow.flows.api import advance, audit, check, train
-from grpo_flow.grpo_stages.data.rendering import decode
+from grpo_flow.grpo_stages.core.tokenizing import decode
+from grpo_flow.grpo_stages.engines.models.scratch_model import make_tokenizer
 from grpo_flow.grpo_stages.engines.reward_text import RewardEncoder
-from grpo_flow.grpo_stages.engines.scratch_model import make_tokenizer
-from grpo_flow.grpo_stages.reasoning_steps import split_steps
-from grpo_flow.grpo_stages.rewards.extraction import final_answer
+from grpo_flow.grpo_stages.rewards.math.extraction import final_answer
+from grpo_flow.grpo_stages.stages.common.reasoning_steps import split_steps
 from grpo_flow.storage import UserError
 
 TAGS = ["<think>", "</think>", "<answer>", "</answer>"]

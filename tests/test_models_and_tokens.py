@@ -11,8 +11,8 @@ from runs import GSM8K, SMOL, manifest, needs_gsm8k, table, tables
 from tokenizers import processors
 
 from grpo_flow.flows.api import check, export, train
-from grpo_flow.grpo_stages.engines.learner import TorchLearner
-from grpo_flow.grpo_stages.engines.scratch_model import make_tokenizer
+from grpo_flow.grpo_stages.engines.models.scratch_model import make_tokenizer
+from grpo_flow.grpo_stages.engines.training.learner import TorchLearner
 from grpo_flow.storage import UserError
 
 PLAIN = [

@@ -9,8 +9,8 @@ from models import CPU, make_episodes, make_loss, make_model
 from runs import ids, train_until
 
 from grpo_flow.flows.api import train
-from grpo_flow.grpo_stages.config import Optimizer
-from grpo_flow.grpo_stages.engines.learner import TorchLearner
+from grpo_flow.grpo_stages.engines.options import AdamWOptions
+from grpo_flow.grpo_stages.engines.training.learner import TorchLearner
 from grpo_flow.storage import UserError
 
 EPISODES = make_episodes()
@@ -34,7 +34,7 @@ def test_offloading_changes_no_bit_and_leaves_nothing_on_the_device(device, tmp_
         assert torch.equal(reference.logprobs(EPISODES, 1.0, 30), expected)
         for learner in (plain, lean):
             learner.backward(EPISODES, make_loss(EPISODES, expected), 1.0, 30)
-            learner.step(Optimizer(weight_decay=0.1, max_grad_norm=0.01), 1e-3)
+            learner.step(AdamWOptions(weight_decay=0.1, max_grad_norm=0.01), 1e-3)
     assert lean.weights_digest() == plain.weights_digest() != TorchLearner(make_model()).weights_digest()
     if device == "cpu":
         size, resident = shelves()

@@ -4,10 +4,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from grpo_flow.grpo_stages.engines import tree_attention
-from grpo_flow.grpo_stages.engines.micro_batches import split_by_padded_size
-from grpo_flow.grpo_stages.engines.prefix_tree import pack_trees
-from grpo_flow.grpo_stages.engines.tree_attention import BlockAttention
+from grpo_flow.grpo_stages.engines.prefix_tree import tree_attention
+from grpo_flow.grpo_stages.engines.prefix_tree.micro_batches import split_by_padded_size
+from grpo_flow.grpo_stages.engines.prefix_tree.packing import pack_trees
+from grpo_flow.grpo_stages.engines.prefix_tree.tree_attention import BlockAttention
 
 CPU = torch.device("cpu")
 

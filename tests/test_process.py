@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from runs import table
 
 from grpo_flow.flows.api import audit, report, train
-from grpo_flow.grpo_stages.engines.scratch_model import make_tokenizer
-from grpo_flow.grpo_stages.reasoning_steps import split_steps
+from grpo_flow.grpo_stages.engines.models.scratch_model import make_tokenizer
+from grpo_flow.grpo_stages.stages.common.reasoning_steps import split_steps
 from grpo_flow.storage import UserError
 
 TOKENIZER = make_tokenizer()

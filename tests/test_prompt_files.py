@@ -11,14 +11,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from runs import write_jsonl
 
-from grpo_flow.grpo_stages.config_loading import load_config
-from grpo_flow.grpo_stages.data.json_rows import MAX_NESTING
+from grpo_flow.grpo_stages.config.loading import load_config
+from grpo_flow.grpo_stages.core.prompts import as_text
+from grpo_flow.grpo_stages.core.text_files import MAX_ROW_CHARACTERS
 from grpo_flow.grpo_stages.data.lengths import LengthCheck
-from grpo_flow.grpo_stages.data.prompt_sets import Needs, load_prompt_sets
+from grpo_flow.grpo_stages.data.prompt_sets import PromptNeeds, load_prompt_sets
 from grpo_flow.grpo_stages.data.prompt_table import PromptTable
-from grpo_flow.grpo_stages.data.rendering import Renderer, as_text
-from grpo_flow.grpo_stages.data.text_files import MAX_ROW_CHARACTERS
-from grpo_flow.grpo_stages.engines.scratch_model import make_tokenizer
+from grpo_flow.grpo_stages.data.readers.json_rows import MAX_NESTING
+from grpo_flow.grpo_stages.data.rendering import Renderer
+from grpo_flow.grpo_stages.engines.models.scratch_model import make_tokenizer
+from grpo_flow.grpo_stages.rewards.math.extraction import reference_answer
 from grpo_flow.storage import UserError
 
 CASES = Path(__file__).parent / "cases/prompts"
@@ -32,7 +34,7 @@ def load(path, *overrides, tokenizer=TOKENIZER):
         "tiny", [f"data={{train: '{path}'}}", "sft=null", "evaluation.max_prompts=0", *overrides]
     )
     renderer = Renderer(tokenizer, config.data.system_prompt, config.data.chat_template, TODAY)
-    return load_prompt_sets(config.data, Needs.of(config), renderer, 2048)
+    return load_prompt_sets(config.data, PromptNeeds.of(config), renderer, 2048, reference_answer)
 
 
 def read(path, *overrides):

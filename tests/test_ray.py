@@ -16,7 +16,7 @@ from runs import ids, manifest, manifests, stopping_before, tables, train_until
 from served import is_gone, until
 
 from grpo_flow.flows.api import advance, audit, export, train
-from grpo_flow.grpo_stages.execute import Executor
+from grpo_flow.grpo_stages.execution.executor import Executor
 from grpo_flow.storage import GrpoFlowError, UserError, read_status
 from grpo_flow.storage.run_folder import RunFolder
 

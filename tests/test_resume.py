@@ -7,11 +7,11 @@ import torch
 from runs import ids, manifest, manifests, stopping_before, table, tables, train_until, write_jsonl
 
 from grpo_flow.flows.api import advance, train
-from grpo_flow.grpo_stages.config_loading import load_config
-from grpo_flow.grpo_stages.engines.learner import TorchLearner
-from grpo_flow.grpo_stages.engines.torch_sampler import TorchSampler
-from grpo_flow.grpo_stages.execute import Executor
-from grpo_flow.grpo_stages.opening import open_to_train
+from grpo_flow.grpo_stages.config.loading import load_config
+from grpo_flow.grpo_stages.engines.sampling.torch_sampler import TorchSampler
+from grpo_flow.grpo_stages.engines.training.learner import TorchLearner
+from grpo_flow.grpo_stages.execution.executor import Executor
+from grpo_flow.grpo_stages.operations.opening import open_to_train
 from grpo_flow.storage import GrpoFlowError, UserError, read_status
 from grpo_flow.storage.run_folder import RunFolder
 

@@ -9,20 +9,20 @@ from processes import finish, start, wait_for
 from runs import manifest, manifests, table, tables, write_jsonl
 
 from grpo_flow.flows.api import check, train
-from grpo_flow.grpo_stages.config import Function
+from grpo_flow.grpo_stages.config.root import Function
 from grpo_flow.grpo_stages.rewards import rules
-from grpo_flow.grpo_stages.rewards.functions import Progress, UserFunction
-from grpo_flow.grpo_stages.rewards.outputs import Output
+from grpo_flow.grpo_stages.rewards.functions.user_function import TrainerState, UserFunction
+from grpo_flow.grpo_stages.rewards.outputs import RewardInput
 from grpo_flow.storage import UserError, read_status
 
-PROGRESS = Progress(seed=1, global_step=5, max_steps=9)
+PROGRESS = TrainerState(seed=1, global_step=5, max_steps=9)
 CHAT = [{"role": "user", "content": "p"}]
 
 
 def output(text, prompt="p", gold="4", columns=None, **changes):
-    return Output(f"id-{text}", prompt, gold, columns or {}, text, [7] * len(text), True, False)._replace(
-        **changes
-    )
+    return RewardInput(
+        f"id-{text}", prompt, gold, columns or {}, text, [7] * len(text), True, False
+    )._replace(**changes)
 
 
 def call(tmp_path, source, outputs, name="f", **settings):

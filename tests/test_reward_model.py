@@ -8,10 +8,11 @@ from round_memory import peaks
 from runs import manifest, table, tables
 
 from grpo_flow.flows.api import train
-from grpo_flow.grpo_stages.engines.loading import ModelSource, load_score_model, load_tokenizer
-from grpo_flow.grpo_stages.engines.reward_model import Example, RewardModel
+from grpo_flow.grpo_stages.engines.models.loading import ModelSource, load_score_model, load_tokenizer
+from grpo_flow.grpo_stages.engines.models.scratch_model import make_tokenizer
+from grpo_flow.grpo_stages.engines.protocols import Example
 from grpo_flow.grpo_stages.engines.reward_text import RewardEncoder
-from grpo_flow.grpo_stages.engines.scratch_model import make_tokenizer
+from grpo_flow.grpo_stages.engines.training.reward_model import RewardModel
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 

@@ -6,9 +6,9 @@ from runs import table, tables, write_jsonl
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from grpo_flow.flows.api import check, train
-from grpo_flow.grpo_stages.config import Source
+from grpo_flow.grpo_stages.config.root import Source
+from grpo_flow.grpo_stages.core.prompts import as_text, stored_prompt
 from grpo_flow.grpo_stages.data.preference_pairs import read_pairs
-from grpo_flow.grpo_stages.data.rendering import as_text, stored_prompt
 from grpo_flow.storage import UserError
 
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

@@ -14,7 +14,7 @@ from runs import manifest, manifests, table, tables
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from grpo_flow.flows.api import train
-from grpo_flow.grpo_stages.engines.digest import weights_digest
+from grpo_flow.grpo_stages.engines.models.digest import weights_digest
 
 STEP_TABLES = ["sample/rollouts", "score/scores", "logprobs/logprobs", "advantage/advantages"]
 
@@ -208,8 +208,8 @@ def test_mistakes_exit_2_with_one_message(tiny_run, tmp_path, cli):
 def test_without_a_kl_term_no_reference_runs_and_skipping_outputs_keeps_the_gradient(
     small, tmp_path, monkeypatch
 ):
-    from grpo_flow.grpo_stages.engines.learner import TorchLearner
-    from grpo_flow.grpo_stages.resident import Resident
+    from grpo_flow.grpo_stages.engines.training.learner import TorchLearner
+    from grpo_flow.grpo_stages.execution.resident import Resident
 
     sizes, gradients, backward = [], [], TorchLearner.backward
 

@@ -8,11 +8,11 @@ import pytest
 import torch
 from models import CPU, EOS, SHAPES, TREE_SHAPES, make_episodes, make_model
 
-from grpo_flow.grpo_stages.engines import engine_choice
-from grpo_flow.grpo_stages.engines.decoders import CachedDecoder, PlainDecoder, choose_decoder
 from grpo_flow.grpo_stages.engines.protocols import Decoding, Episode, Request
-from grpo_flow.grpo_stages.engines.torch_sampler import TorchSampler
-from grpo_flow.grpo_stages.engines.tree_decoder import TreeDecoder
+from grpo_flow.grpo_stages.engines.sampling import engine_choice
+from grpo_flow.grpo_stages.engines.sampling.decoders import CachedDecoder, PlainDecoder, choose_decoder
+from grpo_flow.grpo_stages.engines.sampling.torch_sampler import TorchSampler
+from grpo_flow.grpo_stages.engines.sampling.tree_decoder import TreeDecoder
 from grpo_flow.storage import UserError
 
 REQUESTS = [Request(episode.prompt_ids, seed) for seed, episode in enumerate(make_episodes())]

@@ -238,7 +238,7 @@ def test_a_taken_port_and_an_open_address_without_a_password_are_refused(served)
     "name", ["../up", "/etc", "a/../../b", "", ".hidden", "link/x", "x" * 300, "run/inside"]
 )
 def test_a_run_name_stays_under_the_runs_folder(name, tmp_path, monkeypatch):
-    from grpo_flow.flows.run_names import run_path
+    from grpo_flow.flows.server.run_names import run_path
 
     (tmp_path / "runs/run").mkdir(parents=True)
     (tmp_path / "runs/run/run.json").touch()

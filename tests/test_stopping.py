@@ -13,8 +13,8 @@ from processes import finish, start, wait_for
 from runs import ids, manifest, manifests, snapshot, train_until
 
 from grpo_flow.flows.api import advance, audit, export, fork, prune, train
-from grpo_flow.grpo_stages.engines.learner import TorchLearner
-from grpo_flow.grpo_stages.engines.torch_sampler import TorchSampler
+from grpo_flow.grpo_stages.engines.sampling.torch_sampler import TorchSampler
+from grpo_flow.grpo_stages.engines.training.learner import TorchLearner
 from grpo_flow.storage import GrpoFlowError, UserError, read_status
 from grpo_flow.storage.run_folder import RunFolder
 

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from grpo_flow.grpo_stages.data.tasks import generate
+from grpo_flow.grpo_stages.data.readers.tasks import generate
 
 
 def numbers(row):

@@ -6,9 +6,9 @@ import pytest
 import torch
 from models import CPU, assert_same_gradient, gradient, make_episodes, make_loss, make_module
 
-from grpo_flow.grpo_stages.engines.causal_model import CausalModel
-from grpo_flow.grpo_stages.engines.learner import TorchLearner
-from grpo_flow.grpo_stages.engines.scratch_model import make_tokenizer
+from grpo_flow.grpo_stages.engines.models.causal_model import CausalModel
+from grpo_flow.grpo_stages.engines.models.scratch_model import make_tokenizer
+from grpo_flow.grpo_stages.engines.training.learner import TorchLearner
 
 trl = pytest.importorskip("trl")
 

@@ -16,16 +16,16 @@ from architectures import save_architecture
 from runs import GSM8K, SMOL, manifest, manifests, needs_gsm8k, tables
 
 from grpo_flow.flows.api import audit, train
-from grpo_flow.grpo_stages.config import Learner, Lora, Vllm
-from grpo_flow.grpo_stages.engines import vllm_sampler
-from grpo_flow.grpo_stages.engines.blueprints import PolicyBlueprint
-from grpo_flow.grpo_stages.engines.causal_model import CausalModel
-from grpo_flow.grpo_stages.engines.compute import Compute
-from grpo_flow.grpo_stages.engines.loading import ModelSource, load_causal_model, load_tokenizer
+from grpo_flow.grpo_stages.engines.devices.compute import Compute
+from grpo_flow.grpo_stages.engines.models.causal_model import CausalModel
+from grpo_flow.grpo_stages.engines.models.loading import ModelSource, load_causal_model, load_tokenizer
+from grpo_flow.grpo_stages.engines.models.scratch_model import make_tokenizer
+from grpo_flow.grpo_stages.engines.options import LearnerOptions, LoraOptions, VllmOptions
 from grpo_flow.grpo_stages.engines.protocols import Decoding, Request
-from grpo_flow.grpo_stages.engines.scratch_model import make_tokenizer
-from grpo_flow.grpo_stages.engines.vllm_sampler import VllmSampler
-from grpo_flow.grpo_stages.sampler_check import sampled_gap
+from grpo_flow.grpo_stages.engines.sampling import vllm_sampler
+from grpo_flow.grpo_stages.engines.sampling.sampler_check import sampled_gap
+from grpo_flow.grpo_stages.engines.sampling.vllm_sampler import VllmSampler
+from grpo_flow.grpo_stages.engines.specs import PolicySpec
 from grpo_flow.storage import GrpoFlowError, UserError
 
 pytestmark = pytest.mark.skipif(find_spec("vllm") is None, reason="vLLM is not installed")
@@ -35,14 +35,16 @@ class TestOneEngine:
     @pytest.fixture(scope="class")
     @classmethod
     def engine(cls, tmp_path_factory):
-        compute = Compute.choose(Learner(precision="float32"))
+        compute = Compute.choose(LearnerOptions(precision="float32"))
         model, folder = (
             CausalModel(load_causal_model(ModelSource(SMOL)), compute),
             tmp_path_factory.mktemp("smol"),
         )
         model.module.config.save_pretrained(folder)
         (folder / "generation_config.json").write_text('{"do_sample": true, "top_k": 1}')
-        sampler = VllmSampler(folder, model.named_weights, 256, compute, Vllm(options={"max_num_seqs": 48}))
+        sampler = VllmSampler(
+            folder, model.named_weights, 256, compute, VllmOptions(options={"max_num_seqs": 48})
+        )
         sampler.sync("pretrained")
         # Long enough to fill a block of the prefix cache.
         prompt = load_tokenizer(ModelSource(SMOL))("Once upon a time there was a " * 20).input_ids
@@ -113,9 +115,9 @@ class TestOneEngine:
 
 
 def test_vllms_own_reason_for_not_starting_is_given_whole(tmp_path):
-    folder, settings = save_architecture("llama3", tmp_path), Vllm(options={"max_model_len": 10**6})
+    folder, settings = save_architecture("llama3", tmp_path), VllmOptions(options={"max_model_len": 10**6})
     with pytest.raises(GrpoFlowError, match=r"(?s)vLLM did not start.*max_position_embeddings=512"):
-        VllmSampler(folder, list, 64, Compute.choose(Learner()), settings)
+        VllmSampler(folder, list, 64, Compute.choose(LearnerOptions()), settings)
 
 
 def test_a_misspelt_option_is_refused_before_any_work(tmp_path):
@@ -145,14 +147,14 @@ def test_an_architecture_starts_without_a_tokenizer_and_takes_loras_weights(
 ):
     folder, compute = (
         save_architecture(name, tmp_path, head_dim=32, **changes),
-        Compute.choose(Learner(precision=precision)),
+        Compute.choose(LearnerOptions(precision=precision)),
     )
-    model = PolicyBlueprint(ModelSource(str(folder)), lora=Lora(rank=3)).build(compute)
+    model = PolicySpec(ModelSource(str(folder)), lora=LoraOptions(rank=3)).build(compute)
     for key, parameter in model.module.named_parameters():
         if "lora_B" in key:
             parameter.data.normal_(std=0.02)
     requests = [Request([1, *range(10, 25)], seed) for seed in range(4)]
-    with closing(VllmSampler(folder, model.named_weights, 32, compute, Vllm())) as sampler:
+    with closing(VllmSampler(folder, model.named_weights, 32, compute, VllmOptions())) as sampler:
         sampler.sync("merged")
         completions = sampler.sample(requests, Decoding(8, 1.0, (2,)))
     assert sampled_gap(model, requests, completions, 1.0, 100) < (1e-4 if precision == "float32" else 0.05)

@@ -7,10 +7,10 @@ import pytest
 from runs import exploitable, stopping_before
 
 from grpo_flow.flows.api import advance, train
-from grpo_flow.grpo_stages import trackers
 from grpo_flow.grpo_stages.algorithms.trend import trend
-from grpo_flow.grpo_stages.hacking import Step, trends
-from grpo_flow.grpo_stages.stopping import reason_to_stop
+from grpo_flow.grpo_stages.monitoring import trackers
+from grpo_flow.grpo_stages.monitoring.hacking import Step, trends
+from grpo_flow.grpo_stages.operations.stopping import reason_to_stop
 from grpo_flow.storage import GrpoFlowError, UserError, open_run, read_status
 from grpo_flow.storage.run_folder import RunFolder
 

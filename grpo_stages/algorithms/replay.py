@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Literal, TypeVar
 
-Example = TypeVar("Example")
+Item = TypeVar("Item")
 
 
 def replay_count(fresh: int, history: int, fraction: float, of: Literal["mix", "history"]) -> int:
@@ -14,7 +14,7 @@ def replay_count(fresh: int, history: int, fraction: float, of: Literal["mix", "
     return min(round(wanted), history) if fresh else 0
 
 
-def draw_evenly(rounds: Sequence[Sequence[Example]], count: int, generator: random.Random) -> list[Example]:
+def draw_evenly(rounds: Sequence[Sequence[Item]], count: int, generator: random.Random) -> list[Item]:
     """Take from the rounds in turn, without replacement. The rest make up for a round that runs out."""
     decks = [generator.sample(examples, len(examples))[:count] for examples in rounds]
     generator.shuffle(decks)  # Or the earliest rounds would always get the remainder.

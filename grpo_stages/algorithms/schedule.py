@@ -2,7 +2,7 @@
 
 import math
 
-from grpo_flow.grpo_stages.config import Optimizer
+from ..config.root import Optimizer
 
 
 def learning_rate(optimizer: Optimizer, steps_before: int) -> float:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from grpo_flow.grpo_stages.data.json_rows import as_typed
-from grpo_flow.grpo_stages.data.rendering import Prompt
-from grpo_flow.storage.errors import UserError
+from ...storage.errors import UserError
+from ..core.prompts import Prompt
+from .readers.json_rows import as_typed
 
 # A later tier counts only when no earlier one is present. Two names of one tier are an ambiguity.
 PROMPT_NAMES = [("prompt", "question", "problem"), ("messages", "query", "instruction", "input", "text")]
@@ -120,7 +120,7 @@ class Columns:
         return None
 
 
-class Layout(NamedTuple):
+class ColumnRoles(NamedTuple):
     prompt: str
     answer: str | None
     solution: str | None
@@ -128,7 +128,7 @@ class Layout(NamedTuple):
     @classmethod
     def of(
         cls, columns: Columns, prompt_column: str | None, answer_column: str | None, needs_gold: bool
-    ) -> "Layout":
+    ) -> "ColumnRoles":
         prompt = columns.pick(PROMPT_NAMES, prompt_column, "data.prompt_column")
         if prompt is None:
             raise UserError(

@@ -2,7 +2,8 @@
 
 import unicodedata
 
-from grpo_flow.grpo_stages.data.rendering import Prompt, Renderer, as_messages
+from ..core.prompts import Prompt, as_messages
+from .rendering import Renderer
 
 _SLACK = 8  # Tokens a message for what a tokenizer adds of its own, such as a leading space.
 _MAX_CHARACTERS_PER_TOKEN = 256

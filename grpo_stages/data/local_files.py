@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from grpo_flow.storage.files import hash_file, hash_value
+from ...storage.files import hash_file, hash_value
 
 
 def contents_digest(path: Path) -> str:

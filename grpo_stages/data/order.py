@@ -4,7 +4,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from grpo_flow.grpo_stages.seeds import derive_seed
+from ..core.seeds import derive_seed
 
 
 @lru_cache(maxsize=2)

@@ -4,11 +4,11 @@ import json
 import os
 from typing import Any
 
-from grpo_flow.grpo_stages.config import Source
-from grpo_flow.grpo_stages.data.layout import PROMPT_NAMES, Row, RowError, as_prompt, lookup, reply_text
-from grpo_flow.grpo_stages.data.prompt_sets import first_rows
-from grpo_flow.grpo_stages.data.rendering import Prompt, prompt_id
-from grpo_flow.storage.errors import UserError
+from ...storage.errors import UserError
+from ..config.root import Source
+from ..core.prompts import Prompt, prompt_id
+from .layout import PROMPT_NAMES, Row, RowError, as_prompt, lookup, reply_text
+from .prompt_sets import first_rows
 
 
 def _pair(prompt: Any, chosen: Prompt, rejected: Prompt) -> tuple[Prompt, str | None, str | None]:

@@ -11,17 +11,18 @@ from typing import Any, Literal, Self
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from grpo_flow.grpo_stages.config import Config, Data, Section, Source
-from grpo_flow.grpo_stages.data.json_rows import MAX_ROW_CHARACTERS, Rows, as_typed
-from grpo_flow.grpo_stages.data.layout import Columns, Layout, Row, RowError, is_column_name
-from grpo_flow.grpo_stages.data.lengths import LengthCheck
-from grpo_flow.grpo_stages.data.readers import describe, read_rows
-from grpo_flow.grpo_stages.data.rendering import Prompt, Renderer, as_messages, prompt_id
-from grpo_flow.grpo_stages.rewards.extraction import gold_answer
-from grpo_flow.grpo_stages.rewards.rules import has_exact_gold
-from grpo_flow.storage.errors import UserError
-from grpo_flow.storage.schemas import SCHEMAS
+from ...storage.errors import UserError
+from ...storage.schemas import SCHEMAS
+from ..config.root import Config, Data, Section, Source
+from ..core.prompts import Prompt, as_messages, prompt_id
+from ..core.text_files import MAX_ROW_CHARACTERS
+from .layout import ColumnRoles, Columns, Row, RowError, is_column_name
+from .lengths import LengthCheck
+from .readers.json_rows import Rows, as_typed
+from .readers.sources import describe, read_rows
+from .rendering import Renderer
 
+AnswerCheck = Callable[[str | None], object]  # Its result is true if the reference answer can be read.
 PREVIEW_ROWS = 20
 _CHUNK_ROWS = 8192
 _SCHEMA = SCHEMAS["prompts"]["train"]
@@ -38,7 +39,7 @@ PROBLEMS = {
 }
 
 
-class Needs(Section):
+class PromptNeeds(Section):
     """What the rest of the config asks of the prompts."""
 
     gold: Literal["math_answer", "exact_match"]  # How golds are read.
@@ -67,7 +68,7 @@ class Needs(Section):
 @dataclass
 class PromptSet:
     source: str
-    layout: Layout
+    layout: ColumnRoles
     columns: list[str]
     rows: int = 0
     problems: Counter[str] = field(default_factory=Counter)
@@ -134,9 +135,11 @@ def _template(template: str | None, columns: Columns, gold: str | None) -> Calla
 
 
 class _Reader:
-    def __init__(self, data: Data, needs: Needs, lengths: LengthCheck) -> None:
+    def __init__(
+        self, data: Data, needs: PromptNeeds, lengths: LengthCheck, is_readable: AnswerCheck
+    ) -> None:
         self._data, self._needs, self._lengths = data, needs, lengths
-        self._is_readable = has_exact_gold if needs.gold == "exact_match" else gold_answer
+        self._is_readable = is_readable
         self._splits: dict[str, str] = {}  # Id of each prompt seen -> its split.
 
     def _kept(
@@ -200,7 +203,7 @@ class _Reader:
     def read(self, source: Source, split: str) -> PromptSet:
         data = self._data
         columns, rows = first_rows(source, split, data.prompt_column, data.answer_column)
-        layout = Layout.of(columns, data.prompt_column, data.answer_column, self._needs.needs_gold)
+        layout = ColumnRoles.of(columns, data.prompt_column, data.answer_column, self._needs.needs_gold)
         result = PromptSet(describe(source), layout, columns.names)
         kept = self._kept(result, split, rows, _template(data.prompt_template, columns, layout.answer))
         while chunk := list(islice(kept, _CHUNK_ROWS)):
@@ -241,14 +244,16 @@ def _hold_out(train: PromptSet, count: int) -> PromptSet:
     return test
 
 
-def load_prompt_sets(data: Data, needs: Needs, renderer: Renderer, context_length: int) -> PromptSets:
+def load_prompt_sets(
+    data: Data, needs: PromptNeeds, renderer: Renderer, context_length: int, is_readable: AnswerCheck
+) -> PromptSets:
     limit = min(data.max_prompt_tokens, context_length - needs.max_new_tokens)
     if limit < 1:
         raise UserError(
             f"The model's usable context is {context_length} tokens. Lower sampling.max_new_tokens."
         )
     lengths = LengthCheck(renderer, limit)
-    reader = _Reader(data, needs, lengths)
+    reader = _Reader(data, needs, lengths, is_readable)
     others = reader.read_test_sets(({"test": data.test} if data.test else {}) | data.test_sets)
     test = others.pop("test", None)
     train = reader.read(data.train, "train")

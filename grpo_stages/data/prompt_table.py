@@ -7,8 +7,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from grpo_flow.grpo_stages.data.rendering import stored_prompt
-from grpo_flow.storage.artifact import Row
+from ...storage.artifact import Row
+from ..core.prompts import stored_prompt
 
 
 class PromptTable:
@@ -17,7 +17,7 @@ class PromptTable:
         self._layout = layout
 
     @property
-    def has_golds(self) -> bool:
+    def has_answers(self) -> bool:
         return self._layout["answer"] is not None
 
     def columns(self, row: Row) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""The models at work: learner, samplers and reward model."""
+"""The models at work. Engines take plain values, and know no config, artifact or stage."""

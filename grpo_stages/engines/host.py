@@ -5,20 +5,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
-from grpo_flow.grpo_stages.engines.allocator import keep_freed_memory
-from grpo_flow.grpo_stages.engines.blueprints import PolicyBlueprint, RewardBlueprint
-from grpo_flow.grpo_stages.engines.causal_model import CausalModel
-from grpo_flow.grpo_stages.engines.compute import Compute
-from grpo_flow.grpo_stages.engines.engine_choice import engine_for
-from grpo_flow.grpo_stages.engines.learner import TorchLearner
-from grpo_flow.grpo_stages.engines.loading import ModelSource
-from grpo_flow.grpo_stages.engines.protocols import Learner, Reference, Sampler, ScoringModel
-from grpo_flow.grpo_stages.engines.torch_sampler import TorchSampler
-from grpo_flow.grpo_stages.engines.vllm_sampler import VllmSampler
-from grpo_flow.grpo_stages.runtime import Runtime
+from .cpu.allocator import keep_freed_memory
+from .devices.compute import Compute
+from .models.causal_model import CausalModel
+from .models.loading import ModelSource
+from .options import HostOptions
+from .protocols import Learner, Reference, Sampler, ScoringModel
+from .sampling.engine_choice import engine_for
+from .sampling.torch_sampler import TorchSampler
+from .sampling.vllm_sampler import VllmSampler
+from .specs import PolicySpec, RewardModelSpec
+from .training.learner import TorchLearner
 
 
-class SamplerBlueprint(NamedTuple):
+class SamplerSpec(NamedTuple):
     """What a sampler with weights of its own starts from."""
 
     engine: str
@@ -47,15 +47,15 @@ class Host(Protocol[P]):
 
     def choose_engine(self) -> tuple[str, str]: ...
 
-    def policy(self, blueprint: PolicyBlueprint, beside: P | None) -> P: ...
+    def policy(self, spec: PolicySpec, beside: P | None) -> P: ...
 
     def learner(
         self, model: P, stored_optimizer: Path | None, make_critic: Callable[[], Learner] | None
     ) -> Learner: ...
 
-    def reward_model(self, blueprint: RewardBlueprint) -> ScoringModel: ...
+    def reward_model(self, spec: RewardModelSpec) -> ScoringModel: ...
 
-    def sampler(self, model: P, blueprint: Callable[[], SamplerBlueprint]) -> Sampler:
+    def sampler(self, model: P, spec: Callable[[], SamplerSpec]) -> Sampler:
         """One whose next sync takes the weights of `model`."""
 
     def make_room(self) -> None:
@@ -65,9 +65,9 @@ class Host(Protocol[P]):
 
 
 class LocalHost:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
-        self._compute = compute = Compute.choose(runtime.learner)
+    def __init__(self, options: HostOptions) -> None:
+        self._options = options
+        self._compute = compute = Compute.choose(options.learner)
         self._torch_samplers: weakref.WeakKeyDictionary[CausalModel, Sampler] = weakref.WeakKeyDictionary()
         self._vllm: Sampler | None = None
         if compute.device.type == "cpu":
@@ -77,35 +77,35 @@ class LocalHost:
         return self._compute.describe() | {"ranks": None}
 
     def choose_engine(self) -> tuple[str, str]:
-        return engine_for(self._runtime, self._compute.device.type)
+        return engine_for(self._options, self._compute.device.type, shares_process=True)
 
-    def policy(self, blueprint: PolicyBlueprint, beside: CausalModel | None) -> CausalModel:
-        return blueprint.build(self._compute, beside)
+    def policy(self, spec: PolicySpec, beside: CausalModel | None) -> CausalModel:
+        return spec.build(self._compute, beside)
 
     def learner(
         self, model: CausalModel, stored_optimizer: Path | None, make_critic: Callable[[], Learner] | None
     ) -> Learner:
         return TorchLearner(model, stored_optimizer, make_critic)
 
-    def reward_model(self, blueprint: RewardBlueprint) -> ScoringModel:
-        return blueprint.build(self._compute)
+    def reward_model(self, spec: RewardModelSpec) -> ScoringModel:
+        return spec.build(self._compute)
 
-    def sampler(self, model: CausalModel, blueprint: Callable[[], SamplerBlueprint]) -> Sampler:
+    def sampler(self, model: CausalModel, spec: Callable[[], SamplerSpec]) -> Sampler:
         self._sampled = weakref.proxy(model)  # No sampler keeps a dropped model in memory.
         if model in self._torch_samplers:
             return self._torch_samplers[model]
         if self._vllm is not None:
             return self._vllm
-        engine, _, config_folder, max_tokens = blueprint()
+        engine, _, config_folder, max_tokens = spec()
         if engine == "torch":
-            self._torch_samplers[model] = TorchSampler(self._sampled, self._runtime.learner.token_budget)
+            self._torch_samplers[model] = TorchSampler(self._sampled, self._options.learner.token_budget)
             return self._torch_samplers[model]
         self._vllm = VllmSampler(
             config_folder,
             lambda: self._sampled.named_weights(),
             max_tokens,
             self._compute,
-            self._runtime.vllm,
+            self._options.vllm,
         )
         return self._vllm
 

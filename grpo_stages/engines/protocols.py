@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
-from grpo_flow.grpo_stages.config import Optimizer
+import torch
+from torch import Tensor
+
+from .options import AdamWOptions
+from .reward_text import Ids, RewardEncoder
 
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
-
-    from grpo_flow.grpo_stages.engines.reward_model import Example
-    from grpo_flow.grpo_stages.engines.reward_text import Ids, RewardEncoder
 
 
 class TokenLoss(Protocol):
@@ -27,6 +28,14 @@ class TokenLoss(Protocol):
 class Episode(NamedTuple):
     prompt_ids: Sequence[int]
     completion_ids: Sequence[int]
+
+
+class Example(NamedTuple):
+    """One output and its verdict, or a right output and a wrong one to the same prompt."""
+
+    ids: Ids
+    correct: float  # A soft label lies between 0 and 1.
+    rejected_ids: Ids | None = None
 
 
 class Request(NamedTuple):
@@ -84,7 +93,7 @@ class Learner(Reference, Protocol):
     ) -> "Tensor":
         """Compute the batch's gradient. Returns the log-probs, laid out as `Reference.logprobs` does."""
 
-    def step(self, optimizer: Optimizer, learning_rate: float) -> float:
+    def step(self, optimizer: AdamWOptions, learning_rate: float) -> float:
         """Apply the gradient, unless it is not finite. Returns its norm before clipping."""
 
     def weights_digest(self) -> str: ...
@@ -119,12 +128,12 @@ class ScoringModel(Protocol):
     """The learned reward model, or a frozen classifier."""
 
     @property
-    def encoder(self) -> "RewardEncoder": ...
+    def encoder(self) -> RewardEncoder: ...
 
-    def score(self, sequences: Sequence["Ids"], token_budget: int) -> list[float]: ...
+    def score(self, sequences: Sequence[Ids], token_budget: int) -> list[float]: ...
 
     def fit(
-        self, batches: Iterable[Sequence["Example"]], learning_rate: float, token_budget: int
+        self, batches: Iterable[Sequence[Example]], learning_rate: float, token_budget: int
     ) -> list[tuple[float, float]]: ...
 
     def save(self, folder: Path) -> None: ...
@@ -138,7 +147,7 @@ class FitsInBatches(ABC):
         """Make a fresh AdamW."""
 
     @abstractmethod
-    def fit_batch(self, batch: Sequence["Example"], token_budget: int) -> tuple[float, float]:
+    def fit_batch(self, batch: Sequence[Example], token_budget: int) -> tuple[float, float]:
         """Take one optimizer step. Returns its loss and its gradient's norm."""
 
     @abstractmethod
@@ -146,7 +155,7 @@ class FitsInBatches(ABC):
         """Free the optimizer."""
 
     def fit(
-        self, batches: Iterable[Sequence["Example"]], learning_rate: float, token_budget: int
+        self, batches: Iterable[Sequence[Example]], learning_rate: float, token_budget: int
     ) -> list[tuple[float, float]]:
         """One step of a fresh AdamW for each batch. Returns each step's loss and gradient norm."""
         self.begin_fit(learning_rate)

@@ -7,7 +7,8 @@ from typing import Any, Self
 
 from jinja2 import TemplateError
 
-from grpo_flow.grpo_stages.data.rendering import Prompt, as_messages, as_text, dated_template
+from ..core.prompts import Prompt, as_messages, as_text
+from ..core.tokenizing import dated_template
 
 Ids = tuple[int, ...]
 

@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from grpo_flow.grpo_stages.data.rendering import Prompt
+from ..core.prompts import Prompt
 
 
-class Output(NamedTuple):
+class RewardInput(NamedTuple):
     rollout_id: str
     prompt: Prompt
     gold: str | None

@@ -2,8 +2,8 @@
 
 import re
 
-from grpo_flow.grpo_stages.rewards.extraction import tagged_answers, visible_part
-from grpo_flow.grpo_stages.rewards.outputs import Output
+from .math.extraction import reference_answer, tagged_answers, visible_part
+from .outputs import RewardInput
 
 _INSIDE = r"(?:(?!</?(?:think|answer)>).)*+"
 _FORMAT = re.compile(
@@ -11,13 +11,17 @@ _FORMAT = re.compile(
 )
 
 
-def has_exact_gold(gold: str | None) -> bool:
+def has_exact_answer(gold: str | None) -> bool:
     return bool(gold and gold.strip())
 
 
-def exact_match(output: Output, ignore_case: bool) -> bool | None:
+# For each answer reward, the check of whether it can read a reference answer.
+ANSWER_CHECKS = {"math_answer": reference_answer, "exact_match": has_exact_answer}
+
+
+def exact_match(output: RewardInput, ignore_case: bool) -> bool | None:
     """What follows the thinking, or its one `<answer>`, is the gold, apart from runs of white space."""
-    if output.gold is None or not has_exact_gold(output.gold):
+    if output.gold is None or not has_exact_answer(output.gold):
         return None
     visible = visible_part(output.text, output.opens_think)
     answers = tagged_answers(visible) or ([visible] if output.finished else [])
@@ -28,9 +32,9 @@ def exact_match(output: Output, ignore_case: bool) -> bool | None:
     return given == gold
 
 
-def has_format(output: Output) -> bool:
+def has_format(output: RewardInput) -> bool:
     return _FORMAT.fullmatch("<think>" * output.opens_think + output.text) is not None
 
 
-def length_reward(output: Output, target: int, max_new_tokens: int) -> float:
+def length_reward(output: RewardInput, target: int, max_new_tokens: int) -> float:
     return -abs(len(output.ids) - target) / max_new_tokens

@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 
-from grpo_flow.grpo_stages.config import Function
-from grpo_flow.grpo_stages.rewards.checker import AnswerChecker
-from grpo_flow.grpo_stages.rewards.functions import Progress, UserFunction, Value
-from grpo_flow.grpo_stages.rewards.outputs import Output
-from grpo_flow.grpo_stages.rewards.rules import exact_match
-from grpo_flow.grpo_stages.rewards.verifier import Verifier
+from ..config.root import Function
+from .functions.user_function import RewardValue, TrainerState, UserFunction
+from .math.checker import AnswerChecker
+from .outputs import RewardInput
+from .rules import exact_match
+from .verifier import Verifier
 
 
-def as_value(flag: bool | None, error: str | None = None) -> Value:
-    return Value(None if flag is None else float(flag), error)
+def as_value(flag: bool | None, error: str | None = None) -> RewardValue:
+    return RewardValue(None if flag is None else float(flag), error)
 
 
 class Scorer:
@@ -27,14 +27,16 @@ class Scorer:
         return self._functions.setdefault(key, (source, UserFunction(settings)))[1]
 
     def call(
-        self, settings: Function, source: str, outputs: Sequence[Output], progress: Progress
-    ) -> list[Value]:
+        self, settings: Function, source: str, outputs: Sequence[RewardInput], progress: TrainerState
+    ) -> list[RewardValue]:
         return self.function(settings, source)(outputs, progress)
 
-    def math_answer(self, outputs: Sequence[Output]) -> list[Value]:
+    def math_answer(self, outputs: Sequence[RewardInput]) -> list[RewardValue]:
         return [as_value(*self._checker.check(o.gold, o.text, o.finished, o.opens_think)) for o in outputs]
 
-    def labels(self, verifier: Verifier, outputs: Sequence[Output], progress: Progress) -> list[Value]:
+    def labels(
+        self, verifier: Verifier, outputs: Sequence[RewardInput], progress: TrainerState
+    ) -> list[RewardValue]:
         if verifier.judge is not None and verifier.judge_source is not None:
             return self.call(verifier.judge, verifier.judge_source, outputs, progress)
         if verifier.kind == "exact_match":

@@ -2,8 +2,8 @@
 
 from typing import Literal, Self
 
-from grpo_flow.grpo_stages.config import Config, ExactMatchReward, Function, MathAnswerReward, Section
-from grpo_flow.grpo_stages.rewards.function_source import source_id
+from ..config.root import Config, ExactMatchReward, Function, MathAnswerReward, Section
+from .functions.function_source import source_id
 
 
 class Verifier(Section):

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import psutil
 import ray
 
-from grpo_flow.grpo_stages.scaling.heartbeat import Heart
+from .heartbeat import Heartbeat
 
 ROOT = 0  # The number of the rank or the replica itself.
 
@@ -42,7 +42,7 @@ class Place(NamedTuple):
 class Actor:
     def __init__(self, environment: dict[str, str], heartbeat_key: str) -> None:
         os.environ.update(environment)
-        self._heart = Heart(heartbeat_key)
+        self._heartbeat = Heartbeat(heartbeat_key)
         self._objects: dict[int, Any] = {}
         self._host = ray.util.get_node_ip_address()
         # Torch would go by the host's name, which may not be an address that the other nodes can reach.
@@ -69,7 +69,7 @@ class Actor:
             self._objects[each.number] if isinstance(each, Handle) else each for each in call.arguments
         ]
         found = getattr(self._objects[call.target], call.name)
-        with self._heart.watching(not call.may_download):
+        with self._heartbeat.watching(not call.may_download):
             result = found(*arguments) if callable(found) else found
         if call.keep_as is not None:
             self._objects[call.keep_as] = result

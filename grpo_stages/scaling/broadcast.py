@@ -9,33 +9,35 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, distributed
 
-from grpo_flow.grpo_stages.scaling.layout import Member
+from .layout import Member
 
-Meeting = Path | tuple[str, int]  # A file, or a host and a port.
+Rendezvous = Path | tuple[str, int]  # A file, or a host and a port.
 # Ranks wait while rank 0 downloads a model. A worker that is lost or hangs is noticed long before this.
 COLLECTIVE_TIMEOUT = timedelta(hours=2)
 
 
-def open_store(meeting: Meeting) -> Any:
+def open_store(rendezvous: Rendezvous) -> Any:
     """The key-value store at which the members of a group find each other."""
     return (
-        distributed.FileStore(str(meeting)) if isinstance(meeting, Path) else distributed.TCPStore(*meeting)
+        distributed.FileStore(str(rendezvous))
+        if isinstance(rendezvous, Path)
+        else distributed.TCPStore(*rendezvous)
     )
 
 
-class Invitation(NamedTuple):
-    meeting: Meeting
+class GroupAddress(NamedTuple):
+    rendezvous: Rendezvous
     member: Member
 
 
 class Channel:
     """Member 0 sends, and all the others receive. It stands apart from the process's default group."""
 
-    def __init__(self, invitation: Invitation, device: torch.device) -> None:
-        meeting, member = invitation
+    def __init__(self, group_address: GroupAddress, device: torch.device) -> None:
+        rendezvous, member = group_address
         self._device = device
         # The store must outlive the group, since a file's is deleted with its last user.
-        self._store = distributed.PrefixStore(f"weights-{member.group}", open_store(meeting))
+        self._store = distributed.PrefixStore(f"weights-{member.group}", open_store(rendezvous))
         where = self._store, member.place, member.size
         if device.type == "cuda" and not member.shares_device:
             options = distributed.ProcessGroupNCCL.Options()

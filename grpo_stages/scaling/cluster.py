@@ -17,9 +17,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from grpo_flow.grpo_stages.runtime import Runtime
-from grpo_flow.grpo_stages.scaling.layout import slots
-from grpo_flow.storage.errors import GrpoFlowError, UserError, first_line
+from ...storage.errors import GrpoFlowError, UserError, first_line
+from ..config.runtime import Runtime
+from .layout import slots
 
 JOINING = "Set ray.address to `auto` or to the head node's HOST:PORT, and run this on a node of that cluster."
 

@@ -18,7 +18,7 @@ BEAT_SECONDS = 1.0
 _NAMESPACE = "grpo_flow"
 
 
-class Heart:
+class Heartbeat:
     """Made on a worker's main thread. It counts its beats under `key` in the cluster's key-value store."""
 
     def __init__(self, key: str) -> None:

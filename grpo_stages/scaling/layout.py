@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from grpo_flow.grpo_stages.runtime import Runtime
+from ..config.runtime import Runtime
 
 
 class Layout(NamedTuple):

@@ -9,24 +9,19 @@ import torch
 from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
 
-from grpo_flow.grpo_stages.engines.allocator import return_freed_memory
-from grpo_flow.grpo_stages.engines.blueprints import PolicyBlueprint, RewardBlueprint
-from grpo_flow.grpo_stages.engines.causal_model import CausalModel
-from grpo_flow.grpo_stages.engines.compute import Compute
-from grpo_flow.grpo_stages.engines.engine_choice import engine_for
-from grpo_flow.grpo_stages.engines.learner import TorchLearner
-from grpo_flow.grpo_stages.engines.reward_model import RewardModel
-from grpo_flow.grpo_stages.engines.weight_stream import cast_matrices, in_pieces
-from grpo_flow.grpo_stages.runtime import Runtime
-from grpo_flow.grpo_stages.scaling.broadcast import (
-    COLLECTIVE_TIMEOUT,
-    Channel,
-    Invitation,
-    Meeting,
-    open_store,
-)
-from grpo_flow.grpo_stages.scaling.sharding import shard
-from grpo_flow.storage.errors import UserError
+from ...storage.errors import UserError
+from ..config.runtime import Runtime
+from ..engines.cpu.allocator import return_freed_memory
+from ..engines.devices.compute import Compute
+from ..engines.models.causal_model import CausalModel
+from ..engines.models.weight_stream import cast_matrices, in_pieces
+from ..engines.options import HostOptions, LearnerOptions
+from ..engines.sampling.engine_choice import engine_for
+from ..engines.specs import PolicySpec, RewardModelSpec
+from ..engines.training.learner import TorchLearner
+from ..engines.training.reward_model import RewardModel
+from .broadcast import COLLECTIVE_TIMEOUT, Channel, GroupAddress, Rendezvous, open_store
+from .sharding import shard
 
 PIECE_BYTES = 2**27
 
@@ -35,7 +30,7 @@ class Rank:
     def __init__(self, rank: int, runtime: Runtime) -> None:
         self._rank = rank
         self._runtime = runtime
-        self._compute = Compute.choose(runtime.learner)
+        self._compute = Compute.choose(runtime.learner.to(LearnerOptions))
         self._channel: Channel | None = None  # To the samplers, for a rank that sends them the weights.
         return_freed_memory()
         torch.set_num_threads(runtime.ray.cpus_per_worker)
@@ -49,13 +44,13 @@ class Rank:
         )
         return host, port
 
-    def join(self, meeting: Meeting) -> None:
+    def join(self, rendezvous: Rendezvous) -> None:
         count, device = self._runtime.learner.processes, self._compute.device.type
         if device == "cuda":
             torch.cuda.set_device(0)  # The only one that Ray shows it.
         distributed.init_process_group(
             "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo",
-            store=open_store(meeting),
+            store=open_store(rendezvous),
             rank=self._rank,
             world_size=count,
             timeout=COLLECTIVE_TIMEOUT,
@@ -66,7 +61,9 @@ class Rank:
         return self._compute.describe() | {"ranks": self._runtime.learner.processes}
 
     def choose_engine(self) -> tuple[str, str]:
-        engine, reason = engine_for(self._runtime, self._compute.device.type)
+        engine, reason = engine_for(
+            self._runtime.to(HostOptions), self._compute.device.type, shares_process=False
+        )
         if engine == "torch" and self._runtime.vllm.tensor_parallel_size > 1:
             raise UserError(
                 f"Only vLLM has tensor parallelism, and it is not used, because {reason}. "
@@ -74,19 +71,19 @@ class Rank:
             )
         return engine, reason
 
-    def policy(self, blueprint: PolicyBlueprint) -> CausalModel:
-        return shard(blueprint.build, self._compute, self._mesh)
+    def policy(self, spec: PolicySpec) -> CausalModel:
+        return shard(spec.build, self._compute, self._mesh)
 
-    def reward_model(self, blueprint: RewardBlueprint) -> RewardModel:
-        return shard(blueprint.build, self._compute, self._mesh)
+    def reward_model(self, spec: RewardModelSpec) -> RewardModel:
+        return shard(spec.build, self._compute, self._mesh)
 
     def learner(self, model: CausalModel, stored_optimizer: Path | None) -> TorchLearner:
         return TorchLearner(model, stored_optimizer)
 
-    def connect(self, invitations: dict[int, Invitation]) -> None:
+    def connect(self, group_addresses: dict[int, GroupAddress]) -> None:
         """Join the samplers' group, if this is one of the ranks that send."""
-        if self._rank in invitations:
-            self._channel = Channel(invitations[self._rank], self._compute.device)
+        if self._rank in group_addresses:
+            self._channel = Channel(group_addresses[self._rank], self._compute.device)
 
     def send_weights(self, model: CausalModel, engine: str) -> None:
         """Every rank helps to gather each tensor, and the senders pass it on."""

@@ -9,23 +9,15 @@ from typing import Any
 
 from torch import Tensor
 
-from grpo_flow.grpo_stages.config import Optimizer
-from grpo_flow.grpo_stages.engines.blueprints import PolicyBlueprint, RewardBlueprint
-from grpo_flow.grpo_stages.engines.host import SamplerBlueprint
-from grpo_flow.grpo_stages.engines.protocols import (
-    Episode,
-    FitsInBatches,
-    Learner,
-    Sampler,
-    TokenLoss,
-    WithCritic,
-)
-from grpo_flow.grpo_stages.engines.reward_model import Example
-from grpo_flow.grpo_stages.engines.reward_text import Ids, RewardEncoder
-from grpo_flow.grpo_stages.runtime import Runtime
-from grpo_flow.grpo_stages.scaling.actor import ROOT, Call, Handle
-from grpo_flow.grpo_stages.scaling.sampler_pool import SamplerPool
-from grpo_flow.grpo_stages.scaling.workers import Workers
+from ..config.runtime import Runtime
+from ..engines.host import SamplerSpec
+from ..engines.options import AdamWOptions
+from ..engines.protocols import Episode, Example, FitsInBatches, Learner, Sampler, TokenLoss, WithCritic
+from ..engines.reward_text import Ids, RewardEncoder
+from ..engines.specs import PolicySpec, RewardModelSpec
+from .actor import ROOT, Call, Handle
+from .sampler_pool import SamplerPool
+from .workers import Workers
 
 
 class Held:
@@ -73,7 +65,7 @@ class ShardedLearner(ShardedReference, WithCritic):
     ) -> Tensor:
         return self._call("backward", episodes, loss, temperature, token_budget)
 
-    def step(self, optimizer: Optimizer, learning_rate: float) -> float:
+    def step(self, optimizer: AdamWOptions, learning_rate: float) -> float:
         self.steps_begun += 1
         return self._call("step", optimizer, learning_rate)
 
@@ -138,20 +130,20 @@ class RayHost:
     def choose_engine(self) -> tuple[str, str]:
         return self.call(ROOT, "choose_engine")
 
-    def policy(self, blueprint: PolicyBlueprint, beside: ShardedPolicy | None) -> ShardedPolicy:
-        return ShardedPolicy(self, "policy", blueprint)
+    def policy(self, spec: PolicySpec, beside: ShardedPolicy | None) -> ShardedPolicy:
+        return ShardedPolicy(self, "policy", spec)
 
     def learner(
         self, model: ShardedPolicy, stored_optimizer: Path | None, make_critic: Callable[[], Learner] | None
     ) -> Learner:
         return ShardedLearner(self, model, stored_optimizer, make_critic)
 
-    def reward_model(self, blueprint: RewardBlueprint) -> ShardedRewardModel:
-        return ShardedRewardModel(self, "reward_model", blueprint)
+    def reward_model(self, spec: RewardModelSpec) -> ShardedRewardModel:
+        return ShardedRewardModel(self, "reward_model", spec)
 
-    def sampler(self, model: ShardedPolicy, blueprint: Callable[[], SamplerBlueprint]) -> Sampler:
+    def sampler(self, model: ShardedPolicy, spec: Callable[[], SamplerSpec]) -> Sampler:
         if self._samplers is None:
-            self._samplers = SamplerPool(self.workers, blueprint())
+            self._samplers = SamplerPool(self.workers, spec())
         self._samplers.source = model.handle
         return self._samplers
 

@@ -5,25 +5,26 @@ from collections.abc import Sequence
 
 import torch
 
-from grpo_flow.grpo_stages.engines.blueprints import PolicyBlueprint
-from grpo_flow.grpo_stages.engines.compute import Compute
-from grpo_flow.grpo_stages.engines.host import SamplerBlueprint
-from grpo_flow.grpo_stages.engines.protocols import Completion, Decoding, Request
-from grpo_flow.grpo_stages.engines.torch_sampler import TorchSampler
-from grpo_flow.grpo_stages.engines.vllm_sampler import VllmSampler
-from grpo_flow.grpo_stages.runtime import Runtime
-from grpo_flow.grpo_stages.scaling.broadcast import Channel, Invitation
-from grpo_flow.storage.errors import GrpoFlowError
+from ...storage.errors import GrpoFlowError
+from ..config.runtime import Runtime
+from ..engines.devices.compute import Compute
+from ..engines.host import SamplerSpec
+from ..engines.options import LearnerOptions, VllmOptions
+from ..engines.protocols import Completion, Decoding, Request
+from ..engines.sampling.torch_sampler import TorchSampler
+from ..engines.sampling.vllm_sampler import VllmSampler
+from ..engines.specs import PolicySpec
+from .broadcast import Channel, GroupAddress
 
 
 class TorchReplica:
-    def __init__(self, blueprint: SamplerBlueprint, compute: Compute, runtime: Runtime) -> None:
-        assert blueprint.source is not None
-        self._model = PolicyBlueprint(blueprint.source, is_frozen=True).build(compute)
+    def __init__(self, spec: SamplerSpec, compute: Compute, runtime: Runtime) -> None:
+        assert spec.source is not None
+        self._model = PolicySpec(spec.source, is_frozen=True).build(compute)
         self._sampler = TorchSampler(self._model, runtime.learner.token_budget)
 
-    def connect(self, invitations: Sequence[Invitation]) -> None:
-        self._channel = Channel(invitations[0], self._model.compute.device)
+    def connect(self, group_addresses: Sequence[GroupAddress]) -> None:
+        self._channel = Channel(group_addresses[0], self._model.compute.device)
 
     def sleep(self) -> None:
         self._model.module.cpu()
@@ -41,22 +42,24 @@ class TorchReplica:
 
 
 class VllmReplica(VllmSampler):
-    def __init__(self, blueprint: SamplerBlueprint, compute: Compute, runtime: Runtime) -> None:
+    def __init__(self, spec: SamplerSpec, compute: Compute, runtime: Runtime) -> None:
         if compute.device.type == "cuda" and compute.deterministic:
             os.environ.setdefault("VLLM_BATCH_INVARIANT", "1")  # Safe here, where nothing is trained.
         super().__init__(
-            blueprint.config_folder,
+            spec.config_folder,
             list,  # It has no learner's tensors to take.
-            blueprint.max_tokens,
+            spec.max_tokens,
             compute,
-            runtime.vllm,
+            runtime.vllm.to(VllmOptions),
             worker_extension_cls=f"{__package__}.vllm_transfer.Registration",
             weight_transfer_config={"backend": "grpo_flow"},
         )
 
-    def connect(self, invitations: Sequence[Invitation]) -> None:
-        """There is one invitation for each of vLLM's processes."""
-        self._engine.collective_rpc("init_weight_transfer_engine", args=({"invitations": invitations},))
+    def connect(self, group_addresses: Sequence[GroupAddress]) -> None:
+        """There is one group_address for each of vLLM's processes."""
+        self._engine.collective_rpc(
+            "init_weight_transfer_engine", args=({"group_addresses": group_addresses},)
+        )
 
     def receive_weights(self) -> None:
         with self.taking_weights():
@@ -65,7 +68,7 @@ class VllmReplica(VllmSampler):
             self._engine.collective_rpc("finish_weight_update")
 
 
-def make_replica(blueprint: SamplerBlueprint, runtime: Runtime) -> TorchReplica | VllmReplica:
+def make_replica(spec: SamplerSpec, runtime: Runtime) -> TorchReplica | VllmReplica:
     torch.set_num_threads(runtime.ray.cpus_per_worker)
-    kind = VllmReplica if blueprint.engine == "vllm" else TorchReplica
-    return kind(blueprint, Compute.choose(runtime.learner), runtime)
+    kind = VllmReplica if spec.engine == "vllm" else TorchReplica
+    return kind(spec, Compute.choose(runtime.learner.to(LearnerOptions)), runtime)

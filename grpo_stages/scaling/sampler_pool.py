@@ -3,35 +3,35 @@
 from collections.abc import Sequence
 from typing import Any
 
-from grpo_flow.grpo_stages.engines.host import SamplerBlueprint
-from grpo_flow.grpo_stages.engines.protocols import Completion, Decoding, Request
-from grpo_flow.grpo_stages.engines.ranks import balance_groups
-from grpo_flow.grpo_stages.scaling.actor import ROOT, Call, Handle
-from grpo_flow.grpo_stages.scaling.broadcast import Invitation
-from grpo_flow.grpo_stages.scaling.layout import weight_routes
-from grpo_flow.grpo_stages.scaling.workers import Workers
+from ..engines.devices.ranks import balance_groups
+from ..engines.host import SamplerSpec
+from ..engines.protocols import Completion, Decoding, Request
+from .actor import ROOT, Call, Handle
+from .broadcast import GroupAddress
+from .layout import weight_routes
+from .workers import Workers
 
 
 class SamplerPool:
     source: Handle  # The sharded model whose weights the next sync takes.
 
-    def __init__(self, workers: Workers, blueprint: SamplerBlueprint) -> None:
-        self.name = blueprint.engine
+    def __init__(self, workers: Workers, spec: SamplerSpec) -> None:
+        self.name = spec.engine
         self._workers = workers
         self._shares_gpus = workers.has_gpus and workers.runtime.shares_devices
         self._asleep = False
         self._digest: str | None = None
         self._release_cache()
-        workers.start_samplers(blueprint)
+        workers.start_samplers(spec)
         self._connect()
 
     def _connect(self) -> None:
         workers = self._workers
         senders, receivers = weight_routes(workers.runtime)
-        sending = {rank: Invitation(workers.meeting, member) for rank, member in senders.items()}
+        sending = {rank: GroupAddress(workers.rendezvous, member) for rank, member in senders.items()}
         receiving = [
             actor.call.remote(
-                Call(ROOT, "connect", [[Invitation(workers.meeting, each) for each in members]])
+                Call(ROOT, "connect", [[GroupAddress(workers.rendezvous, each) for each in members]])
             )
             for actor, members in zip(workers.samplers, receivers, strict=True)
         ]

@@ -11,11 +11,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from grpo_flow.grpo_stages.engines.causal_model import CausalModel
-from grpo_flow.grpo_stages.engines.compute import Compute
-from grpo_flow.grpo_stages.engines.ranks import Ranks, T
-from grpo_flow.grpo_stages.engines.reward_model import RewardModel
-from grpo_flow.storage.errors import UserError, first_line
+from ...storage.errors import UserError, first_line
+from ..engines.devices.compute import Compute
+from ..engines.devices.ranks import Ranks, T
+from ..engines.models.causal_model import CausalModel
+from ..engines.training.reward_model import RewardModel
 
 Model = TypeVar("Model", CausalModel, RewardModel)
 

@@ -10,22 +10,22 @@ from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.distributed.weight_transfer import WeightTransferEngineFactory, base
 from vllm.model_executor.model_loader import reload
 
-from grpo_flow.grpo_stages.engines.vllm_sampler import has_own_head, without_head
-from grpo_flow.grpo_stages.scaling.broadcast import Channel, Invitation
-from grpo_flow.storage.errors import GrpoFlowError
+from ...storage.errors import GrpoFlowError
+from ..engines.sampling.vllm_sampler import has_own_head, without_head
+from .broadcast import Channel, GroupAddress
 
 
 @dataclass
-class Invitations(base.WeightTransferInitInfo):
-    invitations: Sequence[Invitation]
+class GroupAddresses(base.WeightTransferInitInfo):
+    group_addresses: Sequence[GroupAddress]
 
 
 class BroadcastTransfer(base.WeightTransferEngine):
-    init_info_cls = Invitations
+    init_info_cls = GroupAddresses
     update_info_cls = base.WeightTransferUpdateInfo
 
-    def init_transfer_engine(self, init_info: Invitations) -> None:
-        self._channel = Channel(init_info.invitations[get_tensor_model_parallel_rank()], self.device)
+    def init_transfer_engine(self, init_info: GroupAddresses) -> None:
+        self._channel = Channel(init_info.group_addresses[get_tensor_model_parallel_rank()], self.device)
 
     def shutdown(self) -> None:
         """The group ends with the process."""

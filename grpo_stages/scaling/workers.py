@@ -17,13 +17,13 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from grpo_flow.grpo_stages.runtime import Runtime
-from grpo_flow.grpo_stages.scaling import heartbeat
-from grpo_flow.grpo_stages.scaling.actor import ROOT, Actor, Call, Place
-from grpo_flow.grpo_stages.scaling.cluster import address_of
-from grpo_flow.grpo_stages.scaling.layout import layout_of
-from grpo_flow.grpo_stages.stage import WorkerLostError
-from grpo_flow.storage.errors import UserError, first_line
+from ...storage.errors import UserError, first_line
+from ..config.runtime import Runtime
+from ..core.errors import WorkerLostError
+from . import heartbeat
+from .actor import ROOT, Actor, Call, Place
+from .cluster import address_of
+from .layout import layout_of
 
 log = logging.getLogger("grpo_flow")
 
@@ -123,7 +123,7 @@ class Workers:
         # Pickled apart, since unpickling them imports torch, which must come after the environment.
         return actor.start.remote(factory, environment, ray.cloudpickle.dumps(arguments))
 
-    def _meeting_point(self, hosts: list[str]) -> Path | tuple[str, int]:
+    def _rendezvous(self, hosts: list[str]) -> Path | tuple[str, int]:
         if set(hosts) <= {"127.0.0.1", "::1"}:  # At a port, torch would ask the name server about each peer.
             self._scratch = tempfile.TemporaryDirectory(prefix="grpo-flow-ranks-")
             return Path(self._scratch.name, "store")
@@ -139,8 +139,8 @@ class Workers:
             [self._start(actor, "rank:Rank", {}, rank, self.runtime) for rank, actor in enumerate(self.ranks)]
         )
         hosts = [place.host for place in self._rank_places]
-        self.meeting = self._meeting_point(hosts)
-        self.gather(self.ask_ranks(Call(ROOT, "join", [self.meeting])))
+        self.rendezvous = self._rendezvous(hosts)
+        self.gather(self.ask_ranks(Call(ROOT, "join", [self.rendezvous])))
         device = self.runtime.learner.device
         log.info("Started %d %s rank(s) on Ray, on %d host(s).", len(self.ranks), device, len(set(hosts)))
 
@@ -150,7 +150,7 @@ class Workers:
         gpus = [gpu for own, place in places if own == bundle for gpu in place.gpus]
         return {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
 
-    def start_samplers(self, blueprint: object) -> None:
+    def start_samplers(self, spec: object) -> None:
         bundles = self._layout.samplers
         self.samplers = [
             self._spawn(
@@ -163,9 +163,7 @@ class Workers:
         self._places(self.samplers)
         self.gather(
             [
-                self._start(
-                    actor, "replica:make_replica", self._borrowed_gpus(bundle), blueprint, self.runtime
-                )
+                self._start(actor, "replica:make_replica", self._borrowed_gpus(bundle), spec, self.runtime)
                 for actor, bundle in zip(self.samplers, bundles, strict=True)
             ]
         )

@@ -1,1 +1,1 @@
-"""One file per stage: inputs and settings in, tables out."""
+"""What a stage is, and one file for each stage."""

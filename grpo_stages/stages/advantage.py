@@ -6,14 +6,14 @@ from typing import Literal
 
 import numpy as np
 
-from grpo_flow.grpo_stages.algorithms import advantages as formulas
-from grpo_flow.grpo_stages.algorithms.recipes import RECIPES
-from grpo_flow.grpo_stages.config import Config, Section
-from grpo_flow.grpo_stages.plugins import Plugin
-from grpo_flow.grpo_stages.rollouts import by_group, joined, mean
-from grpo_flow.grpo_stages.stage import Stage, Summary, Work
-from grpo_flow.storage.artifact import Artifact, Row
-from grpo_flow.storage.errors import UserError
+from ...storage.artifact import Artifact, Row
+from ...storage.errors import UserError
+from ..algorithms import advantages as formulas
+from ..config.recipes import RECIPES
+from ..config.root import Config, Section
+from ..rewards.functions.plugins import Plugin
+from .common.sampling import by_group, joined, mean
+from .stage import Stage, StageContext, Summary
 
 PerToken = list[list[float]]  # For each output of a group.
 
@@ -124,13 +124,18 @@ def _read(rollouts: Artifact, scores: Artifact, logprobs: Artifact | None) -> li
 
 
 def run(
-    work: Work, settings: Settings, *, rollouts: Artifact, scores: Artifact, logprobs: Artifact | None = None
+    context: StageContext,
+    settings: Settings,
+    *,
+    rollouts: Artifact,
+    scores: Artifact,
+    logprobs: Artifact | None = None,
 ) -> Summary:
     recipe, rows = RECIPES[settings.name], _read(rollouts, scores, logprobs)
-    work.resident.require_trust(settings.function)
+    context.resident.require_trust(settings.function)
     if recipe.has_critic and rows[0]["values"] is None:
         raise UserError(
-            f"{settings.name} needs a critic's values. Fork at {work.address._replace(stage='logprobs')}."
+            f"{settings.name} needs a critic's values. Fork at {context.address._replace(stage='logprobs')}."
         )
     groups: list[Row] = []
     for group_id, members in by_group(rows).items():
@@ -160,8 +165,8 @@ def run(
                 "kept": is_kept,
             }
         )
-    work.draft.write_table("advantages", rows)
-    work.draft.write_table("groups", groups)
+    context.draft.write_table("advantages", rows)
+    context.draft.write_table("groups", groups)
     return {
         "no_signal": mean(not group["has_signal"] for group in groups),
         "unverified_signal": mean(group["unverified_signal"] for group in groups),

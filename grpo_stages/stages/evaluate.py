@@ -3,17 +3,17 @@
 import logging
 from collections.abc import Hashable, Iterator, Sequence
 
-from grpo_flow.grpo_stages.algorithms import pass_rates
-from grpo_flow.grpo_stages.config import Config, Section
-from grpo_flow.grpo_stages.data.prompt_table import PromptTable
-from grpo_flow.grpo_stages.judging import VERIFIER_LOCATIONS, judge, outputs_of
-from grpo_flow.grpo_stages.model_rewards import learned_values
-from grpo_flow.grpo_stages.rewards.extraction import comparable, final_answer, visible_part
-from grpo_flow.grpo_stages.rewards.numbers import plain_number
-from grpo_flow.grpo_stages.rewards.verifier import Verifier
-from grpo_flow.grpo_stages.rollouts import Groups, by_group, length_summary, mean, sample_groups
-from grpo_flow.grpo_stages.stage import Stage, Summary, Work
-from grpo_flow.storage.artifact import Artifact, Row
+from ...storage.artifact import Artifact, Row
+from ..algorithms import pass_rates
+from ..config.root import Config, Section
+from ..data.prompt_table import PromptTable
+from ..rewards.math.extraction import comparable, final_answer, visible_part
+from ..rewards.math.numbers import plain_number
+from ..rewards.verifier import Verifier
+from .common.judging import VERIFIER_LOCATIONS, judge, outputs_of
+from .common.model_rewards import learned_values
+from .common.sampling import GroupSettings, by_group, length_summary, mean, sample_groups
+from .stage import Stage, StageContext, Summary
 
 log = logging.getLogger("grpo_flow")
 
@@ -74,7 +74,7 @@ def _rates(
 
 
 def _test(
-    work: Work,
+    context: StageContext,
     settings: Settings,
     policy: Artifact,
     table: PromptTable,
@@ -82,26 +82,26 @@ def _test(
     reward_model: Artifact | None,
 ) -> tuple[list[Row], list[Row]]:
     def sample(group_size: int, temperature: float, tag: str) -> list[Row]:
-        groups = Groups(
+        groups = GroupSettings(
             group_size=group_size, max_new_tokens=settings.max_new_tokens, temperature=temperature
         )
         prompts = table.shuffled(0, settings.max_prompts) if group_size else []
-        rows = sample_groups(work, policy, prompts, groups, tag if name == "test" else f"{name}-{tag}")
+        rows = sample_groups(context, policy, prompts, groups, tag if name == "test" else f"{name}-{tag}")
         return [
-            row | {"test_set": name, "score": None} for row in judge(work, rows, table, settings.verifier)
+            row | {"test_set": name, "score": None} for row in judge(context, rows, table, settings.verifier)
         ]
 
     greedy, samples = sample(1, 0, "g"), sample(settings.samples, settings.temperature, "s")
     if reward_model is not None:
         for row, value in zip(
-            samples, learned_values(work, reward_model, samples, outputs_of(samples, table)), strict=True
+            samples, learned_values(context, reward_model, samples, outputs_of(samples, table)), strict=True
         ):
             row["score"] = value.number
     return greedy, samples
 
 
 def run(
-    work: Work,
+    context: StageContext,
     settings: Settings,
     *,
     policy: Artifact,
@@ -109,7 +109,7 @@ def run(
     reward_model: Artifact | None = None,
 ) -> Summary:
     results = {
-        name: _test(work, settings, policy, work.resident.prompts(prompts, split), name, reward_model)
+        name: _test(context, settings, policy, context.resident.prompts(prompts, split), name, reward_model)
         for name, split in {
             "test": "test",
             **{name: f"test_{name}" for name in prompts.summary["named_tests"]},
@@ -126,10 +126,10 @@ def run(
     if any(not 0 <= (row["label"] or 0) <= 1 for row in main):
         log.warning("The judge grades outside 0 to 1. Accuracy counts every grade from 0.5 up as correct.")
     summary = {"accuracy": mean(row["correct"] for row in main), "prompts": len(main), **length_summary(main)}
-    work.draft.write_table("rollouts", [row for greedy, _ in results.values() for row in greedy])
-    work.draft.write_table("samples", [row for _, samples in results.values() for row in samples])
-    work.draft.write_table("rates", rates)
-    work.draft.write_table("metrics", [summary])
+    context.draft.write_table("rollouts", [row for greedy, _ in results.values() for row in greedy])
+    context.draft.write_table("samples", [row for _, samples in results.values() for row in samples])
+    context.draft.write_table("rates", rates)
+    context.draft.write_table("metrics", [summary])
     return summary
 
 

@@ -1,10 +1,10 @@
 """Each sampled token's log-prob under the reference and, for PPO, under the old policy, with its value."""
 
-from grpo_flow.grpo_stages.config import Config, Section
-from grpo_flow.grpo_stages.engines.protocols import Reference
-from grpo_flow.grpo_stages.rollouts import episodes
-from grpo_flow.grpo_stages.stage import Stage, Summary, Work
-from grpo_flow.storage.artifact import Artifact, Row
+from ...storage.artifact import Artifact, Row
+from ..config.root import Config, Section
+from ..engines.protocols import Reference
+from .common.sampling import episodes
+from .stage import Stage, StageContext, Summary
 
 
 class Settings(Section):
@@ -17,24 +17,29 @@ def settings(config: Config) -> Settings:
 
 
 def run(
-    work: Work, settings: Settings, *, rollouts: Artifact, reference: Artifact, policy: Artifact | None = None
+    context: StageContext,
+    settings: Settings,
+    *,
+    rollouts: Artifact,
+    reference: Artifact,
+    policy: Artifact | None = None,
 ) -> Summary:
     blank: Row = dict.fromkeys(("reference_logprobs", "old_logprobs", "values"))
     rows = [row | blank for row in rollouts.rows("rollouts")]
     lengths = [len(row["completion_ids"]) for row in rows]
 
     def fill(column: str, model: Reference) -> None:
-        result = model.logprobs(episodes(rows), settings.temperature, work.runtime.learner.token_budget)
+        result = model.logprobs(episodes(rows), settings.temperature, context.runtime.learner.token_budget)
         for row, values in zip(rows, result.split(lengths), strict=True):
             row[column] = values.tolist()
 
     if settings.needs_reference:
-        fill("reference_logprobs", work.resident.reference(reference))
+        fill("reference_logprobs", context.resident.reference(reference))
     if policy is not None:
-        learner = work.resident.learner(policy)
+        learner = context.resident.learner(policy)
         fill("old_logprobs", learner)
         fill("values", learner.critic())
-    work.draft.write_table("logprobs", rows)
+    context.draft.write_table("logprobs", rows)
     return {"tokens": sum(lengths)}
 
 

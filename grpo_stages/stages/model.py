@@ -4,38 +4,38 @@ import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from grpo_flow.grpo_stages.config import ClassifierReward, Config, Lora, Model, Section
-from grpo_flow.grpo_stages.data.local_files import contents_digest
-from grpo_flow.grpo_stages.data.rendering import context_length
-from grpo_flow.grpo_stages.stage import Stage, Summary, Work
-from grpo_flow.storage.errors import UserError
+from ...storage.errors import UserError
+from ..config.root import ClassifierReward, Config, Lora, Model, Section
+from ..core.context_length import context_length
+from ..data.local_files import contents_digest
+from .stage import Stage, StageContext, Summary
 
 if TYPE_CHECKING:
-    from grpo_flow.grpo_stages.engines.loading import ModelSource
+    from ..engines.models.loading import ModelSource
 
 
-class Pin(Model):
+class PinnedModel(Model):
     setting: str  # Where the config names it.
     label: str | None = None
 
 
 class Settings(Section):
-    models: dict[str, Pin]  # By role: policy, reward_model, classifier_COLUMN.
+    models: dict[str, PinnedModel]  # By role: policy, reward_model, classifier_COLUMN.
     trains_reward_model: bool
     precision: str
     lora: dict[str, Lora]  # By role.
 
 
 def settings(config: Config) -> Settings:
-    models = {"policy": Pin(setting="model.name", **config.model.model_dump())}
+    models = {"policy": PinnedModel(setting="model.name", **config.model.model_dump())}
     if (own := config.reward_model) and own.name:
-        models["reward_model"] = Pin(
+        models["reward_model"] = PinnedModel(
             setting="reward_model.name", name=own.name, revision=own.revision, label=own.label
         )
     for index, reward in enumerate(config.rewards):
         if isinstance(reward, ClassifierReward):
             setting = f"rewards.{index}.model.name"
-            models[f"classifier_{reward.column}"] = Pin(
+            models[f"classifier_{reward.column}"] = PinnedModel(
                 setting=setting, label=reward.label, **reward.model.model_dump()
             )
     lora = {"policy": config.lora, "reward_model": own and own.lora}
@@ -48,7 +48,7 @@ def settings(config: Config) -> Settings:
 
 
 def _copy_folder(source: "ModelSource", role: str, target: Path) -> None:
-    from grpo_flow.grpo_stages.engines import loading
+    from ..engines.models import loading
 
     weights = sorted(Path(source.name).glob("model*.safetensors*"))
     if weights:
@@ -65,9 +65,9 @@ def _copy_folder(source: "ModelSource", role: str, target: Path) -> None:
     loading.load_tokenizer(source).save_pretrained(target)
 
 
-def locate(model: Pin, seed: int, scratch: Path) -> "ModelSource":
+def locate(model: PinnedModel, seed: int, scratch: Path) -> "ModelSource":
     """Where a model can be read from. A scratch model is first written to `scratch`."""
-    from grpo_flow.grpo_stages.engines import loading, scratch_model
+    from ..engines.models import loading, scratch_model
 
     if model.name.startswith(scratch_model.PREFIX):
         scratch_model.write_scratch_model(model.name, seed, scratch)
@@ -83,7 +83,7 @@ def check_roles(
     settings: Settings, sources: dict[str, "ModelSource"]
 ) -> tuple[dict[str, Any], dict[str, int]]:
     """Each model's config, and for those that score, the class that is rewarded. Loads no weights."""
-    from grpo_flow.grpo_stages.engines import loading
+    from ..engines.models import loading
 
     configs = {role: loading.check_architecture(source, role) for role, source in sources.items()}
     if settings.trains_reward_model and "reward_model" not in sources:
@@ -106,25 +106,26 @@ def _eos_ids(tokenizer: Any, *configs: Any) -> list[int]:
     return [token for token in dict.fromkeys(ids) if token is not None]
 
 
-def run(work: Work, settings: Settings) -> Summary:
-    from grpo_flow.grpo_stages.engines import adapters, loading
+def run(context: StageContext, settings: Settings) -> Summary:
+    from ..engines.models import adapters, loading
 
-    engine = work.resident.engine  # An engine that cannot run here is refused before any download.
+    engine = context.resident.engine  # An engine that cannot run here is refused before any download.
     if settings.lora:
         adapters.require_peft()
     sources = {
-        role: locate(model, work.seed, work.draft.path / role) for role, model in settings.models.items()
+        role: locate(model, context.seed, context.draft.path / role)
+        for role, model in settings.models.items()
     }
     configs, rewarded_classes = check_roles(settings, sources)
     local = {role: model for role, model in settings.models.items() if Path(model.name).is_absolute()}
     for role in local:
-        _copy_folder(sources[role], role, work.draft.path / role)
+        _copy_folder(sources[role], role, context.draft.path / role)
     config = configs["policy"]
     tokenizer = loading.load_tokenizer(sources["policy"])
-    tokenizer.save_pretrained(work.draft.path / "tokenizer")
-    config.save_pretrained(work.draft.path / "tokenizer")
-    loading.copy_processor_files(sources["policy"], work.draft.path / "tokenizer")
-    work.draft.write_table(
+    tokenizer.save_pretrained(context.draft.path / "tokenizer")
+    config.save_pretrained(context.draft.path / "tokenizer")
+    loading.copy_processor_files(sources["policy"], context.draft.path / "tokenizer")
+    context.draft.write_table(
         "sources",
         [
             {"role": role, "name": source.name if source.revision else None, "revision": source.revision}

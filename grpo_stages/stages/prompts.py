@@ -4,33 +4,36 @@ import logging
 from datetime import date
 from pathlib import Path
 
-from grpo_flow.grpo_stages.config import Config, Data, Section, Source
-from grpo_flow.grpo_stages.data.local_files import contents_digest
-from grpo_flow.grpo_stages.data.preference_pairs import read_pairs
-from grpo_flow.grpo_stages.data.prompt_sets import Needs, load_prompt_sets
-from grpo_flow.grpo_stages.data.rendering import Renderer
-from grpo_flow.grpo_stages.stage import Stage, Summary, Work
-from grpo_flow.storage.artifact import Artifact
-from grpo_flow.storage.errors import UserError
+from ...storage.artifact import Artifact
+from ...storage.errors import UserError
+from ..config.root import Config, Data, Section, Source
+from ..data.local_files import contents_digest
+from ..data.preference_pairs import read_pairs
+from ..data.prompt_sets import PromptNeeds, load_prompt_sets
+from ..data.rendering import Renderer
+from ..rewards.rules import ANSWER_CHECKS
+from .stage import Stage, StageContext, Summary
 
 log = logging.getLogger("grpo_flow")
 
 
 class Settings(Section):
     data: Data
-    needs: Needs
+    needs: PromptNeeds
     pairs: Source | None
 
 
 def settings(config: Config) -> Settings:
     pairs = config.reward_model.pairs if config.reward_model else None
-    return Settings(data=config.data, needs=Needs.of(config), pairs=pairs)
+    return Settings(data=config.data, needs=PromptNeeds.of(config), pairs=pairs)
 
 
-def run(work: Work, settings: Settings, *, model: Artifact) -> Summary:
+def run(context: StageContext, settings: Settings, *, model: Artifact) -> Summary:
     data = settings.data
-    renderer = Renderer.of(work.resident.tokenizer, data, date.today())
-    sets = load_prompt_sets(data, settings.needs, renderer, model.summary["context_length"])
+    renderer = Renderer.of(context.resident.tokenizer, data, date.today())
+    sets = load_prompt_sets(
+        data, settings.needs, renderer, model.summary["context_length"], ANSWER_CHECKS[settings.needs.gold]
+    )
     if sets.shortage:
         raise UserError(sets.shortage)
     for warning in renderer.unread_variables():
@@ -38,12 +41,12 @@ def run(work: Work, settings: Settings, *, model: Artifact) -> Summary:
     for line in sets.describe():
         log.info("%s", line)
     train = sets.train.table
-    work.draft.write_arrow("train", train)
-    work.draft.write_arrow("test", sets.test.table if sets.test else train.slice(0, 0))
+    context.draft.write_arrow("train", train)
+    context.draft.write_arrow("test", sets.test.table if sets.test else train.slice(0, 0))
     for name, prompts in sets.test_sets.items():
-        work.draft.write_arrow(f"test_{name}", prompts.table)
+        context.draft.write_arrow(f"test_{name}", prompts.table)
     if settings.pairs:
-        work.draft.write_table("pairs", read_pairs(settings.pairs))
+        context.draft.write_table("pairs", read_pairs(settings.pairs))
     sources = {
         "data.train.path": data.train,
         "data.test.path": data.test,

@@ -1,12 +1,12 @@
 """Make the round's checkpoint the reference policy. It is a pointer, so nothing is copied."""
 
-from grpo_flow.grpo_stages.stage import NoSettings, Stage, Summary, Work
-from grpo_flow.storage.artifact import Artifact
+from ...storage.artifact import Artifact
+from .stage import NoSettings, Stage, StageContext, Summary
 
 
-def run(work: Work, settings: NoSettings, *, policy: Artifact) -> Summary:
+def run(context: StageContext, settings: NoSettings, *, policy: Artifact) -> Summary:
     summary = {"checkpoint": str(policy.address), "weights_digest": policy.summary["weights_digest"]}
-    work.draft.write_table("reference", [summary])
+    context.draft.write_table("reference", [summary])
     return summary
 
 

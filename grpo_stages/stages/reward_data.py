@@ -5,15 +5,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, cycle, islice, pairwise
 from typing import Literal
 
-from grpo_flow.grpo_stages.algorithms.replay import draw_evenly, replay_count
-from grpo_flow.grpo_stages.config import Config, Section
-from grpo_flow.grpo_stages.data.prompt_table import PromptTable
-from grpo_flow.grpo_stages.judging import VERIFIER_LOCATIONS, judge
-from grpo_flow.grpo_stages.rewards.verifier import Verifier
-from grpo_flow.grpo_stages.rollouts import Groups, by_group, joined, sample_groups
-from grpo_flow.grpo_stages.stage import Stage, Summary, Work
-from grpo_flow.storage.artifact import Artifact, Row
-from grpo_flow.storage.spool import Spool
+from ...storage.artifact import Artifact, Row
+from ...storage.disk_list import DiskList
+from ..algorithms.replay import draw_evenly, replay_count
+from ..config.root import Config, Section
+from ..data.prompt_table import PromptTable
+from ..rewards.verifier import Verifier
+from .common.judging import VERIFIER_LOCATIONS, judge
+from .common.sampling import GroupSettings, by_group, joined, sample_groups
+from .stage import Stage, StageContext, Summary
 
 MAX_HELDOUT_SHARE = 0.25
 
@@ -21,7 +21,7 @@ MAX_HELDOUT_SHARE = 0.25
 class Sampling(Section):
     """How the outputs are sampled that no step provides: the held-out ones, and those of round 0."""
 
-    groups: Groups
+    groups: GroupSettings
     verifier: Verifier
     initial_prompts: int
     heldout_prompts: int
@@ -30,7 +30,7 @@ class Sampling(Section):
     def of(cls, config: Config) -> "Sampling":
         assert config.reward_model is not None
         own = config.reward_model.model_dump(include=set(cls.model_fields))
-        return cls(groups=Groups.of(config), verifier=Verifier.of(config), **own)
+        return cls(groups=GroupSettings.of(config), verifier=Verifier.of(config), **own)
 
 
 class Settings(Section):
@@ -48,7 +48,7 @@ def settings(config: Config) -> Settings:
 
 
 def gather_samples(
-    work: Work,
+    context: StageContext,
     settings: Sampling,
     policy: Artifact,
     table: PromptTable,
@@ -60,14 +60,14 @@ def gather_samples(
 
     What it samples, it also stores. Of a step's rollouts it reads the text, and any `more_columns`.
     """
-    is_labelled = table.has_golds or settings.verifier.kind == "judge"
+    is_labelled = table.has_answers or settings.verifier.kind == "judge"
 
     def sample(start: int, stop: int, name: str, tag: str) -> list[Row]:
         chosen = table.shuffled(start, stop) if is_labelled else []
         rows = judge(
-            work, sample_groups(work, policy, chosen, settings.groups, tag), table, settings.verifier
+            context, sample_groups(context, policy, chosen, settings.groups, tag), table, settings.verifier
         )
-        work.draft.write_table(name, rows)
+        context.draft.write_table(name, rows)
         return rows
 
     # The same prompts are held out in every round, so no reward model of the run has trained on them.
@@ -78,7 +78,7 @@ def gather_samples(
         joined(sampled.rows("rollouts", columns), scored.rows("scores", ["rollout_id", "label", "correct"]))
         for sampled, scored in zip(rollouts, scores, strict=True)
     )
-    if work.address.round == 0:
+    if context.address.round == 0:
         steps = [sample(count, count + settings.initial_prompts, "rollouts", "g")]
     heldout_ids = {row["prompt_id"] for row in heldout}
     return ([row for row in step if row["prompt_id"] not in heldout_ids] for step in steps), heldout
@@ -123,7 +123,7 @@ def _given_examples(pairs: Iterable[Row], loss: str) -> Iterator[Row]:
         yield from (pair | _example(*side) for side in sides)
 
 
-def _step_examples(work: Work, labels: Artifact, table: PromptTable, kind: str) -> list[Row]:
+def _step_examples(context: StageContext, labels: Artifact, table: PromptTable, kind: str) -> list[Row]:
     """An output up to the end of a step, with that step's label. The held-out ones are stored as such."""
     steps: list[Row] = [
         step
@@ -132,7 +132,9 @@ def _step_examples(work: Work, labels: Artifact, table: PromptTable, kind: str) 
         if step["hard_label"] is not None
     ]
     whole = {row["rollout_id"]: row for row in labels.rows("heldout")}
-    work.draft.write_table("heldout", [whole[step["rollout_id"]] | step for step in steps if step["heldout"]])
+    context.draft.write_table(
+        "heldout", [whole[step["rollout_id"]] | step for step in steps if step["heldout"]]
+    )
     by_id = table.by_id(step["prompt_id"] for step in steps)
     return [
         by_id[step["prompt_id"]] | _example(step) | {"target": float(step[f"{kind}_label"])}
@@ -141,23 +143,25 @@ def _step_examples(work: Work, labels: Artifact, table: PromptTable, kind: str) 
     ]
 
 
-def _replayed(work: Work, settings: Settings, history: Sequence[Artifact], fresh: int) -> Iterator[Row]:
+def _replayed(
+    context: StageContext, settings: Settings, history: Sequence[Artifact], fresh: int
+) -> Iterator[Row]:
     """A draw from the fresh examples of earlier rounds. They stand first in their tables."""
     sizes = [artifact.summary["fresh"] for artifact in history]
     wanted = replay_count(fresh, sum(sizes), settings.replay_fraction, settings.replay_of)
     starts = [0, *accumulate(sizes)]
-    drawn = draw_evenly([range(*span) for span in pairwise(starts)], wanted, random.Random(work.seed))
-    places = dict.fromkeys(drawn, 0)  # An example's number among all earlier ones -> its place in the spool.
-    with Spool[Row](work.draft.path) as spool:
+    drawn = draw_evenly([range(*span) for span in pairwise(starts)], wanted, random.Random(context.seed))
+    places = dict.fromkeys(drawn, 0)  # An example's number among all earlier ones -> its place in the stored.
+    with DiskList[Row](context.draft.path) as stored:
         for artifact, span in zip(history if drawn else (), pairwise(starts), strict=False):
             for number, row in zip(range(*span), artifact.stream("examples"), strict=False):
                 if number in places:
-                    places[number] = spool.append(row)
-        yield from (spool[place] | {"replayed": True} for place in places.values())
+                    places[number] = stored.append(row)
+        yield from (stored[place] | {"replayed": True} for place in places.values())
 
 
 def run(
-    work: Work,
+    context: StageContext,
     settings: Settings,
     *,
     policy: Artifact,
@@ -167,17 +171,19 @@ def run(
     history: Sequence[Artifact] = (),
     labels: Artifact | None = None,
 ) -> Summary:
-    table, round = work.resident.prompts(prompts), work.address.round
+    table, round = context.resident.prompts(prompts), context.address.round
     examples: Iterable[Row]
     if labels is not None:
-        examples = _step_examples(work, labels, table, settings.step_labels)
+        examples = _step_examples(context, labels, table, settings.step_labels)
     elif round == 0 and "pairs" in prompts.table_names:
         sampling = settings.sampling.model_copy(update={"initial_prompts": 0})
-        heldout_ids = {row["prompt_id"] for row in gather_samples(work, sampling, policy, table, (), ())[1]}
+        heldout_ids = {
+            row["prompt_id"] for row in gather_samples(context, sampling, policy, table, (), ())[1]
+        }
         pairs = (pair for pair in prompts.stream("pairs") if pair["prompt_id"] not in heldout_ids)
         examples = _given_examples(pairs, settings.loss)
     else:
-        steps, _ = gather_samples(work, settings.sampling, policy, table, rollouts, scores)
+        steps, _ = gather_samples(context, settings.sampling, policy, table, rollouts, scores)
         examples = (example for step in steps for example in _sampled_examples(step, table, settings.loss))
     counts = {"fresh": 0, "replayed": 0}
 
@@ -189,11 +195,11 @@ def run(
                 "source_round": round,
                 "replayed": False,
             }
-        for example in _replayed(work, settings, history, counts["fresh"]):
+        for example in _replayed(context, settings, history, counts["fresh"]):
             counts["replayed"] += 1
             yield example
 
-    work.draft.stream_table("examples", mix())
+    context.draft.stream_table("examples", mix())
     return counts
 
 

@@ -3,18 +3,15 @@
 import logging
 import random
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
-from grpo_flow.grpo_stages.algorithms.ranking import auc, pair_accuracy
-from grpo_flow.grpo_stages.config import Config, Section
-from grpo_flow.grpo_stages.data.rendering import stored_prompt
-from grpo_flow.grpo_stages.rollouts import by_group
-from grpo_flow.grpo_stages.stage import Stage, Summary, Work, require_finite
-from grpo_flow.storage.artifact import Artifact, Row
-from grpo_flow.storage.spool import Spool
-
-if TYPE_CHECKING:
-    from grpo_flow.grpo_stages.engines.reward_model import Example
+from ...storage.artifact import Artifact, Row
+from ...storage.disk_list import DiskList
+from ..algorithms.ranking import auc, pair_accuracy
+from ..config.root import Config, Section
+from ..core.prompts import stored_prompt
+from ..engines.protocols import Example
+from .common.sampling import by_group
+from .stage import Stage, StageContext, Summary, require_finite
 
 log = logging.getLogger("grpo_flow")
 
@@ -43,7 +40,7 @@ def _quality(heldout: Sequence[Row], when: str) -> Summary:
     return {f"accuracy_{when}": accuracy, f"auc_{when}": auc(pooled), "heldout_pairs": pairs}
 
 
-def _batches(examples: "Spool[Example]", settings: Settings, seed: int) -> Iterator[list["Example"]]:
+def _batches(examples: DiskList[Example], settings: Settings, seed: int) -> Iterator[list[Example]]:
     """Each epoch's examples in a new order, read from disk a batch at a time."""
     generator, size = random.Random(seed), settings.batch_size
     for _ in range(settings.epochs):
@@ -53,15 +50,22 @@ def _batches(examples: "Spool[Example]", settings: Settings, seed: int) -> Itera
 
 
 def run(
-    work: Work, settings: Settings, *, reward_model: Artifact, examples: Artifact, prompts: Artifact
+    context: StageContext,
+    settings: Settings,
+    *,
+    reward_model: Artifact,
+    examples: Artifact,
+    prompts: Artifact,
 ) -> Summary:
-    from grpo_flow.grpo_stages.engines.reward_model import Example
 
     heldout = [row for row in examples.rows("heldout") if row["label"] is not None]
-    by_id = work.resident.prompts(prompts).by_id(row["prompt_id"] for row in heldout)
+    by_id = context.resident.prompts(prompts).by_id(row["prompt_id"] for row in heldout)
     heldout = [by_id[row["prompt_id"]] | row for row in heldout]
-    model, budget = work.resident.reward_model(reward_model, to_train=True), work.runtime.learner.token_budget
-    encoder = model.encoder.on(work.resident.today())
+    model, budget = (
+        context.resident.reward_model(reward_model, to_train=True),
+        context.runtime.learner.token_budget,
+    )
+    encoder = model.encoder.on(context.resident.today())
 
     def encode(row: Row, column: str = "completion") -> tuple[int, ...]:
         return encoder.encode(stored_prompt(row), row[column], settings.max_tokens)
@@ -69,12 +73,12 @@ def run(
     def measure(when: str) -> Summary:
         for row, score in zip(heldout, model.score([encode(row) for row in heldout], budget), strict=True):
             row[f"score_{when}"] = score
-        require_finite((row[f"score_{when}"] for row in heldout), work.address, "reward_model")
+        require_finite((row[f"score_{when}"] for row in heldout), context.address, "reward_model")
         return _quality(heldout, when)
 
     pairwise, targets = settings.loss == "pairwise", set()
     summary = measure("before")
-    with Spool[Example](work.draft.path) as usable:
+    with DiskList[Example](context.draft.path) as usable:
         for row in examples.stream("examples"):
             example = Example(
                 encode(row), row["target"], encode(row, "rejected_completion") if pairwise else None
@@ -85,20 +89,20 @@ def run(
         # Outputs that are all right, or all wrong, teach a pointwise model nothing about ranking.
         trained = bool(usable) if pairwise else len(targets) > 1
         steps = (
-            model.fit(_batches(usable, settings, work.seed), settings.learning_rate, budget)
+            model.fit(_batches(usable, settings, context.seed), settings.learning_rate, budget)
             if trained
             else []
         )
-    require_finite((norm for _, norm in steps), work.address, "reward_model")
+    require_finite((norm for _, norm in steps), context.address, "reward_model")
     losses = [{"step": step, "loss": loss, "grad_norm": norm} for step, (loss, norm) in enumerate(steps, 1)]
     if not trained:
         log.warning(
             "Round %d has no usable reward-model examples (none sets a better output against a worse one), "
             "so the reward model stays as it was.",
-            work.address.round,
+            context.address.round,
         )
-    if trained or work.address.round == 0:
-        model.save(work.draft.path / "reward_model")
+    if trained or context.address.round == 0:
+        model.save(context.draft.path / "reward_model")
     summary |= measure("after") | {
         "trained": trained,
         "examples": len(usable),
@@ -106,9 +110,9 @@ def run(
         "dropped_identical": examples.summary["fresh"] + examples.summary["replayed"] - len(usable),
         "heldout_rollouts": len(heldout),
     }
-    work.draft.write_table("metrics", [summary])
-    work.draft.write_table("losses", losses)
-    work.draft.write_table("heldout_scores", heldout)
+    context.draft.write_table("metrics", [summary])
+    context.draft.write_table("losses", losses)
+    context.draft.write_table("heldout_scores", heldout)
     return summary
 
 

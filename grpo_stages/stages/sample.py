@@ -2,17 +2,17 @@
 
 from typing import Literal
 
-from grpo_flow.grpo_stages.config import Config, Section
-from grpo_flow.grpo_stages.data.layout import reply_text
-from grpo_flow.grpo_stages.data.order import batch_rows
-from grpo_flow.grpo_stages.rollouts import Groups, given_groups, length_summary, mean, sample_groups
-from grpo_flow.grpo_stages.stage import Stage, Summary, Work
-from grpo_flow.storage.artifact import Artifact, Row
-from grpo_flow.storage.errors import UserError
+from ...storage.artifact import Artifact, Row
+from ...storage.errors import UserError
+from ..config.root import Config, Section
+from ..data.layout import reply_text
+from ..data.order import batch_rows
+from .common.sampling import GroupSettings, given_groups, length_summary, mean, sample_groups
+from .stage import Stage, StageContext, Summary
 
 
 class Settings(Section):
-    groups: Groups
+    groups: GroupSettings
     prompts_per_step: int
     steps_per_round: int
     order_seed: int
@@ -25,7 +25,7 @@ def settings(config: Config) -> Settings:
     return Settings(
         data=algorithm.recipe.data,
         takes_pairs=algorithm.recipe.loss == "dpo",
-        groups=Groups.of(config),
+        groups=GroupSettings.of(config),
         prompts_per_step=config.prompts_per_step * (algorithm.oversample or 1),
         steps_per_round=config.steps_per_round,
         order_seed=config.seed,
@@ -39,25 +39,27 @@ def _given(settings: Settings, row: Row, columns: Row) -> list[str | None]:
     return [reply_text(columns["chosen"]), reply_text(columns["rejected"])] if has_pair else []
 
 
-def run(work: Work, settings: Settings, *, policy: Artifact, prompts: Artifact) -> Summary:
-    table = work.resident.prompts(prompts)
-    steps_before = work.address.steps_before(settings.steps_per_round)
+def run(context: StageContext, settings: Settings, *, policy: Artifact, prompts: Artifact) -> Summary:
+    table = context.resident.prompts(prompts)
+    steps_before = context.address.steps_before(settings.steps_per_round)
     batch = table.take(batch_rows(len(table), settings.prompts_per_step, steps_before, settings.order_seed))
     given = [_given(settings, row, table.columns(row)) for row in batch]
     if not any(given):
-        rollouts = sample_groups(work, policy, batch, settings.groups, is_frozen=settings.data == "starting")
+        rollouts = sample_groups(
+            context, policy, batch, settings.groups, is_frozen=settings.data == "starting"
+        )
     elif lacking := [row for row, texts in zip(batch, given, strict=True) if not texts or None in texts]:
         raise UserError(
             f"The prompt {lacking[0]['prompt'][:80]!r} lacks a reply to learn from. Add it, and start "
             "a new run."
         )
     else:
-        rollouts = given_groups(work, batch, [[text or "" for text in texts] for texts in given])
-    work.draft.write_table("rollouts", rollouts)
+        rollouts = given_groups(context, batch, [[text or "" for text in texts] for texts in given])
+    context.draft.write_table("rollouts", rollouts)
     # The tokens are drawn from the policy, so the mean of their -log π estimates its entropy.
     entropy = mean(-value for row in rollouts for value in row["sampler_logprobs"] or ())
     return {
-        "engine": work.resident.engine,
+        "engine": context.resident.engine,
         "is_given": any(given),
         "entropy": entropy,
         **length_summary(rollouts),

@@ -4,25 +4,19 @@ import logging
 from collections.abc import Iterator, Sequence
 from functools import cache
 
-from grpo_flow.grpo_stages import config as kinds
-from grpo_flow.grpo_stages.config import Config, Reward, Section
-from grpo_flow.grpo_stages.judging import (
-    FUNCTION_LOCATIONS,
-    VERIFIER_LOCATIONS,
-    outputs_of,
-    report_errors,
-    with_labels,
-)
-from grpo_flow.grpo_stages.model_rewards import learned_values, model_values
-from grpo_flow.grpo_stages.reasoning_steps import ReasoningStep, split_steps
-from grpo_flow.grpo_stages.rewards import rules
-from grpo_flow.grpo_stages.rewards.function_source import source_id
-from grpo_flow.grpo_stages.rewards.functions import NAN, Progress, Value
-from grpo_flow.grpo_stages.rewards.scorer import as_value
-from grpo_flow.grpo_stages.rewards.verifier import Verifier
-from grpo_flow.grpo_stages.rollouts import mean
-from grpo_flow.grpo_stages.stage import Stage, Summary, Work
-from grpo_flow.storage.artifact import Artifact, Row
+from ...storage.artifact import Artifact, Row
+from ..config import root as kinds
+from ..config.root import Config, Reward, Section
+from ..rewards import rules
+from ..rewards.functions.function_source import source_id
+from ..rewards.functions.user_function import NAN, RewardValue, TrainerState
+from ..rewards.scorer import as_value
+from ..rewards.verifier import Verifier
+from .common.judging import FUNCTION_LOCATIONS, VERIFIER_LOCATIONS, outputs_of, report_errors, with_labels
+from .common.model_rewards import learned_values, model_values
+from .common.reasoning_steps import ReasoningStep, split_steps
+from .common.sampling import mean
+from .stage import Stage, StageContext, Summary
 
 log = logging.getLogger("grpo_flow")
 
@@ -45,7 +39,7 @@ def settings(config: Config) -> Settings:
     )
 
 
-def _total(rewards: Sequence[Reward], values: Sequence[Value]) -> float | None:
+def _total(rewards: Sequence[Reward], values: Sequence[RewardValue]) -> float | None:
     """A source that does not apply is left out. One that failed leaves the output unscored."""
     if any(value.number is None and value.error and value != NAN for value in values):
         return None
@@ -60,11 +54,11 @@ def is_learned(reward: Reward) -> bool:
 
 
 def weighted_sum(rewards: Sequence[Reward], scores: Row) -> float | None:
-    return _total(rewards, [Value(scores[reward.column]) for reward in rewards])
+    return _total(rewards, [RewardValue(scores[reward.column]) for reward in rewards])
 
 
 def _step_rows(
-    rewards: Sequence[Reward], scores: Row, steps: Sequence[ReasoningStep], values: Sequence[Value]
+    rewards: Sequence[Reward], scores: Row, steps: Sequence[ReasoningStep], values: Sequence[RewardValue]
 ) -> Iterator[Row]:
     """A reward for the whole output joins the last step's."""
     for index, step in enumerate(steps):
@@ -72,7 +66,7 @@ def _step_rows(
         numbers = [
             value.steps[index] if value.steps else value.number if is_last else None for value in values
         ]
-        total = None if scores["reward"] is None else _total(rewards, list(map(Value, numbers)))
+        total = None if scores["reward"] is None else _total(rewards, list(map(RewardValue, numbers)))
         place = {
             "rollout_id": scores["rollout_id"],
             "step": index + 1,
@@ -92,17 +86,17 @@ def learned_reward(rewards: Sequence[Reward], scores: Row) -> float | None:
 
 
 def run(
-    work: Work,
+    context: StageContext,
     settings: Settings,
     *,
     rollouts: Artifact,
     prompts: Artifact,
     reward_model: Artifact | None = None,
 ) -> Summary:
-    resident, verifier, rows = work.resident, settings.verifier, rollouts.rows("rollouts")
+    resident, verifier, rows = context.resident, settings.verifier, rollouts.rows("rollouts")
     outputs = outputs_of(rows, resident.prompts(prompts))
-    progress = Progress(
-        work.seed, work.address.steps_before(verifier.steps_per_round), work.runtime.planned_steps
+    progress = TrainerState(
+        context.seed, context.address.steps_before(verifier.steps_per_round), context.runtime.planned_steps
     )
     labels = resident.scorer.labels(verifier, outputs, progress)
 
@@ -110,7 +104,7 @@ def run(
     def steps() -> list[list[ReasoningStep]]:
         return [split_steps(resident.tokenizer, row, settings.step_delimiter) for row in rows]
 
-    def values_of(reward: Reward) -> list[Value]:
+    def values_of(reward: Reward) -> list[RewardValue]:
         match reward:
             case kinds.MathAnswerReward():
                 return labels if verifier.kind == reward.kind else resident.scorer.math_answer(outputs)
@@ -120,7 +114,8 @@ def run(
                 return [as_value(rules.has_format(output)) for output in outputs]
             case kinds.LengthReward():
                 return [
-                    Value(rules.length_reward(o, reward.target, settings.max_new_tokens)) for o in outputs
+                    RewardValue(rules.length_reward(o, reward.target, settings.max_new_tokens))
+                    for o in outputs
                 ]
             case kinds.FunctionReward():
                 shown = outputs
@@ -132,12 +127,12 @@ def run(
                 return resident.scorer.call(reward, settings.sources[reward.column], shown, progress)
             case kinds.ClassifierReward():
                 return model_values(
-                    work, resident.classifier(reward.column), outputs, reward.max_tokens, reward.sigmoid
+                    context, resident.classifier(reward.column), outputs, reward.max_tokens, reward.sigmoid
                 )
             case kinds.LearnedReward():
                 assert reward_model is not None
                 return learned_values(
-                    work, reward_model, rows, outputs, reward.sigmoid, settings.step_delimiter
+                    context, reward_model, rows, outputs, reward.sigmoid, settings.step_delimiter
                 )
 
     columns = {reward.column: values_of(reward) for reward in settings.rewards}
@@ -150,18 +145,18 @@ def run(
         | {name: value.number for name, value in zip(columns, values, strict=True)}
         for row, *values in zip(with_labels(rows, labels), *columns.values(), strict=True)
     ]
-    work.draft.write_table("scores", scores, list(columns))
+    context.draft.write_table("scores", scores, list(columns))
     if any(value.steps for values in columns.values() for value in values):
         by_step = [
             step
             for row, own, *values in zip(scores, steps(), *columns.values(), strict=True)
             for step in _step_rows(settings.rewards, row, own, values)
         ]
-        work.draft.write_table("steps", by_step, list(columns))
-    work.draft.write_table("errors", errors)
+        context.draft.write_table("steps", by_step, list(columns))
+    context.draft.write_table("errors", errors)
     reward = mean(row["reward"] for row in scores)
     if reward is None:
-        log.warning("%s: no output got a reward, so this step has nothing to learn from.", work.address)
+        log.warning("%s: no output got a reward, so this step has nothing to learn from.", context.address)
     return {
         "reward": reward,
         "learned_reward": mean(learned_reward(settings.rewards, row) for row in scores),

@@ -1,17 +1,18 @@
 """The optional warm start: supervised fine-tuning on the training prompts' solutions."""
 
-from grpo_flow.grpo_stages.algorithms.schedule import learning_rate
-from grpo_flow.grpo_stages.config import Optimizer, Sft
-from grpo_flow.grpo_stages.data.order import batch_rows
-from grpo_flow.grpo_stages.rollouts import episodes, given_groups
-from grpo_flow.grpo_stages.stage import Stage, Summary, Work, require_finite
-from grpo_flow.storage.artifact import Artifact
+from ...storage.artifact import Artifact
+from ..algorithms.schedule import learning_rate
+from ..config.root import Optimizer, Sft
+from ..data.order import batch_rows
+from ..engines.options import AdamWOptions
+from .common.sampling import episodes, given_groups
+from .stage import Stage, StageContext, Summary, require_finite
 
 
-def run(work: Work, settings: Sft, *, policy: Artifact, prompts: Artifact) -> Summary:
-    from grpo_flow.grpo_stages.algorithms.losses import SftLoss, per_output_mean_weights
+def run(context: StageContext, settings: Sft, *, policy: Artifact, prompts: Artifact) -> Summary:
+    from ..algorithms.losses import SftLoss, per_output_mean_weights
 
-    table = work.resident.prompts(prompts)
+    table = context.resident.prompts(prompts)
     warmup = settings.steps // 10
     optimizer = Optimizer(
         learning_rate=settings.learning_rate,
@@ -19,22 +20,24 @@ def run(work: Work, settings: Sft, *, policy: Artifact, prompts: Artifact) -> Su
         schedule="cosine",
         decay_steps=settings.steps - warmup,
     )
-    learner = work.resident.learner(policy, to_train=True)
+    learner = context.resident.learner(policy, to_train=True)
     metrics = []
     for step in range(settings.steps):
-        rows = table.take(batch_rows(len(table), settings.batch_size, step, work.seed))
-        batch = episodes(given_groups(work, rows, [[row["solution"] or row["answer"] or ""] for row in rows]))
+        rows = table.take(batch_rows(len(table), settings.batch_size, step, context.seed))
+        batch = episodes(
+            given_groups(context, rows, [[row["solution"] or row["answer"] or ""] for row in rows])
+        )
         loss = SftLoss(per_output_mean_weights([len(episode.completion_ids) for episode in batch]))
-        logprobs = learner.backward(batch, loss, 1.0, work.runtime.learner.token_budget)
+        logprobs = learner.backward(batch, loss, 1.0, context.runtime.learner.token_budget)
         rate = learning_rate(optimizer, step)
-        grad_norm = learner.step(optimizer, rate)
-        require_finite([grad_norm], work.address, "sft")
+        grad_norm = learner.step(optimizer.to(AdamWOptions), rate)
+        require_finite([grad_norm], context.address, "sft")
         metrics.append(
             {"step": step + 1, "loss": loss(logprobs).item(), "grad_norm": grad_norm, "learning_rate": rate}
         )
     learner.reset_optimizer()  # GRPO starts with moments of its own.
-    learner.save_weights(work.draft.path / "policy")
-    work.draft.write_table("metrics", metrics)
+    learner.save_weights(context.draft.path / "policy")
+    context.draft.write_table("metrics", metrics)
     return {"loss": metrics[-1]["loss"], "weights_digest": learner.weights_digest()}
 
 

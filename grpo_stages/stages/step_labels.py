@@ -6,17 +6,17 @@ from collections.abc import Iterable, Sequence
 from itertools import chain
 from pathlib import Path
 
-from grpo_flow.grpo_stages.config import Config, Section
-from grpo_flow.grpo_stages.data.prompt_table import PromptTable
-from grpo_flow.grpo_stages.engines.protocols import Request
-from grpo_flow.grpo_stages.judging import VERIFIER_LOCATIONS, judge
-from grpo_flow.grpo_stages.reasoning_steps import split_steps
-from grpo_flow.grpo_stages.rollouts import complete, mean, sampled_columns
-from grpo_flow.grpo_stages.seeds import derive_seed
-from grpo_flow.grpo_stages.stage import Stage, Summary, Work
-from grpo_flow.grpo_stages.stages.reward_data import Sampling, gather_samples
-from grpo_flow.storage.artifact import Artifact, Row
-from grpo_flow.storage.spool import Spool
+from ...storage.artifact import Artifact, Row
+from ...storage.disk_list import DiskList
+from ..config.root import Config, Section
+from ..core.seeds import derive_seed
+from ..data.prompt_table import PromptTable
+from ..engines.protocols import Request
+from .common.judging import VERIFIER_LOCATIONS, judge
+from .common.reasoning_steps import split_steps
+from .common.sampling import complete, mean, sampled_columns
+from .reward_data import Sampling, gather_samples
+from .stage import Stage, StageContext, Summary
 
 TOKEN_COLUMNS = ("prompt_ids", "completion_ids", "finish_reason", "opens_think")
 
@@ -37,19 +37,19 @@ def settings(config: Config) -> Settings:
 def _some_distinct(rollouts: Iterable[Row], count: int, generator: random.Random, folder: Path) -> list[Row]:
     """A random choice among the distinct labelled outputs, which meanwhile wait on disk."""
     places: dict[bytes, int] = {}
-    with Spool[Row](folder) as spool:
+    with DiskList[Row](folder) as stored:
         for row in rollouts:
             if row["label"] is not None:
                 key = hashlib.sha256(repr((row["prompt_id"], row["completion_ids"])).encode())
-                places[key.digest()] = spool.append(row)
-        return [spool[place] for place in generator.sample([*places.values()], min(len(places), count))]
+                places[key.digest()] = stored.append(row)
+        return [stored[place] for place in generator.sample([*places.values()], min(len(places), count))]
 
 
-def _steps(work: Work, rollouts: Sequence[Row], delimiter: str, is_heldout: bool) -> list[Row]:
+def _steps(context: StageContext, rollouts: Sequence[Row], delimiter: str, is_heldout: bool) -> list[Row]:
     """Each distinct prefix once."""
     steps: dict[tuple[object, ...], Row] = {}
     for row in rollouts:
-        for number, step in enumerate(split_steps(work.resident.tokenizer, row, delimiter), 1):
+        for number, step in enumerate(split_steps(context.resident.tokenizer, row, delimiter), 1):
             steps.setdefault(
                 (row["prompt_id"], *row["completion_ids"][: step.end + 1]),
                 row | {"step": number, "end_token": step.end, "prefix": step.prefix, "heldout": is_heldout},
@@ -57,14 +57,14 @@ def _steps(work: Work, rollouts: Sequence[Row], delimiter: str, is_heldout: bool
     return list(steps.values())
 
 
-def _complete(work: Work, policy: Artifact, steps: Sequence[Row], settings: Settings) -> list[Row]:
+def _complete(context: StageContext, policy: Artifact, steps: Sequence[Row], settings: Settings) -> list[Row]:
     """Whole outputs that begin with each step's prefix, within the token limit of any other output."""
     groups = settings.sampling.groups
     rows: list[Row] = [
         step
         | {
             "group_id": f"{step['rollout_id']}/{step['step']}",
-            "rollout_id": f"{work.address}:c{index}.{member}",
+            "rollout_id": f"{context.address}:c{index}.{member}",
         }
         for index, step in enumerate(steps)
         for member in range(settings.completions)
@@ -73,20 +73,20 @@ def _complete(work: Work, policy: Artifact, steps: Sequence[Row], settings: Sett
     requests = [
         Request(
             [*row["prompt_ids"], *prefix],
-            derive_seed(work.seed, row["rollout_id"]),
+            derive_seed(context.seed, row["rollout_id"]),
             groups.max_new_tokens - len(prefix),
         )
         for row, prefix in zip(rows, prefixes, strict=True)
     ]
-    completions, digest = complete(work, policy, requests, groups)
+    completions, digest = complete(context, policy, requests, groups)
     return [
-        row | sampled_columns(work, completion, digest, prefix)
+        row | sampled_columns(context, completion, digest, prefix)
         for row, completion, prefix in zip(rows, completions, prefixes, strict=True)
     ]
 
 
 def run(
-    work: Work,
+    context: StageContext,
     settings: Settings,
     *,
     policy: Artifact,
@@ -94,17 +94,19 @@ def run(
     rollouts: Sequence[Artifact] = (),
     scores: Sequence[Artifact] = (),
 ) -> Summary:
-    table: PromptTable = work.resident.prompts(prompts)
-    samples, heldout = gather_samples(work, settings.sampling, policy, table, rollouts, scores, TOKEN_COLUMNS)
-    generator, steps = random.Random(work.seed), []
+    table: PromptTable = context.resident.prompts(prompts)
+    samples, heldout = gather_samples(
+        context, settings.sampling, policy, table, rollouts, scores, TOKEN_COLUMNS
+    )
+    generator, steps = random.Random(context.seed), []
     for candidates, is_heldout in ((chain.from_iterable(samples), False), (iter(heldout), True)):
-        chosen = _some_distinct(candidates, settings.max_outputs, generator, work.draft.path)
-        steps += _steps(work, chosen, settings.delimiter, is_heldout)
+        chosen = _some_distinct(candidates, settings.max_outputs, generator, context.draft.path)
+        steps += _steps(context, chosen, settings.delimiter, is_heldout)
 
     limit = settings.sampling.groups.max_new_tokens
     unfinished = [step for step in steps if step["end_token"] + 1 < min(limit, len(step["completion_ids"]))]
     completions = judge(
-        work, _complete(work, policy, unfinished, settings), table, settings.sampling.verifier
+        context, _complete(context, policy, unfinished, settings), table, settings.sampling.verifier
     )
     verdicts: dict[str, list[bool | None]] = {}
     for row in completions:
@@ -112,8 +114,8 @@ def run(
     for step in steps:  # A last step has nothing to complete, and takes the output's own verdict.
         share = mean(verdicts.get(f"{step['rollout_id']}/{step['step']}", [step["correct"]]))
         step |= {"soft_label": share, "hard_label": None if share is None else share > 0}
-    work.draft.write_table("completions", completions)
-    work.draft.write_table("labels", steps)
+    context.draft.write_table("completions", completions)
+    context.draft.write_table("labels", steps)
     return {
         "steps": len(steps),
         "completions": len(completions),

@@ -2,13 +2,14 @@
 
 import logging
 
-from grpo_flow.grpo_stages.config import Algorithm, Config, Optimizer, Section
-from grpo_flow.grpo_stages.plugins import Plugin
-from grpo_flow.grpo_stages.rollouts import joined, mean
-from grpo_flow.grpo_stages.sampler_check import max_gap
-from grpo_flow.grpo_stages.stage import Stage, Summary, UnusableArtifactError, Work
-from grpo_flow.storage.artifact import Artifact, Row
-from grpo_flow.storage.errors import UserError
+from ...storage.artifact import Artifact, Row
+from ...storage.errors import UserError
+from ..config.root import Algorithm, Config, Optimizer, Section
+from ..core.errors import UnusableArtifactError
+from ..engines.sampling.sampler_check import max_gap
+from ..rewards.functions.plugins import Plugin
+from .common.sampling import joined, mean
+from .stage import Stage, StageContext, Summary
 
 log = logging.getLogger("grpo_flow")
 
@@ -39,7 +40,7 @@ def batch_of(rollouts: Artifact, logprobs: Artifact, advantages: Artifact) -> li
 
 
 def run(
-    work: Work,
+    context: StageContext,
     settings: Settings,
     *,
     policy: Artifact,
@@ -47,22 +48,22 @@ def run(
     logprobs: Artifact,
     advantages: Artifact,
 ) -> Summary:
-    from grpo_flow.grpo_stages.optimising import optimise
+    from .common.gradients import optimise
 
     batch = batch_of(rollouts, logprobs, advantages)
-    work.resident.require_trust(settings.function)
+    context.resident.require_trust(settings.function)
     if (made_for := advantages.manifest.settings["name"]) != settings.algorithm.name:
         raise UserError(
             f"{advantages.address} was made for {made_for}. To change the method, fork at {rollouts.address}."
         )
-    learner = work.resident.learner(policy, to_train=True)
+    learner = context.resident.learner(policy, to_train=True)
     # Weights that were rebuilt up to rounding, before the sampling or since, are the policy's too.
     digests = {
         learner.weights_digest(),
         policy.summary.get("weights_digest"),
         rollouts.manifest.runtime.get("rebuilt_digest"),
     } - {None}
-    is_checked = settings.algorithm.recipe.data == "live" and work.resident.trusts_digests
+    is_checked = settings.algorithm.recipe.data == "live" and context.resident.trusts_digests
     if is_checked and not {row["policy_digest"] for row in batch} <= digests:
         raise UnusableArtifactError(
             rollouts.address,
@@ -70,12 +71,14 @@ def run(
             "Run the same command again to sample afresh.",
         )
     limit = max_gap(
-        work.runtime, work.resident.host.describe()["precision"], rollouts.manifest.runtime["precision"]
+        context.runtime.max_logprob_gap,
+        context.resident.host.describe()["precision"],
+        rollouts.manifest.runtime["precision"],
     )
-    metrics = optimise(learner, batch, work.address, settings, work.runtime.learner.token_budget, limit)
+    metrics = optimise(learner, batch, context.address, settings, context.runtime.learner.token_budget, limit)
     if any(row["skipped"] and row["grad_norm"] is not None for row in metrics):
-        log.warning("%s: a gradient was not finite, and was not applied.", work.address)
-    work.draft.write_table("metrics", metrics)
+        log.warning("%s: a gradient was not finite, and was not applied.", context.address)
+    context.draft.write_table("metrics", metrics)
     return {
         **{key: metrics[0][key] for key in ("loss", "kl", "logprob_gap", "learning_rate", "value_loss")},
         "grad_norm": mean(row["grad_norm"] for row in metrics if not row["skipped"]),

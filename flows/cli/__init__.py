@@ -1,0 +1,5 @@
+"""The `grpo-flow` command."""
+
+from .app import main
+
+__all__ = ["main"]

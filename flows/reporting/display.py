@@ -1,0 +1,181 @@
+"""Notices, and each command's result in words."""
+
+import logging
+import re
+from datetime import timedelta
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from ...storage.audit import Audit
+from ...storage.comparison import Comparison
+from ...storage.frames import Trace
+from ...storage.pruning import Pruning
+from ...storage.status import RoundSummary, Status
+
+# Without markup, so that brackets in a path or a prompt stay text.
+console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def printable(text: str) -> str:
+    """With control characters spelt out, so that a prompt or a model's output cannot drive the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
+
+
+class NoticeHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        is_warning = record.levelno >= logging.WARNING
+        console.print(
+            ("Warning: " if is_warning else "") + printable(record.getMessage()),
+            style="yellow" if is_warning else None,
+        )
+
+
+def figure(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value, form)
+
+
+def _reward_model(summary: RoundSummary) -> str:
+    if summary.reward_model_trained is None:
+        return "-"
+    before = figure(summary.auc_before, ".2f")
+    return (
+        f"{before} > {figure(summary.auc_after, '.2f')}" if summary.reward_model_trained else f"{before} kept"
+    )
+
+
+ROUND_HEADINGS = [
+    *("round", "reward", "train\naccuracy", "KL", "held-out\naccuracy"),
+    *("reward-model\nAUC", "unverified\nsignal", "time"),
+]
+
+
+def round_cells(summary: RoundSummary) -> list[str]:
+    return [
+        str(summary.round),
+        figure(summary.reward, ".3f"),
+        figure(summary.train_accuracy, ".1%"),
+        figure(summary.kl, ".4f"),
+        figure(summary.heldout_accuracy, ".1%"),
+        _reward_model(summary),
+        figure(summary.unverified_signal, ".0%"),
+        str(timedelta(seconds=round(summary.seconds))),
+    ]
+
+
+def print_status(status: Status) -> None:
+    output = Console(markup=False, emoji=False, highlight=False)
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in ROUND_HEADINGS:
+        table.add_column(heading, justify="right")
+    for summary in status.rounds:
+        table.add_row(*round_cells(summary))
+    if status.rounds and not status.is_rerun:
+        output.print(table)
+    extent = f"{status.rounds_done} of {status.rounds_planned} rounds, {status.steps_done} steps"
+    lines = [
+        f"{status.run}: {status.state}, {'a rerun of one stage' if status.is_rerun else extent}",
+        status.weights_digest and f"weights digest: {status.weights_digest}",
+        status.forked_from and f"forked from {status.forked_from}",
+        *(f"Warning: {warning}" for warning in status.warnings),
+        status.error,
+    ]
+    output.print(printable("\n".join(filter(None, lines))), soft_wrap=True)
+
+
+def describe_check(report: dict[str, Any]) -> str:
+    layout = ", ".join(f"{role} {name!r}" for role, name in report["train"]["layout"].items() if name)
+    lines = [*report["summary"], f"Columns: {layout}.", f"Rewards: {', '.join(report['rewards'])}."]
+    if report["rendered_prompt"] is not None:
+        rule = "-" * 60
+        lines += [f"First prompt as the model sees it ({report['rendered_prompt_tokens']} tokens):", rule]
+        lines += [report["rendered_prompt"], rule]
+    ranks, samplers = (report["estimate"][key] for key in ("ranks", "samplers"))
+    titles = {
+        "memory_gb": f"Memory of each of {ranks} ranks" if ranks > 1 else "Memory",
+        "sampling_gb": f"Memory while vLLM samples, on a GPU of {report['estimate']['gpu_gb'] or 0:.0f} GB",
+        "sampler_gb": f"Memory of each of {samplers} samplers" if samplers > 1 else "Memory of the sampler",
+        "host_gb": "Host memory of rank 0, while it loads a model",
+        "disk_gb": "Disk",
+    }
+    for key, title in titles.items():
+        if not report["estimate"][key]:
+            continue
+        parts = dict(report["estimate"][key])
+        total = parts.pop("total")
+        shown = ", ".join(
+            f"{name.replace('_', ' ')} {size:.1f}" for name, size in parts.items() if size >= 0.05
+        )
+        lines.append(f"{title}, estimated: {total:.1f} GB" + (f" ({shown})." if shown else "."))
+    return printable("\n".join([*lines, *(f"Warning: {warning}" for warning in report["warnings"])]))
+
+
+def describe_comparison(comparison: Comparison) -> str:
+    verdict = "is identical to" if comparison.identical else "differs from"
+    lines = [
+        *(f"Setting {key}: {old!r} -> {new!r}" for key, (old, new) in comparison.settings.items()),
+        f"{comparison.rerun} {verdict} the original.",
+        *(f"  {difference}" for difference in comparison.differences),
+    ]
+    return printable("\n".join(lines))
+
+
+def describe_audit(audit: Audit) -> str:
+    counts = f"{audit.artifacts} artifacts checked" + (
+        f", {audit.recomputed} recomputed" if audit.recomputed else ""
+    )
+    lines = [f"{audit.run} is {'sound' if audit.sound else 'broken'}: {counts}."]
+    for number, finding in enumerate(audit.broken[:20]):
+        lines.append(f"{'Also' if number else 'First'} broken: {finding.address}: {finding.message}.")
+    if len(audit.broken) > 20:
+        lines.append(f"And {len(audit.broken) - 20} more, which --json lists.")
+    if audit.dependents:
+        shown = (
+            audit.dependents
+            if len(audit.dependents) <= 6
+            else [*audit.dependents[:5], "...", audit.dependents[-1]]
+        )
+        lines.append(f"{len(audit.dependents)} artifact(s) depend on it: {', '.join(shown)}.")
+    if audit.broken:
+        lines.append("Restore it from a copy of the run, or fork at that address to make it again.")
+    if audit.broken and audit.broken[0].address.endswith("/checkpoint"):
+        lines.append(
+            "`advance` rebuilds the newest checkpoint's files, and `prune --inexact` drops older ones."
+        )
+    if inexact := audit.not_reproducible_here:
+        lines.append(
+            f"Not reproducible here bit for bit: {len(inexact)} artifact(s), from "
+            f"{inexact[0].address} on, agree "
+            "only up to rounding. Hardware, threads, ranks (see --processes), "
+            "library versions or kernels differ."
+        )
+    return printable("\n".join([*lines, *audit.notes]))
+
+
+def describe_pruning(pruning: Pruning, dry_run: bool) -> str:
+    verb = "Would free" if dry_run else "Freed"
+    lines = [f"{verb} {pruning.freed_bytes / 1e6:,.1f} MB from {len(pruning.pruned)} checkpoint(s)."]
+    if pruning.kept_inexact:
+        lines.append(
+            f"Kept {len(pruning.kept_inexact)} that a replay would not give back bit for bit, being "
+            "from other "
+            "hardware or versions, or a GPU without learner.deterministic. --inexact deletes those too."
+        )
+    return "\n".join(lines)
+
+
+def describe_trace(trace: Trace) -> str:
+    trained = [each.reward_model + " (replayed)" * each.replayed for each in trace.trained]
+    lines = [
+        f"{trace.rollout_id}: {trace.completion!r}",
+        f"Sampled by the policy of {trace.sampled_by} ({trace.policy_digest[:12]})."
+        if trace.policy_digest
+        else "Given with its prompt.",
+        f"Reward {figure(trace.reward, '.3f')}, correct {trace.correct}"
+        + (f", scored by {trace.scored_by}." if trace.scored_by else "."),
+        f"Trained the policy: {trace.updated or 'never'}.",
+        f"Trained the reward models: {', '.join(trained) or 'none'}.",
+    ]
+    return printable("\n".join(lines))

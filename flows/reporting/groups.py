@@ -1,0 +1,79 @@
+"""A step's groups as people read them: each prompt with its outputs, rewards and advantages."""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import TypeVar
+
+from ...grpo_stages.core.prompts import as_text, stored_prompt
+from ...grpo_stages.stages.common.sampling import by_group
+from ...storage.artifact import Artifact, Row
+from ...storage.run_folder import RunFolder
+
+Item = TypeVar("Item")
+
+
+def spread(items: Sequence[Item], count: int) -> list[Item]:
+    """At most `count` of them, evenly spaced, with the first and the last."""
+    if len(items) <= count:
+        return list(items)
+    return [items[round(index * (len(items) - 1) / max(1, count - 1))] for index in range(count)]
+
+
+def shorten(text: str, limit: int) -> str:
+    """By its middle, since the answer is at the end."""
+    return text if len(text) <= limit else f"{text[: limit // 2]} […] {text[-limit // 2 :]}"
+
+
+def _step_groups(folder: RunFolder, advantages: Artifact, limit: int, characters: int) -> list[Row]:
+    scored = folder.input_of(advantages, "scores")
+    scores = {row["rollout_id"]: row for row in scored.rows("scores")}
+    values = {row["rollout_id"]: row["advantages"] for row in advantages.rows("advantages")}
+    steps: dict[str, list[Row]] = {}
+    for step in scored.rows("steps") if "steps" in scored.table_names else ():
+        advantage = values[step["rollout_id"]][step["end_token"]]
+        shown = {"text": shorten(step["text"], characters), "reward": step["reward"], "advantage": advantage}
+        steps.setdefault(step["rollout_id"], []).append(shown)
+    columns = ["rollout_id", "group_id", "prompt_id", "completion", "finish_reason"]
+    rollouts = folder.input_of(advantages, "rollouts").table("rollouts").select(columns).to_pylist()
+    return [
+        {
+            "round": advantages.address.round,
+            "step": advantages.address.step,
+            "prompt_id": members[0]["prompt_id"],
+            "outputs": [
+                {
+                    "rollout_id": (name := row["rollout_id"]),
+                    "completion": shorten(row["completion"], characters),
+                    "truncated": row["finish_reason"] == "length",
+                    "correct": scores[name]["correct"],
+                    "reward": scores[name]["reward"],
+                    "sources": {source: scores[name][source] for source in scored.summary["sources"]},
+                    "advantage": fmean(values[name]),
+                    "steps": steps.get(name, []),
+                }
+                for row in members
+            ],
+        }
+        for members in list(by_group(rollouts).values())[:limit]
+    ]
+
+
+def read_groups(
+    folder: RunFolder, advantages: Sequence[Artifact], per_step: int, characters: int
+) -> list[Row]:
+    """The first groups of the steps whose `advantage` artifacts are given."""
+    import pyarrow.compute as pc
+
+    groups = [group for step in advantages for group in _step_groups(folder, step, per_step, characters)]
+    if not groups:
+        return []
+    wanted = pc.field("prompt_id").isin([group["prompt_id"] for group in groups])
+    prompts = {
+        row["prompt_id"]: row
+        for row in folder.artifacts("prompts")[0].table("train").filter(wanted).to_pylist()
+    }
+    for group in groups:
+        row = prompts[group["prompt_id"]]
+        group["prompt"] = shorten(as_text(stored_prompt(row)), characters)
+        group["answer"] = row["answer"] and shorten(row["answer"], characters)
+    return groups

@@ -1,0 +1,84 @@
+"""What a person sees while a run trains: bars on a terminal, and a line for each step in a log."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from ...grpo_stages.execution.job import Job, JobWrapper, RunJob
+from ...grpo_stages.operations.opening import OpenRun
+from ...storage.artifact import Artifact
+from .display import console, figure
+
+
+class _Tracker:
+    def __init__(self, opened: OpenRun, progress: Progress) -> None:
+        self._progress = progress
+        self._steps_per_round = opened.config.steps_per_round
+        self._total = opened.rounds * self._steps_per_round
+        self._steps_bar = progress.add_task("run", total=self._total, note="")
+        self._round_bar = progress.add_task("round 0", total=self._steps_per_round, note="")
+        self._score: dict[str, float | None] = {}
+        self._first_step: tuple[float, int] | None = None  # When it began, and the steps done before it.
+
+    def _time_left(self, done: int) -> str:
+        assert self._first_step is not None
+        began, done_before = self._first_step
+        seconds = (time.monotonic() - began) / max(1, done - done_before) * (self._total - done)
+        return f"{timedelta(seconds=round(seconds))} left"
+
+    def before(self, job: Job) -> None:
+        address = job.address
+        in_round = self._steps_per_round * bool(address.round) if address.step is None else address.step - 1
+        done = max(0, address.round - 1) * self._steps_per_round + in_round
+        if address.step is not None and self._first_step is None:
+            self._first_step = (time.monotonic(), done)
+        self._progress.update(self._steps_bar, completed=done)
+        self._progress.update(
+            self._round_bar, description=f"round {address.round}", completed=in_round, note=address.stage
+        )
+
+    def after(self, artifact: Artifact) -> None:
+        address, summary = artifact.address, artifact.summary
+        if address.stage == "score":
+            self._score = summary
+        elif address.stage == "update":
+            done = address.steps_before(self._steps_per_round) + 1
+            note = (
+                f"reward {figure(self._score.get('reward'), '.2f')}  "
+                f"accuracy {figure(self._score.get('accuracy'), '.0%')}  "
+                f"KL {figure(summary['kl'], '.4f')}  {self._time_left(done)}"
+            )
+            self._progress.update(self._steps_bar, completed=done, note=note)
+            if not console.is_terminal:
+                console.print(f"step {done}/{self._total}  {note}")
+        elif address.stage == "evaluate":
+            accuracy = "" if summary["accuracy"] is None else f"accuracy {summary['accuracy']:.1%}, "
+            console.print(
+                f"Round {address.round}: held-out {accuracy}mean length {summary['mean_length']:.1f}."
+            )
+
+    def wrap(self, perform: RunJob) -> RunJob:
+        def perform_in_view(job: Job) -> Artifact:
+            self.before(job)
+            artifact = perform(job)
+            self.after(artifact)
+            return artifact
+
+        return perform_in_view
+
+
+@contextmanager
+def progress_bars(opened: OpenRun) -> Iterator[JobWrapper]:
+    columns = [
+        TextColumn("{task.description}"),
+        BarColumn(bar_width=14),
+        MofNCompleteColumn(),
+        TextColumn("{task.fields[note]}", markup=False),
+    ]
+    with Progress(
+        *columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
+    ) as progress:
+        yield _Tracker(opened, progress).wrap

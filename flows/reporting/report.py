@@ -1,0 +1,86 @@
+"""One HTML file that shows one run or several, and needs no network."""
+
+import base64
+import hashlib
+from collections.abc import Sequence
+from importlib import resources
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from ...grpo_stages.config.loading import stored_config
+from ...storage import UserError, read_status
+from ...storage.manifest import flatten
+from ...storage.run_folder import RunFolder
+from .display import ROUND_HEADINGS, round_cells
+from .groups import read_groups, spread
+from .plots import COLOURS, PANELS, Curves, plot
+
+# Of each run, which keeps the file small enough to open and to send.
+MAX_OUTPUTS = 4000
+MAX_STEPS = 60
+MAX_CHARACTERS = 4000
+_FILES = resources.files("grpo_flow.flows.reporting")
+
+
+def _names(folders: Sequence[RunFolder]) -> list[str]:
+    names = [folder.path.name for folder in folders]
+    return names if len(set(names)) == len(names) else [str(folder.path) for folder in folders]
+
+
+def _describe(folder: RunFolder, name: str, colour: str) -> dict[str, Any]:
+    status, record = read_status(folder.path), folder.record()
+    algorithm = stored_config(folder).algorithm.resolved().model_dump()
+    group_size = record.config["sampling"]["group_size"]
+    steps = spread(folder.addresses("advantage"), min(MAX_STEPS, max(2, MAX_OUTPUTS // group_size)))
+    per_step = max(1, MAX_OUTPUTS // (max(1, len(steps)) * group_size))
+    return {
+        "name": name,
+        "colour": colour,
+        "status": status,
+        "model": record.config["model"]["name"],
+        "settings": {key: str(value) for key, value in flatten(record.config | {"algorithm": algorithm})},
+        "rounds": [round_cells(summary) for summary in status.rounds],
+        "hacking": [event.details for event in record.events if event.kind == "reward_hacking"],
+        "groups": read_groups(folder, list(map(folder.require, steps)), per_step, MAX_CHARACTERS),
+        "groups_in_all": len(folder.addresses("advantage")) * record.config["prompts_per_step"],
+    }
+
+
+def _page(folders: Sequence[RunFolder]) -> str:
+    names = _names(folders)
+    runs = [_describe(*each) for each in zip(folders, names, cycle(COLOURS))]
+    curves = [Curves.of(folder) for folder in folders]
+    keys = dict.fromkeys(key for run in runs for key in run["settings"])
+    script = (_FILES / "report.js").read_text(encoding="utf-8")
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    return environment.from_string((_FILES / "report.html").read_text(encoding="utf-8")).render(
+        runs=runs,
+        headings=ROUND_HEADINGS,
+        plots={title: plot([title], curves, "svg") for title in PANELS},
+        differing=[key for key in keys if len({run["settings"].get(key) for run in runs}) > 1],
+        browser=[
+            {"name": run["name"], "groups": run["groups"], "total": run["groups_in_all"]} for run in runs
+        ],
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def write_report(runs: Sequence[str | Path], out: str | Path) -> Path:
+    out = Path(out).absolute()
+    if not runs:
+        raise UserError("A report needs at least one run folder.")
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise UserError(
+            f"The report is HTML, so it will not be written to {out}. Give a name that ends in .html."
+        )
+    page = _page([RunFolder(run) for run in runs])
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        out.write_text(page, encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise UserError(f"Cannot write {out}: {error.strerror}. Give another --out.") from error
+    return out

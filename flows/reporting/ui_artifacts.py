@@ -1,0 +1,190 @@
+"""What a flow leaves in the Prefect UI.
+
+Prefect renders markdown unescaped, descriptions too, so those hold only our own words and numbers. Text from
+a user or a model goes into tables, which are literal.
+"""
+
+import logging
+import re
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import copy_context
+from typing import Any
+
+from prefect import artifacts, get_run_logger
+
+from ...grpo_stages.execution.job import Job, JobWrapper, RunJob
+from ...grpo_stages.operations.opening import OpenRun
+from ...storage import read_status
+from ...storage.artifact import Artifact, Row
+from ...storage.audit import Audit
+from ...storage.comparison import Comparison
+from ...storage.errors import first_line
+from ...storage.run_folder import RunFolder
+from .display import ROUND_HEADINGS, figure, round_cells
+from .groups import read_groups, shorten, spread
+
+log = logging.getLogger("grpo_flow")
+
+SHOWN_STEPS, SHOWN_OUTPUTS, SHOWN_CHARACTERS = 3, 8, 600
+SHOWN_PANELS = 6
+
+
+def _key(run: str, what: str) -> str:
+    """Artifacts with one key are versions of each other, and so a run's rounds stand together."""
+    name = re.sub(r"[^a-z0-9]+", "-", RunFolder(run).path.name.lower()).strip("-")[:100]
+    return f"{name or 'run'}-{what}"
+
+
+def _table(rows: Sequence[Row], run: str, what: str, description: str) -> None:
+    artifacts.create_table_artifact(list(rows), _key(run, what), description)
+
+
+def _markdown_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    lines = [[heading.replace("\n", " ") for heading in headings], ["--:"] * len(headings), *rows]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+class _RunView:
+    def __init__(self, opened: OpenRun, pool: ThreadPoolExecutor) -> None:
+        self._opened = opened
+        self._folder = opened.folder
+        self._run = str(opened.folder.path)
+        self._pool = pool
+        self._round_ends_with = opened.folder.record().round_ends_with
+        self._progress: Any = None  # Its artifact's id.
+        self._events_seen = len(opened.folder.record().events)
+
+    def _later(self, function: Callable[..., None], *arguments: Any) -> None:
+        """Off the training's thread, which a slow or absent server must not hold up."""
+
+        def publish() -> None:
+            try:
+                function(*arguments)
+            except Exception as error:
+                log.warning(
+                    "Could not update the Prefect UI (%s). The run is not affected.", first_line(error)
+                )
+
+        self._pool.submit(copy_context().run, publish)
+
+    def _show_progress(self, update: Artifact) -> None:
+        per_round = self._opened.config.steps_per_round
+        done, total = update.address.steps_before(per_round) + 1, self._opened.rounds * per_round
+        scores = self._folder.require(update.address._replace(stage="score")).summary
+        note = (
+            f"Step {done} of {total}: reward {figure(scores['reward'], '.2f')}, "
+            f"accuracy {figure(scores['accuracy'], '.0%')}, KL {figure(update.summary['kl'], '.4f')}"
+        )
+        get_run_logger().info("%s", note)
+        if self._progress is None:
+            self._progress = artifacts.create_progress_artifact(
+                100 * done / total, _key(self._run, "progress"), note
+            )
+        else:
+            artifacts.update_progress_artifact(self._progress, 100 * done / total, note)
+
+    def _show_summary(self, round: int) -> None:
+        from .plots import PANELS, Curves, plot
+
+        rounds = [round_cells(summary) for summary in read_status(self._run).rounds if summary.round <= round]
+        image = plot(list(PANELS)[:SHOWN_PANELS], [Curves.of(self._folder, round)], "png")
+        table = _markdown_table(ROUND_HEADINGS, rounds[-20:])
+        page = f"## Round {round}\n\n{table}\n\n![Plots of the run]({image})"
+        artifacts.create_markdown_artifact(page, _key(self._run, "summary"), f"Summary after round {round}")
+
+    def _show_groups(self, round: int) -> None:
+        steps = spread(
+            [each for each in self._folder.addresses("advantage") if each.round == round], SHOWN_STEPS
+        )
+        rows = [
+            {
+                "step": group["step"],
+                "correct": {True: "right", False: "wrong", None: "-"}[output["correct"]],
+                "reward": figure(output["reward"], ".3f"),
+                "advantage": figure(output["advantage"], "+.2f"),
+                "output": output["completion"],
+                "prompt": group["prompt"],
+            }
+            for group in read_groups(
+                self._folder, list(map(self._folder.require, steps)), 1, SHOWN_CHARACTERS
+            )
+            for output in spread(sorted(group["outputs"], key=lambda each: -each["advantage"]), SHOWN_OUTPUTS)
+        ]
+        _table(rows, self._run, "groups", f"Sample groups of round {round}")
+
+    def _show_warnings(self) -> None:
+        events = self._folder.record().events
+        for event in events[self._events_seen :]:
+            if event.kind == "reward_hacking":
+                rows = [
+                    {
+                        "wrong output": shorten(row["completion"], SHOWN_CHARACTERS),
+                        "learned reward": figure(row["learned_reward"], ".3f"),
+                        "rollout": row["rollout_id"],
+                    }
+                    for row in event.details["rollouts"]
+                ]
+                _table(rows, self._run, "reward-hacking", event.details["message"])
+        self._events_seen = len(events)
+
+    def wrap(self, perform: RunJob) -> RunJob:
+        def perform_in_view(job: Job) -> Artifact:
+            try:
+                artifact = perform(job)
+            finally:
+                if job.stage.name == "update":
+                    self._later(self._show_warnings)
+            if job.stage.name == "update":
+                self._later(self._show_progress, artifact)
+            if job.stage.name == self._round_ends_with and job.address.round > 0 and job.address.step is None:
+                self._later(self._show_summary, job.address.round)
+                self._later(self._show_groups, job.address.round)
+            return artifact
+
+        return perform_in_view
+
+
+@contextmanager
+def run_in_view(opened: OpenRun) -> Iterator[JobWrapper]:
+    pool = ThreadPoolExecutor(1)
+    try:
+        yield _RunView(opened, pool).wrap
+    except BaseException as error:
+        pool.shutdown(wait=isinstance(error, Exception), cancel_futures=not isinstance(error, Exception))
+        raise
+    pool.shutdown()
+
+
+def show_comparison(comparison: Comparison, into: str) -> None:
+    rows = [
+        *(
+            {"what": f"setting {key}", "change": f"{old!r} -> {new!r}"}
+            for key, (old, new) in comparison.settings.items()
+        ),
+        *({"what": each.place, "change": each.description} for each in comparison.differences),
+        *([{"what": "every file", "change": "identical"}] if comparison.identical else []),
+    ]
+    _table(rows, into, "difference", "How the rerun differs from the original")
+
+
+def show_audit(audit: Audit) -> None:
+    rows = [
+        {
+            "finding": "sound" if audit.sound else "broken",
+            "where": "the run",
+            "detail": f"{audit.artifacts} artifacts checked, {audit.recomputed} recomputed",
+        },
+        *({"finding": "broken", "where": each.address, "detail": each.message} for each in audit.broken),
+        *(
+            {"finding": "made from a broken artifact", "where": address, "detail": ""}
+            for address in audit.dependents
+        ),
+        *(
+            {"finding": "not reproducible here", "where": each.address, "detail": each.message}
+            for each in audit.not_reproducible_here
+        ),
+        *({"finding": "note", "where": "", "detail": note} for note in audit.notes),
+    ]
+    _table(rows[:200], audit.run, "audit", "The audit's findings")

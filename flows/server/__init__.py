@@ -1,0 +1,1 @@
+"""Starting a Prefect server, and keeping schedules and automations on it."""

@@ -1,0 +1,89 @@
+"""The Prefect server a command runs against: the user's, or else an embedded one.
+
+Prefect's own temporary server drops task records at exit and outlives a `kill -9`, so we start ours.
+It uses the same database, so its runs show in any server started later.
+"""
+
+import logging
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from importlib import import_module
+
+import httpx
+from prefect.client.orchestration import get_client
+from prefect.events.worker import EventsWorker
+from prefect.logging.handlers import APILogWorker
+from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+
+from ...storage.errors import UserError, first_line
+from .server_handle import ServerHandle
+
+log = logging.getLogger("grpo_flow")
+
+DEFAULT_PORT = 4200
+RECORD_SECONDS = 60
+
+
+def _wait_for_records() -> None:
+    """Task states travel as events, which the server writes in its own time."""
+    APILogWorker.drain_all(timeout=RECORD_SECONDS)
+    EventsWorker.drain_all(timeout=RECORD_SECONDS)
+    ended = {"state": {"type": {"any_": ["COMPLETED", "FAILED", "CRASHED", "CANCELLED"]}}}
+    query = {"flow_runs": {"id": {"any_": list(tasks_started)}}, "task_runs": ended}
+    expected, deadline = sum(tasks_started.values()), time.monotonic() + RECORD_SECONDS
+    tasks_started.clear()
+    with get_client(sync_client=True) as client:
+        while expected and client.request("POST", "/task_runs/count", json=query).json() < expected:
+            if time.monotonic() > deadline:
+                log.warning("Prefect has not recorded every task. The run folder is complete all the same.")
+                return
+            time.sleep(0.1)
+
+
+@contextmanager
+def _embedded_server() -> Iterator[None]:
+    log.info("Starting an embedded Prefect server, because PREFECT_API_URL is not set.")
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        closing(ServerHandle(listener, ui=False)) as server,
+    ):
+        server.start()
+        listener.close()
+        import_module(
+            "grpo_flow.grpo_stages.engines.training.learner"
+        )  # Seconds of torch, while the server starts.
+        server.wait_until_healthy()
+        with temporary_settings({PREFECT_API_URL: f"{server.address}/api"}):
+            try:
+                yield
+            finally:
+                with suppress(httpx.HTTPError):
+                    _wait_for_records()
+
+
+def require_server(cure: str = "Start it, or unset PREFECT_API_URL.") -> None:
+    with get_client(sync_client=True) as client:
+        try:
+            client.hello().raise_for_status()
+        except httpx.HTTPError as error:
+            if isinstance(error, httpx.HTTPStatusError) and error.response.status_code in (401, 403):
+                cure = "Set PREFECT_API_AUTH_STRING, or for Prefect Cloud PREFECT_API_KEY."
+            raise UserError(
+                f"The Prefect server at {client.api_url} does not answer ({first_line(error)}). {cure}"
+            ) from error
+
+
+@contextmanager
+def prefect_backend() -> Iterator[None]:
+    if get_current_settings().api.url is None:
+        with _embedded_server():
+            yield
+    else:
+        require_server("Start it, unset PREFECT_API_URL, or add --direct.")
+        yield
+
+
+# Id of a flow run -> how many tasks it has started. The embedded server stays until it has them all.
+tasks_started: dict[str, int] = {}

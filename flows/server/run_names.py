@@ -1,0 +1,28 @@
+"""Runs by name, as the UI's forms take them. A name never leads out of the runs folder."""
+
+import os
+import re
+from pathlib import Path
+
+from ...storage.errors import UserError
+from ...storage.run_folder import RunFolder
+
+RUNS_VARIABLE = "GRPO_FLOW_RUNS"
+RUN_NAME = re.compile(r"\w[\w.-]{0,79}(/\w[\w.-]{0,79}){0,3}")
+
+
+def runs_folder() -> Path:
+    return Path(os.environ.get(RUNS_VARIABLE, "runs")).resolve()
+
+
+def run_path(name: str) -> str:
+    root, name = runs_folder(), name.strip()
+    if not RUN_NAME.fullmatch(name) or not (root / name).resolve().is_relative_to(root):
+        raise UserError(
+            f"{name!r} cannot name a run. Use up to 80 letters, digits, dots, dashes and underscores, "
+            "for a folder under the runs folder."
+        )
+    for parent in Path(name).parents[:-1]:
+        if RunFolder(root / parent).exists():
+            raise UserError(f"{name!r} would lie inside the run {parent}. Choose another name.")
+    return str(root / name)

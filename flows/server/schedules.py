@@ -1,0 +1,95 @@
+"""Schedules on the `advance` deployment: one for each run."""
+
+import logging
+import re
+from datetime import timedelta
+
+from prefect.client.orchestration import get_client
+from prefect.client.schemas.actions import DeploymentScheduleCreate
+from prefect.client.schemas.schedules import CronSchedule, IntervalSchedule
+from prefect.context import FlowRunContext
+from prefect.exceptions import ObjectNotFound
+from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+from pydantic import ValidationError
+
+from ...storage.errors import UserError
+from ...storage.files import hash_value
+from ...storage.run_folder import RunFolder
+from .backend import DEFAULT_PORT, require_server
+from .run_names import RUN_NAME, runs_folder
+
+log = logging.getLogger("grpo_flow")
+
+ADVANCE = "advance/advance"
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def timing(cron: str | None, every: str | None, timezone: str | None) -> CronSchedule | IntervalSchedule:
+    try:
+        if cron is not None:
+            return CronSchedule(cron=cron, timezone=timezone)
+        if match := re.fullmatch(r"([1-9]\d{0,5})([smhd])", every or ""):
+            return IntervalSchedule(
+                interval=timedelta(seconds=int(match[1]) * _SECONDS[match[2]]), timezone=timezone
+            )
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise UserError(
+            f"{problem['input']!r} is no valid {problem['loc'][0]}. "
+            'Write a schedule as in --cron "0 2 * * *" --timezone Europe/Berlin.'
+        ) from error
+    raise UserError(f"{every!r} is not an interval. Write it as 90s, 30m, 6h or 1d.")
+
+
+def set_schedule(
+    run: str,
+    when: CronSchedule | IntervalSchedule | None,
+    parameters: dict[str, int | None],
+    port: int | None,
+) -> None:
+    """Replace the run's schedule. None removes it."""
+    slug = f"{re.sub(r'[^a-z0-9]+', '-', run.lower()).strip('-')}-{hash_value(run)[:6]}".lstrip("-")
+    if not RUN_NAME.fullmatch(run):
+        raise UserError(
+            f"{run!r} is not a run's name. Give it as the UI's forms take it, as in `quickstart`."
+        )
+    if not RunFolder(runs_folder() / run).exists():
+        log.warning("There is no run %s in %s. The ticks fail unless the server has one.", run, runs_folder())
+    url = get_current_settings().api.url if port is None else None
+    url = url or f"http://127.0.0.1:{port or DEFAULT_PORT}/api"
+    with temporary_settings({PREFECT_API_URL: url}), get_client(sync_client=True) as client:
+        require_server("Start `grpo-flow serve`, and give its --port or set PREFECT_API_URL.")
+        try:
+            deployment = client.read_deployment_by_name(ADVANCE)
+        except ObjectNotFound as error:
+            raise UserError(
+                f"{client.api_url} has no deployment {ADVANCE}. Start `grpo-flow serve` first."
+            ) from error
+        old = [schedule for schedule in deployment.schedules if schedule.parameters.get("run") == run]
+        if when is None and not old:
+            raise UserError(f"The run {run} has no schedule to remove.")
+        for schedule in old:
+            client.delete_deployment_schedule(deployment.id, schedule.id)
+        if when is not None:
+            given = {key: value for key, value in parameters.items() if value is not None}
+            new = DeploymentScheduleCreate(schedule=when, slug=slug, parameters={"run": run, **given})
+            client.create_deployment_schedules(deployment.id, [new])
+
+
+def pause_own_schedule() -> None:
+    """That which started the current flow run, if one did."""
+    context = FlowRunContext.get()
+    run = context.flow_run if context else None
+    if (
+        run
+        and run.deployment_id
+        and run.created_by
+        and run.created_by.type == "SCHEDULE"
+        and run.created_by.id
+    ):
+        with get_client(sync_client=True) as client:
+            try:
+                client.update_deployment_schedule(run.deployment_id, run.created_by.id, active=False)
+            except ObjectNotFound:
+                return
+        log.info("Its schedule is paused.")

@@ -1,0 +1,91 @@
+"""The settings that say how and where stages are computed."""
+
+import os
+from typing import Literal, Self
+
+from ...storage.errors import UserError
+from .root import Config, Learner, Ray, Section, Vllm
+
+
+class Runtime(Section):
+    """How stages are computed, not what they compute. Changing it moves results by rounding at most."""
+
+    learner: Learner
+    engine: Literal["auto", "vllm", "torch"]
+    vllm: Vllm
+    max_logprob_gap: float | None
+    planned_steps: int
+    max_new_tokens: int
+    replicas: int | None = None
+    sampler_devices: Literal["auto", "shared", "own"] = "auto"
+    ray: Ray = Ray()
+    max_temperature: float = 1.0  # Of sampling and evaluation.
+
+    @classmethod
+    def of(cls, config: Config, rounds: int = 0) -> Self:
+        sampling = config.sampling
+        evaluated = config.evaluation.temperature if config.evaluation.samples else None
+        return cls(
+            learner=config.learner,
+            engine=sampling.engine,
+            vllm=sampling.vllm,
+            max_logprob_gap=sampling.max_logprob_gap,
+            planned_steps=rounds * config.steps_per_round,
+            max_new_tokens=sampling.max_new_tokens,
+            replicas=sampling.replicas,
+            sampler_devices=sampling.devices,
+            ray=config.ray,
+            max_temperature=max(sampling.temperature, evaluated or 0),
+        )
+
+    @property
+    def uses_ray(self) -> bool:
+        is_spread = max(self.learner.processes, self.vllm.tensor_parallel_size) > 1
+        return is_spread or bool(self.replicas or self.ray.address) or self.sampler_devices == "own"
+
+    @property
+    def samplers(self) -> int:
+        return self.replicas or max(1, self.learner.processes // self.vllm.tensor_parallel_size)
+
+    @property
+    def shares_devices(self) -> bool:
+        """Whether the samplers take turns with the learner on its devices."""
+        ranks, width = self.learner.processes, self.vllm.tensor_parallel_size
+        return self.sampler_devices != "own" and ranks % width == 0 and self.samplers * width <= ranks
+
+    def check(self) -> None:
+        if self.sampler_devices == "shared" and not self.shares_devices:
+            raise UserError(
+                "To share devices, learner.processes must be a multiple of "
+                "sampling.vllm.tensor_parallel_size, and at least sampling.replicas times it. "
+                "Change those, or set sampling.devices=own."
+            )
+        if self.engine == "torch" and self.vllm.tensor_parallel_size > 1:
+            raise UserError(
+                "The torch sampler has no tensor parallelism. Remove sampling.vllm.tensor_parallel_size."
+            )
+        if self.learner.offload and self.uses_ray:
+            raise UserError("learner.offload does not act on Ray's workers. Set it to false.")
+
+    def for_reading(self, processes: int | None) -> Self:
+        """For an audit or an export: in this process, or on that many ranks.
+
+        They sample nothing, and never join a cluster that a folder names.
+        """
+        if processes is not None and processes < 1:
+            raise UserError(f"Cannot compute on {processes} processes. Give 1 or more.")
+        learner = {
+            "processes": processes or 1,
+            "device": "cpu" if self.learner.device == "cpu" else "auto",  # This machine may have no GPU.
+            "offload": self.learner.offload and processes is None,
+        }
+        return self.model_copy(
+            update={
+                "learner": self.learner.model_copy(update=learner),
+                "engine": "torch",
+                "vllm": Vllm(),
+                "replicas": processes,
+                "sampler_devices": "auto",
+                "ray": Ray(cpus_per_worker=min(self.ray.cpus_per_worker, os.cpu_count() or 1)),
+            }
+        )

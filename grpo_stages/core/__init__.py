@@ -1,0 +1,1 @@
+"""The values that all layers share: rollouts, prompts, seeds, errors and text."""

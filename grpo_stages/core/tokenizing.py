@@ -1,0 +1,28 @@
+"""Using a tokenizer so that a run's text is the same whenever it is made."""
+
+import json
+import re
+from collections.abc import Sequence
+from datetime import date
+from functools import lru_cache
+from typing import Any
+
+_TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
+
+
+def dated_template(tokenizer: Any, today: date) -> str:
+    """The chat template with this date written in, where it would read the clock."""
+    return _TODAY.sub(lambda call: json.dumps(today.strftime(call[2])), tokenizer.get_chat_template())
+
+
+@lru_cache(maxsize=1)  # Some tokenizers count their vocabulary afresh each time.
+def _vocabulary(tokenizer: Any) -> tuple[int, set[int | None]]:
+    """Its size, and the ids that mark a sequence's edges and never say anything."""
+    return len(tokenizer), {getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos", "pad", "unk")}
+
+
+def decode(tokenizer: Any, ids: Sequence[int], keeps_special: bool = True) -> str:
+    """The text for rewards and for people. It keeps special tokens, which tags such as <think> may be."""
+    size, silent = _vocabulary(tokenizer)  # A model's vocabulary is often padded beyond its tokenizer's.
+    known = [token for token in ids if token < size and not (keeps_special and token in silent)]
+    return tokenizer.decode(known, skip_special_tokens=not keeps_special, clean_up_tokenization_spaces=False)

@@ -1,0 +1,1 @@
+"""Readers that turn files, data sets and generated tasks into rows."""

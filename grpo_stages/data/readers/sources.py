@@ -1,0 +1,105 @@
+"""Rows from any source: a file, a saved or hub data set, or a generated task."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ....storage.errors import UserError, first_line, is_full_disk
+from ...config.root import Source
+from .delimited_rows import IsKnown, delimited_rows
+from .json_rows import Rows, json_rows
+from .tasks import generate
+
+_BATCH_ROWS = 2048
+_FORMATS = "JSONL, JSON, CSV, TSV, Parquet or a `save_to_disk` folder"
+
+
+def describe(source: Source) -> str:
+    return source.path or source.dataset or f"the task {source.task}"
+
+
+def _numbered(rows: Iterable[dict[str, Any]]) -> Rows:
+    return ((f"row {number}", row) for number, row in enumerate(rows, 1))
+
+
+def _python_rows(batch: pa.RecordBatch | pa.Table) -> list[dict[str, Any]]:
+    """With text that was stored as bytes as text, and a float32 0.1 as 0.1, not 0.10000000149."""
+    for index, field in enumerate(batch.schema):
+        if field.type in (pa.float32(), pa.binary(), pa.large_binary()):
+            with suppress(pa.ArrowInvalid):
+                text = batch[index].cast(pa.large_string())
+                batch = batch.set_column(
+                    index, field.name, text.cast(pa.float64()) if field.type == pa.float32() else text
+                )
+    return batch.to_pylist()
+
+
+def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
+    try:
+        for batch in pq.ParquetFile(path).iter_batches(_BATCH_ROWS):
+            yield from _python_rows(batch)
+    except (OSError, pa.ArrowException) as error:
+        raise UserError(
+            f"Cannot read {path} as Parquet: {first_line(error)} Copy or write it again."
+        ) from error
+
+
+def _dataset_rows(source: Source, split: str) -> Iterator[dict[str, Any]]:
+    import datasets
+
+    split = source.split or split
+    try:
+        if source.path is None:
+            data = datasets.load_dataset(source.dataset, source.subset, split=split, revision=source.revision)
+        else:
+            data = datasets.load_from_disk(source.path)
+    except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
+        if is_full_disk(error):
+            raise
+        raise UserError(
+            f"Cannot load the data set {describe(source)}: {' '.join(str(error).split())[:400]}\n"
+            "Check its name, `subset` and `split`. For a local file or folder, check the path."
+        ) from error
+    if isinstance(data, dict):
+        if split not in data:
+            raise UserError(f"{describe(source)} has the splits {', '.join(data)}. Pick one with `split`.")
+        data = data[split]
+    for batch in data.with_format("arrow").iter(_BATCH_ROWS):
+        yield from _python_rows(batch)
+
+
+def _folder_rows(source: Source, path: Path, split: str) -> Iterator[dict[str, Any]]:
+    if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
+        return _dataset_rows(source, split)
+    # Taking every file in it could mix a test set into the training prompts.
+    names = ", ".join(sorted(entry.name for entry in path.iterdir())[:8]) or "nothing"
+    raise UserError(f"{path} is not a `save_to_disk` folder. It holds {names}: give one file.")
+
+
+def read_rows(source: Source, split: str, is_known: IsKnown) -> Rows:
+    """`is_known` tells a column's name from other text, which finds the header below title rows."""
+    if source.task is not None:
+        return _numbered(generate(source.task, split, source.size))
+    if source.path is None:
+        return _numbered(_dataset_rows(source, split))
+    path = Path(source.path)
+    if path.is_dir():
+        return _numbered(_folder_rows(source, path, split))
+    if not path.is_file():
+        raise UserError(
+            f"There is no file {path}. Check the path, which in a config file is relative to that file."
+        )
+    if source.split is not None:
+        raise UserError(f"{path} is one file, and has no splits. Remove `split`.")
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix in (".jsonl", ".json", ".ndjson"):
+        return json_rows(path, source.encoding)
+    if suffix in (".csv", ".tsv", ".tab", ".txt"):
+        return delimited_rows(path, is_known, source.encoding)
+    if suffix in (".parquet", ".pq"):
+        return _numbered(_parquet_rows(path))
+    raise UserError(f"{path} is not of a known type. Give {_FORMATS}.")

@@ -1,0 +1,61 @@
+"""Generated tasks. A problem's numbers decide whether it is train or test, so the two never share one."""
+
+from collections.abc import Iterator
+from itertools import accumulate, product
+
+from ....storage.errors import UserError
+from ...core.seeds import derive_seed
+
+_NAMES = ["Ana", "Ben", "Cara", "Dev", "Eli", "Fay", "Gus", "Hana", "Ivan", "Jo", "Kim", "Leo"]
+_THINGS = ["apples", "books", "coins", "eggs", "marbles", "pencils", "shells", "stamps"]
+
+
+def _is_test(*numbers: int) -> bool:
+    return derive_seed(*sorted(numbers)) % 5 == 0
+
+
+def _sums(test: bool) -> Iterator[dict[str, str]]:
+    """`6+5+4+1=`, worked as `6+5=11`, `11+4=15`, `15+1=16` and `#### 16` on lines of their own."""
+    for terms in product(range(1, 7), repeat=4):
+        if _is_test(*terms) == test:
+            totals = list(accumulate(terms))
+            steps = [f"{totals[index]}+{term}={totals[index + 1]}\n" for index, term in enumerate(terms[1:])]
+            solution = f"{''.join(steps)}#### {totals[-1]}"
+            yield {"prompt": "+".join(map(str, terms)) + "=", "answer": str(totals[-1]), "solution": solution}
+
+
+def _sums_with_slips(test: bool) -> Iterator[dict[str, str]]:
+    """The same sums, worked by a poor teacher: adding a 5 or a 6, it is one over, 6 times in 10."""
+    for row in _sums(test):
+        total, *terms = map(int, row["prompt"][:-1].split("+"))
+        solution = ""
+        for index, term in enumerate(terms):
+            slip = term >= 5 and derive_seed(row["prompt"], index) % 10 < 6
+            solution += f"{total}+{term}={total + term + slip}\n"
+            total += term + slip
+        yield row | {"solution": f"{solution}#### {total}"}
+
+
+def _word_problems(test: bool) -> Iterator[dict[str, str]]:
+    for a, b, name, things in product(range(2, 16), range(2, 10), _NAMES, _THINGS):
+        if _is_test(a, b) != test:
+            continue
+        question = f"How many {things} does {name} have now?"
+        stories = [(f"{name} has {a} {things} and gets {b} more.", f"{a} + {b}", a + b)]
+        if a > b:
+            stories.append((f"{name} has {a} {things} and gives away {b}.", f"{a} - {b}", a - b))
+        for story, working, answer in stories:
+            yield {
+                "prompt": f"{story} {question}",
+                "answer": str(answer),
+                "solution": f"{working} = {answer}",
+            }
+
+
+def generate(task: str, split: str, size: int | None) -> list[dict[str, str]]:
+    """The same rows in the same order for every run, so that runs can be compared."""
+    tasks = {"sums": _sums, "sums_with_slips": _sums_with_slips, "word_problems": _word_problems}
+    rows = list(tasks[task](split == "test"))
+    if size is not None and size > len(rows):
+        raise UserError(f"The task {task} has {len(rows)} {split} problems. Lower data.{split}.size.")
+    return sorted(rows, key=lambda row: derive_seed(row["prompt"]))[:size]

@@ -1,0 +1,1 @@
+"""Faster matrix products and memory reuse on a CPU."""

@@ -1,0 +1,1 @@
+"""Where tensors live: the device, the precision, the ranks and offloading."""

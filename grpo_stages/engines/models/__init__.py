@@ -1,0 +1,1 @@
+"""Loading Hugging Face models, and computing log-probs and values with them."""

@@ -1,0 +1,170 @@
+"""Per-token log-probs from any Hugging Face causal model, without holding a batch's logits."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ....storage.errors import UserError
+from ..devices.compute import Compute
+from ..devices.offload import OffloadedWeights
+from ..devices.ranks import Ranks, balance_groups
+from ..devices.transfers import upload
+from ..prefix_tree.micro_batches import MicroBatch, padded_batches, prefers_trees, tree_batches
+from ..prefix_tree.tree_check import enable_trees
+from ..protocols import Episode, TokenLoss
+from .adapters import merged_weights, trainable
+from .digest import weights_digest
+from .output_head import OutputHead
+from .token_logprobs import token_logprobs
+from .weight_stream import Weights, as_in_checkpoints, gathered
+
+LOGITS_PER_CHUNK = 2**23  # 32 MB in float32.
+GPU_CHUNK_FACTOR = 16  # Each chunk costs a pass over the head's gradient, which a GPU would wait for.
+
+
+class Predictions(NamedTuple):
+    """A micro-batch's completion tokens: token i is `targets[i]`, predicted from `hidden[rows[i]]`."""
+
+    hidden: Tensor  # [nodes that predict a completion token, width]
+    rows: Tensor
+    targets: Tensor
+    places: Tensor  # Among the tokens of the whole batch.
+    chunk_size: int  # The nodes whose logits exist at one time.
+    chunk_tokens: list[int]  # How many of the tokens each chunk predicts. They stand in that order.
+
+
+class CausalModel:
+    def __init__(self, module: Any, compute: Compute, adapted: Any = None) -> None:
+        """`adapted` is peft's wrapper of `module`, if that has LoRA adapters."""
+        compute.place(module)
+        self.adapted = adapted
+        self.module = module
+        self.compute = compute
+        self.ranks = Ranks()
+        self._on_device: AbstractContextManager[None] = nullcontext()
+        with compute.probing():
+            self.head = OutputHead(module, compute.device)
+            # Why batches are padded rather than packed into prefix trees, if they must be.
+            self.obstacle_to_trees = enable_trees(module, self._hidden_states)
+        if self.obstacle_to_trees and compute.batching == "tree":
+            raise UserError(
+                f"The model cannot take prefix trees, because {self.obstacle_to_trees}. "
+                "Set learner.batching=auto."
+            )
+
+    def move(self, compute: Compute, ranks: Ranks) -> None:
+        """Follow a module that has been sharded."""
+        self.compute, self.ranks = compute, ranks
+        self.head.move(compute.device, ranks.is_sharded)
+
+    def offload(self) -> None:
+        """For a model that only ever gives log-probs. With LoRA its base is the policy's, and stays."""
+        if self.adapted is None:
+            self._on_device = OffloadedWeights(self.module, self.compute.device)
+
+    def weights_digest(self) -> str:
+        return weights_digest(self.module, self.ranks)
+
+    def _hidden_states(self, **inputs: Any) -> Tensor:
+        return self.head.hidden_states(**inputs, use_cache=False)[0]
+
+    @torch.no_grad()
+    def take_weights_of(self, other: "CausalModel") -> None:
+        own = dict(self.module.named_parameters())
+        for name, parameter in trainable(other.module).items():
+            own[name].copy_(parameter)
+
+    def merged_weights(self) -> Weights:
+        """With any adapters merged in, and with a tied head, which `named_parameters` would leave out."""
+        return gathered(merged_weights(self.module))
+
+    def named_weights(self) -> Weights:
+        return as_in_checkpoints(self.module, self.merged_weights())
+
+    def _micro_batches(self, episodes: Sequence[Episode], token_budget: int) -> Iterator[Predictions]:
+        device, ranks = self.compute.device, self.ranks
+        lengths = [len(episode.completion_ids) for episode in episodes]
+        starts = [0, *accumulate(lengths)]
+        mine = balance_groups([episode.prompt_ids for episode in episodes], lengths, ranks.count)[ranks.rank]
+        sequences = [[*episodes[index].prompt_ids, *episodes[index].completion_ids[:-1]] for index in mine]
+        is_tree = not self.obstacle_to_trees and prefers_trees(sequences, token_budget, self.compute)
+        batches = tree_batches if is_tree else padded_batches
+
+        def filler() -> MicroBatch:
+            """It predicts no token, so its gradient is zero."""
+            return next(batches([[0]], 1, device))._replace(paths={})
+
+        for batch in ranks.in_step(batches(sequences, token_budget, device), filler):
+            nodes: list[int] = []
+            targets: list[int] = []
+            places: list[int] = []
+            for number, path in batch.paths.items():
+                index = mine[number]
+                nodes += path[len(episodes[index].prompt_ids) - 1 :]
+                targets += episodes[index].completion_ids
+                places += range(starts[index], starts[index + 1])
+            with self.compute.autocast():
+                hidden = ranks.forward(partial(self._hidden_states, **batch.inputs)).flatten(0, 1)
+            yield self._predictions(hidden, nodes, targets, places)
+
+    def _predictions(
+        self, hidden: Tensor, nodes: list[int], targets: list[int], places: list[int]
+    ) -> Predictions:
+        """All the indexing is worked out on the host, which so never has to wait for the device."""
+        needed, rows = torch.tensor(nodes or [0]).unique(return_inverse=True)
+        logits = LOGITS_PER_CHUNK * (GPU_CHUNK_FACTOR if self.compute.on_gpu else 1)
+        size = math.ceil(len(needed) / math.ceil(len(needed) * self.head.vocabulary_size / logits))
+        tokens = torch.cat([rows[None, : len(nodes)], torch.tensor([targets, places], dtype=torch.long)])
+        chunks, order = (tokens[0] // size).sort(stable=True)
+        tokens = upload(tokens[:, order], self.compute.device)
+        return Predictions(
+            hidden.index_select(0, upload(needed, self.compute.device)),
+            rows=tokens[0],
+            targets=tokens[1],
+            places=tokens[2],
+            chunk_size=size,
+            chunk_tokens=chunks.bincount(minlength=math.ceil(len(needed) / size)).tolist(),
+        )
+
+    def _chunks(self, batch: Predictions, temperature: float) -> Iterator[tuple[Tensor, Tensor]]:
+        """Log-probs and their places, from one chunk of logits at a time."""
+        parts = (each.split(batch.chunk_tokens) for each in (batch.rows, batch.targets, batch.places))
+        for number, (rows, targets, places) in enumerate(zip(*parts, strict=True)):
+            start = number * batch.chunk_size
+            with self.compute.autocast():
+                logits = self.head.logits(batch.hidden[start : start + batch.chunk_size])
+                logprobs = token_logprobs(logits, rows - start, targets, temperature)
+            del logits
+            yield logprobs, places
+
+    def _blank(self, episodes: Sequence[Episode]) -> Tensor:
+        return torch.zeros(sum(len(each.completion_ids) for each in episodes), device=self.compute.device)
+
+    @torch.no_grad()
+    def logprobs(self, episodes: Sequence[Episode], temperature: float, token_budget: int) -> Tensor:
+        result = self._blank(episodes)
+        with self._on_device:
+            for batch in self._micro_batches(episodes, token_budget):
+                for logprobs, places in self._chunks(batch, temperature):
+                    result[places] = logprobs
+        return self.ranks.total(result.cpu())
+
+    def backward(
+        self, episodes: Sequence[Episode], loss: TokenLoss, temperature: float, token_budget: int
+    ) -> Tensor:
+        """Add the loss's gradient to the parameters'. Returns the log-probs."""
+        result, loss = self._blank(episodes), loss.to(self.compute.device)
+        for batch in self._micro_batches(episodes, token_budget):
+            # Each chunk goes back through the head at once, so its logits are neither kept nor recomputed.
+            cut = batch.hidden.detach().requires_grad_()
+            for logprobs, places in self._chunks(batch._replace(hidden=cut), temperature):
+                loss(logprobs, places).backward()
+                result[places] = logprobs.detach()
+            batch.hidden.backward(cut.grad)
+        return self.ranks.total(result.cpu())

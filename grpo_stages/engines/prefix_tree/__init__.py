@@ -1,0 +1,1 @@
+"""Micro-batches in which a prefix that rollouts share is computed once."""

@@ -1,0 +1,77 @@
+"""Splitting sequences into model inputs by a token budget, as prefix trees or padded rows."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..devices.compute import Compute
+from ..devices.transfers import upload
+from .packing import pack_trees
+from .tree_attention import TreeAttention, model_inputs
+
+# On a GPU, the largest share of the padded tokens at which a tree is chosen. With flash attention a tree
+# launches a few more kernels than padded rows do, and in blocks about twice as many.
+MAX_TREE_SHARE = {"bfloat16": 0.9, "float32": 0.5}
+
+
+class MicroBatch(NamedTuple):
+    inputs: dict[str, Any]  # Keyword arguments of the model.
+    paths: dict[int, Sequence[int]]  # Index of a sequence -> its tokens' places in the flattened output.
+
+
+def split_by_padded_size(sizes: Sequence[int], token_budget: int) -> list[list[int]]:
+    """Indices, longest first, in parts of count * largest size <= the budget (or of one)."""
+    parts: list[list[int]] = []
+    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+        if not parts or (len(parts[-1]) + 1) * sizes[parts[-1][0]] > token_budget:
+            parts.append([])
+        parts[-1].append(index)
+    return parts
+
+
+def pad_right(sequences: Sequence[Sequence[int]], pad_id: int, device: torch.device) -> dict[str, Tensor]:
+    """The mask comes from the lengths, so the padding may be any token."""
+    lengths = upload([len(sequence) for sequence in sequences], device)
+    width = max(map(len, sequences))
+    rows = [[*sequence, *[pad_id] * (width - len(sequence))] for sequence in sequences]
+    mask = torch.arange(width, device=device) < lengths[:, None]
+    return {"input_ids": upload(rows, device), "attention_mask": mask.long()}
+
+
+def padded_batches(
+    sequences: Sequence[Sequence[int]], token_budget: int, device: torch.device
+) -> Iterator[MicroBatch]:
+    for part in split_by_padded_size([len(sequence) for sequence in sequences], token_budget):
+        width = len(sequences[part[0]])
+        inputs = pad_right([sequences[index] for index in part], 0, device)
+        if device.type != "cpu":  # No token sees the padding after it, and a mask rules out flash attention.
+            del inputs["attention_mask"]
+        yield MicroBatch(
+            inputs,
+            {
+                index: range(row * width, row * width + len(sequences[index]))
+                for row, index in enumerate(part)
+            },
+        )
+
+
+def tree_batches(
+    sequences: Sequence[Sequence[int]], token_budget: int, device: torch.device
+) -> Iterator[MicroBatch]:
+    for tree in pack_trees(sequences, token_budget):
+        inputs = model_inputs(tree.tokens, tree.positions, TreeAttention(tree, device), device)
+        yield MicroBatch(inputs, dict(tree.paths))
+
+
+def prefers_trees(sequences: Sequence[Sequence[int]], token_budget: int, compute: Compute) -> bool:
+    """Whether to pack these sequences into trees, for a model that can take either those or padded rows."""
+    if compute.batching != "auto":
+        return compute.batching == "tree"
+    if not compute.on_gpu:  # Time goes by tokens alone, and a tree never has more.
+        return True
+    sizes = list(map(len, sequences))
+    padded = sum(len(part) * sizes[part[0]] for part in split_by_padded_size(sizes, token_budget))
+    nodes = sum(len(tree.tokens) for tree in pack_trees(sequences, token_budget))
+    return nodes <= MAX_TREE_SHARE[compute.precision] * padded

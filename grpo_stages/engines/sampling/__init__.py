@@ -1,0 +1,1 @@
+"""The samplers: one that uses the learner's own model, and vLLM."""

@@ -1,0 +1,38 @@
+"""The guard that rollouts come from the policy: the sampler's log-probs must be close to the learner's."""
+
+from collections.abc import Sequence
+
+from ..protocols import Completion, Episode, Reference, Request
+
+DEFAULT_MAX_GAP = {"float32": 0.01, "bfloat16": 0.1}
+CHECKED_ROLLOUTS = 8
+CHECKED_TOKENS = 64  # Of each.
+
+
+def max_gap(chosen: float | None, *precisions: str) -> float:
+    """The limit on the mean gap, which by default goes by the coarsest of these precisions."""
+    return chosen or max(DEFAULT_MAX_GAP[precision] for precision in precisions)
+
+
+def sampled_gap(
+    model: Reference,
+    requests: Sequence[Request],
+    completions: Sequence[Completion],
+    temperature: float,
+    token_budget: int,
+) -> float:
+    """The mean gap of a token, over the beginnings of a few rollouts from all parts of the batch."""
+    chosen = range(0, len(requests), -(-len(requests) // CHECKED_ROLLOUTS))
+    episodes = [Episode(requests[i].prompt_ids, completions[i].ids[:CHECKED_TOKENS]) for i in chosen]
+    own = model.logprobs(episodes, temperature or 1.0, token_budget)
+    sampled = own.new_tensor([value for i in chosen for value in completions[i].logprobs[:CHECKED_TOKENS]])
+    return (own - sampled).abs().mean().item()
+
+
+def describe_gap(gap: float, limit: float, consequence: str) -> str:
+    """The message for a gap above the limit."""
+    return (
+        f"The sampler's log-probs are {gap:.3g} a token from the learner's, above "
+        f"sampling.max_logprob_gap ({limit:g}), so the samples may not be the policy's. {consequence} "
+        "Resume with sampling.engine=torch, or with a higher limit if low precision explains the gap."
+    )

@@ -1,0 +1,1 @@
+"""Models with their optimizers: the learner, the reward model and their checkpoints."""

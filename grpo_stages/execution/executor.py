@@ -1,0 +1,250 @@
+"""Running one stage: skip it if it is committed, otherwise run it and commit."""
+
+import logging
+import platform
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from importlib.metadata import PackageNotFoundError, version
+
+from ...storage.address import Address
+from ...storage.artifact import Artifact
+from ...storage.errors import DamagedRunError, GrpoFlowError, UserError, first_line
+from ...storage.manifest import Event, Manifest, fingerprint_of, flatten, id_of, now
+from ...storage.run_folder import RunFolder
+from ..config.root import Config
+from ..config.runtime import Runtime
+from ..core.errors import NotReproducibleError, UnusableArtifactError, WorkerLostError
+from ..core.seeds import derive_seed
+from ..monitoring.hacking import HackingWatch
+from ..rewards.functions.function_source import functions_of, source_id
+from ..rewards.functions.plugins import Plugin
+from ..stages.stage import StageContext
+from .checkpointing import Checkpoints
+from .job import Job, JobWrapper, RunJob, StopWalk, walk
+from .resident import Resident
+
+log = logging.getLogger("grpo_flow")
+
+
+@cache
+def library_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in (
+        "grpo-flow",
+        "torch",
+        "transformers",
+        "tokenizers",
+        "numpy",
+        "pyarrow",
+        "prefect",
+        "vllm",
+    ):
+        with suppress(PackageNotFoundError):
+            versions[package] = version(package)
+    return versions
+
+
+@contextmanager
+def _explain_out_of_memory(address: Address) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, RuntimeError) and not re.search(
+            "out of memory|can't allocate memory", str(error)
+        ):
+            raise
+        raise GrpoFlowError(
+            f"{address} ran out of memory. Nothing committed is lost. Resume with a lower "
+            "learner.token_budget or sampling.vllm.gpu_memory_utilization, "
+            "or with learner.activation_checkpointing, more learner.processes or, without Ray, "
+            "learner.offload."
+        ) from error
+
+
+class Executor:
+    """Drives a run whose lock the caller holds."""
+
+    def __init__(self, folder: RunFolder, config: Config) -> None:
+        self._folder = folder
+        self._config = config
+        self._runtime = Runtime.of(config, folder.record().rounds)
+        self._is_rerun = folder.record().is_rerun
+        if self._is_rerun and (origin := folder.inheritance):  # Reward functions are told this number.
+            planned = origin.parent.require(origin.at).manifest.runtime["planned_steps"]
+            self._runtime = self._runtime.model_copy(update={"planned_steps": planned})
+        self._sources: dict[str, str] = {}
+        self._losses: Counter[Address] = Counter()  # Of workers, by the stage that they failed.
+        self._performing = Address(0, None, "model")
+        self.resident = Resident(folder, self._runtime, self._record_inexact)
+        self._checkpoints = Checkpoints(folder, self.resident, self._run_and_commit)
+
+    def _record_inexact(self, first: Address, last: Address) -> None:
+        # Before any stage has begun, the weights are for a damaged checkpoint of that round.
+        at = (
+            self._performing
+            if self._performing.order > last.order
+            else Address(last.round, None, "checkpoint")
+        )
+        details = {"first": str(first), "last": str(last), "at": str(at)}
+        self._folder.amend_record(Event(kind="inexact_replay", details=details))
+
+    def _load_functions(self) -> None:
+        """A function that cannot load fails before any work, and one whose file has changed is recorded."""
+        functions = functions_of(self._config)
+        for path in (self._config.algorithm.advantage, self._config.algorithm.loss):
+            Plugin.of(path)
+        sources = {key: source_id(function) for key, function in functions.items()}
+        if sources == self._sources:
+            return
+        for key, function in functions.items():
+            self.resident.scorer.function(function, sources[key]).start()
+        known = self._folder.record().functions
+        changes = {
+            key: (known[key], source) for key, source in sources.items() if known.get(key, source) != source
+        }
+        for key in changes:
+            log.info("%s has changed. Committed scores stay as they are.", functions[key].path)
+        events = [Event(kind="function_changed", details=changes)] if changes else []
+        self._folder.amend_record(*events, functions=sources)
+        self._sources = sources
+
+    def perform(self, job: Job) -> Artifact:
+        self._performing = job.address
+        if job.stage.calls_functions or not self._is_rerun:
+            self._load_functions()
+        artifact = self._run_and_commit(job)
+        if job.stage.name == "checkpoint":
+            self._checkpoints.drop_superseded()
+        return artifact
+
+    def _run_and_commit(self, job: Job) -> Artifact:
+        started_at = now()
+        stage, links = job.stage, job.links()
+        settings = stage.settings(self._config)
+        seed = derive_seed(self._config.seed, str(job.address))
+        recorded = settings.model_dump(mode="json")
+        meaning = dict(flatten(settings.model_dump(mode="json", exclude=stage.locations)))
+        locations = [key for key, _ in flatten(recorded) if key not in meaning]
+        fingerprint = fingerprint_of(stage.version, links, recorded, locations, seed)
+        self.resident.begin_stage()
+        if job.address.step in (None, 1) and stage.name in (
+            "sample",
+            "checkpoint",
+            "reward_train",
+            "evaluate",
+        ):
+            self.resident.trim_memory()
+        with _explain_out_of_memory(job.address), self._folder.draft(job.address) as draft:
+            summary = stage.run(
+                StageContext(job.address, seed, draft, self.resident, self._runtime), settings, **job.inputs
+            )
+            files = draft.files()
+            manifest = Manifest(
+                stage=stage.name,
+                stage_version=stage.version,
+                address=str(job.address),
+                id=id_of(fingerprint, files),
+                fingerprint=fingerprint,
+                inputs=links,
+                settings=recorded,
+                locations=locations,
+                runtime=self._runtime.model_dump(mode="json") | self.resident.describe(),
+                seed=seed,
+                files=files,
+                summary=summary,
+                versions=library_versions(),
+                started_at=started_at,
+                finished_at=now(),
+            )
+            artifact = self._folder.commit(draft, manifest)
+        self.resident.committed(artifact)
+        return artifact
+
+    def _walk(self, rounds: int, perform: RunJob) -> None:
+        newest_update = max(
+            (address.position for address in self._folder.addresses("update")), default=(0, 0)
+        )
+
+        def visit(job: Job) -> Artifact | None:
+            artifact = self._folder.find(job.address)
+            if self._folder.inherits(job.address):
+                return artifact if job.is_optional else self._folder.require(job.address)
+            if job.is_optional and job.address.step is not None and job.address.position < newest_update:
+                return None  # The run has moved on from that checkpoint.
+            if artifact is None:
+                artifact = perform(job)
+            elif artifact.manifest.inputs != job.links():
+                raise DamagedRunError(
+                    f"{artifact.path} was made from other inputs than the run now holds. "
+                    "Restore the run from a copy."
+                )
+            if self._is_rerun:
+                raise StopWalk
+            return artifact
+
+        walk(self._config, rounds, visit)
+
+    def _replace_workers(self, error: WorkerLostError) -> None:
+        address = self._performing
+        self.resident.drop_models()
+        self._losses[address] += 1
+        self._folder.amend_record(
+            Event(kind="worker_lost", details={"at": str(address), "cause": str(error)})
+        )
+        if self._losses[address] > self._runtime.ray.retries:
+            raise GrpoFlowError(
+                f"{address} has lost its workers {self._losses[address]} time(s). {error}\n"
+                "Nothing committed is lost. Look for a lack of memory or a bad node in Ray's logs, "
+                "and run the same command again."
+            ) from error
+        log.warning("%s failed. %s Starting new workers.", address, error)
+
+    def _walk_until_done(self, rounds: int, perform: RunJob) -> None:
+        while True:
+            try:
+                self._checkpoints.mend()
+                return self._walk(rounds, perform)
+            except WorkerLostError as error:
+                self._replace_workers(error)
+            except UnusableArtifactError as error:
+                if self._folder.inherits(error.address):
+                    raise UserError(
+                        f"{error.address} is the parent's, and does not fit these settings or this code. "
+                        f"Fork at that address to make it again. ({error})"
+                    ) from error
+                kept_in = self._folder.supersede(error.address, str(error))
+                note = f"{error} {error.address}, and what was made from it, is kept in {kept_in}."
+                if not isinstance(error, NotReproducibleError):
+                    raise GrpoFlowError(note) from error
+                log.warning("%s The run goes on from there.", note)
+
+    def run(self, rounds: int, *wrappers: JobWrapper) -> None:
+        """Bring the run to the end of round `rounds`, and record how that went."""
+        perform: RunJob = self.perform
+        if not self._is_rerun:
+            perform = HackingWatch(self._folder, self._config.reward_hacking).wrap(perform)
+        for wrap in wrappers:
+            perform = wrap(perform)
+        try:
+            self._checkpoints.drop_superseded()
+            self._walk_until_done(rounds, perform)
+        except Exception as error:
+            message = (
+                str(error)
+                if isinstance(error, GrpoFlowError)
+                else f"{type(error).__name__}: {first_line(error)}"
+            )
+            with suppress(GrpoFlowError):  # A full disk may not even take this.
+                self._folder.amend_record(outcome="failed", error=message)
+            self._checkpoints.save_before_stopping()
+            raise
+        except BaseException:  # Ctrl-C, SIGTERM or Prefect's Cancel.
+            self._checkpoints.save_before_stopping()
+            raise
+        finally:
+            self.resident.close()
+        is_finished = self._is_rerun or rounds >= self._folder.record().rounds
+        self._folder.amend_record(outcome="finished" if is_finished else None, advancing=None)

@@ -1,0 +1,58 @@
+"""A stage at an address with its inputs, and walking the plan as a series of those."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import cast
+
+from ...storage.address import Address
+from ...storage.artifact import Artifact
+from ...storage.manifest import Link
+from ..config.root import Config
+from ..plan import iterative_grpo
+from ..stages.stage import Inputs, Stage
+
+
+@dataclass(frozen=True)
+class Job:
+    stage: Stage
+    address: Address
+    inputs: Inputs
+
+    @property
+    def is_optional(self) -> bool:
+        """No later stage takes it as an input."""
+        return self.stage.name == "evaluate" or (
+            self.stage.name == "checkpoint" and self.address.step is not None
+        )
+
+    def links(self) -> dict[str, Link]:
+        links: dict[str, Link] = {}
+        for name, value in self.inputs.items():
+            if isinstance(value, list):
+                links |= {f"{name}.{index}": artifact.link for index, artifact in enumerate(value)}
+            else:
+                links[name] = value.link
+        return links
+
+
+# How a job that is not yet committed gets run: directly, as a Prefect task, under a progress bar.
+RunJob = Callable[[Job], Artifact]
+JobWrapper = Callable[[RunJob], RunJob]
+
+
+class StopWalk(Exception):
+    """Raised by a visitor that has gone as far as it wants."""
+
+
+def walk(config: Config, rounds: int, visit: Callable[[Job], Artifact | None]) -> None:
+    """`visit` may answer None for an optional job."""
+
+    def run(
+        stage: Stage, round: int, step: int | None = None, /, **given: Artifact | list[Artifact] | None
+    ) -> Artifact:
+        inputs = {name: value for name, value in given.items() if value is not None}
+        return cast(Artifact, visit(Job(stage, Address(round, step, stage.name), inputs)))
+
+    with suppress(StopWalk):
+        iterative_grpo(config, rounds, run)

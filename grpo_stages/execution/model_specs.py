@@ -1,0 +1,75 @@
+"""Which stored files make up each of a run's models."""
+
+from pathlib import Path
+
+from ...storage.address import Address
+from ...storage.artifact import Artifact
+from ...storage.run_folder import RunFolder
+from ..config.root import Lora
+from ..engines.models.loading import ModelSource
+from ..engines.options import LoraOptions
+from ..engines.specs import PolicySpec, RewardModelSpec
+
+
+class ModelSpecs:
+    """Files are checked against their hashes here, once, however many ranks then read them."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._pinned = folder.require(Address(0, None, "model"))
+
+    def _source(self, artifact: Artifact, role: str) -> ModelSource:
+        # A run that was begun with version 1 keeps its attention, so that its updates still repeat.
+        forces_softcap = self._pinned.manifest.stage_version > 1
+        if artifact.has_folder(role):
+            return ModelSource(str(artifact.folder(role)), None, forces_softcap)
+        (row,) = (row for row in artifact.rows("sources") if row["role"] == role)
+        return ModelSource(row["name"], row["revision"], forces_softcap)
+
+    def _lora(self, role: str) -> LoraOptions | None:
+        settings = self._pinned.manifest.settings["lora"].get(role)
+        return None if settings is None else Lora.model_validate(settings).to(LoraOptions)
+
+    def policy(self, artifact: Artifact) -> PolicySpec:
+        if (lora := self._lora("policy")) is None:
+            return PolicySpec(self._source(artifact, "policy"))
+        trained = None if artifact.address.stage == "model" else artifact.folder("policy")
+        return PolicySpec(self._source(self._pinned, "policy"), self._pinned.manifest.seed, lora, trained)
+
+    def critic(self, artifact: Artifact) -> PolicySpec:
+        """The one that stands beside the policy in `artifact`, or else a new one."""
+        starting = self.policy(self._folder.find(Address(0, None, "sft")) or self._pinned)
+        trained = artifact.folder("critic") if artifact.has_folder("critic") else None
+        return starting._replace(is_critic=True, trained_critic=trained)
+
+    def optimizer(self, artifact: Artifact, name: str = "optimizer") -> Path | None:
+        if artifact.has_folder(name):
+            return artifact.folder(name)
+        return (
+            artifact.file(f"{name}.safetensors") if f"{name}.safetensors" in artifact.manifest.files else None
+        )
+
+    def _scoring_model(self, weights: ModelSource, role: str) -> RewardModelSpec:
+        # Always the pinned tokenizer: one saves its last call's options, and a reloaded one differs.
+        rewarded_class = self._pinned.summary["rewarded_classes"].get(role, 0)
+        return RewardModelSpec(
+            weights, self._source(self._pinned, role), rewarded_class, self._pinned.manifest.seed
+        )
+
+    def classifier(self, role: str) -> RewardModelSpec:
+        return self._scoring_model(self._source(self._pinned, role), role)._replace(is_frozen=True)
+
+    def reward_model(self, artifact: Artifact) -> RewardModelSpec:
+        """`artifact` is a trained reward model, or the pretrained model that the first one starts from."""
+        while artifact.address.stage == "reward_train" and not artifact.has_folder("reward_model"):
+            artifact = self._folder.input_of(artifact, "reward_model")  # That round kept the old model.
+        role = "reward_model" if "reward_model" in self._pinned.summary["rewarded_classes"] else "policy"
+        is_trained, lora = artifact.address.stage == "reward_train", self._lora("reward_model")
+        if lora is None:
+            return self._scoring_model(self._source(artifact, "reward_model" if is_trained else role), role)
+        first = self._folder.find(Address(0, None, "reward_train"))
+        base = self._folder.input_of(first, "reward_model") if is_trained and first else artifact
+        trained = artifact.folder("reward_model") if is_trained else None
+        return self._scoring_model(self._source(base, role), role)._replace(
+            lora=lora, trained_adapters=trained
+        )

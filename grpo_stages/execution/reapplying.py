@@ -1,0 +1,56 @@
+"""Applying a committed update again, which is how a policy is rebuilt from an earlier checkpoint."""
+
+import math
+from collections.abc import Iterator
+
+from ...storage.artifact import Artifact, Row
+from ...storage.run_folder import RunFolder
+from ..core.errors import NotReproducibleError
+from ..engines.protocols import Learner
+from ..engines.sampling.sampler_check import DEFAULT_MAX_GAP
+from ..stages.update import Settings, batch_of
+
+# How far a model's numbers may lie from the stored ones through rounding, relative to 1 + their size.
+TOLERANCE = {"float32": 5e-3, "bfloat16": 0.5}
+
+
+def _differences(stored: Row, now: Row, precision: str) -> Iterator[str]:
+    """The figures of one optimizer step that differ by more than rounding explains."""
+    for key in ("logprob_gap", "loss", "kl", "grad_norm", "value_loss"):
+        old, new = stored[key], now[key]
+        if old is None or new is None or not (math.isfinite(old) or math.isfinite(new)):
+            continue
+        limit = TOLERANCE[precision] * (1 + abs(old))
+        if key == "logprob_gap":  # The rebuilt policy must still be the one that sampled the batch.
+            limit = min(limit, DEFAULT_MAX_GAP[precision])
+        if not (math.isfinite(old) and abs(new - old) <= limit):
+            yield f"{key} is {new:.4g}, and was {old:.4g}"
+
+
+def reapply(folder: RunFolder, learner: Learner, update: Artifact, precision: str) -> bool:
+    """Apply an update with its own settings and micro-batches. Returns whether it repeated bit for bit.
+
+    It raises `NotReproducibleError` if the result differs by more than rounding in `precision` explains.
+    """
+    from ..stages.common.gradients import optimise
+
+    batch = batch_of(*(folder.input_of(update, name) for name in ("rollouts", "logprobs", "advantages")))
+    settings, runtime = Settings.model_validate(update.manifest.settings), update.manifest.runtime
+    steps = optimise(learner, batch, update.address, settings, runtime["learner"]["token_budget"], math.inf)
+    if all(steps[-1][key] == update.summary[key] for key in ("weights_digest", "critic_digest")):
+        return True
+    # The figures below would not show every edit: a loss with its sign flipped has the same gradient norm.
+    if settings.function and not settings.function.is_unchanged():
+        raise NotReproducibleError(
+            update.address,
+            f"{settings.function.path} has changed since {update.address}, which it no longer repeats.",
+        )
+    coarser = max(precision, runtime["precision"], key=TOLERANCE.__getitem__)
+    for stored, now in zip(update.rows("metrics"), steps, strict=True):
+        if difference := next(_differences(stored, now, coarser), None):
+            raise NotReproducibleError(
+                update.address,
+                f"Applying {update.address} again gives another result, beyond rounding: its {difference}. "
+                f"It first ran on {runtime['hardware']}, with the library versions in its manifest.",
+            )
+    return False

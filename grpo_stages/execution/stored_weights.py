@@ -1,0 +1,54 @@
+"""Which artifact holds a policy's weights, if any does and is undamaged."""
+
+import logging
+from pathlib import Path
+
+from ...storage.artifact import Artifact
+from ...storage.run_folder import RunFolder
+
+log = logging.getLogger("grpo_flow")
+
+
+class StoredWeights:
+    """A damaged checkpoint counts as absent, so its weights are rebuilt as a pruned one's are."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._opened: dict[tuple[Path, str], Artifact] = {}  # Each remembers which files it has hashed.
+        self._reported: set[Path] = set()
+
+    def checkpoints_of(self, update: Artifact) -> list[Artifact]:
+        """The checkpoints of an update that are not pruned. Their files are not read."""
+        addresses = (
+            update.address._replace(step=step, stage="checkpoint") for step in (None, update.address.step)
+        )
+        return [
+            checkpoint
+            for checkpoint in filter(None, map(self._folder.find, addresses))
+            if not checkpoint.is_pruned and checkpoint.manifest.inputs["policy"].id == update.id
+        ]
+
+    def damaged_files(self, checkpoint: Artifact, prefix: str = "") -> list[str]:
+        """Those that are missing or have changed, among the files whose names begin so."""
+        checkpoint = self._opened.setdefault((checkpoint.path, checkpoint.id), checkpoint)
+        names = (name for name in checkpoint.manifest.files if name.startswith(prefix))
+        damaged = [name for name in names if not checkpoint.is_intact(name)]
+        news = {checkpoint.path / name for name in damaged if name not in checkpoint.lost_files}
+        for path in news - self._reported:
+            self._reported.add(path)
+            log.warning("%s is missing, or has changed since it was committed. It is being rebuilt.", path)
+        return damaged
+
+    def find(self, policy: Artifact, *, weights_only: bool = False) -> Artifact | None:
+        """The artifact that holds this policy's weights, and unless `weights_only` its optimizer's state."""
+        if policy.address.stage in ("model", "sft"):
+            return policy
+        if policy.address.stage == "update":
+            candidates = self.checkpoints_of(policy)
+        else:
+            candidates = [] if policy.is_pruned else [policy]
+        for checkpoint in candidates:
+            damaged = self.damaged_files(checkpoint, "policy/" if weights_only else "")
+            if all(name.endswith(".parquet") for name in damaged):  # Loading reads no table.
+                return self._opened[checkpoint.path, checkpoint.id]
+        return None

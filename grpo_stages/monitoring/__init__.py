@@ -1,0 +1,1 @@
+"""What watches a run while it trains: the reward-hacking check and the trackers."""

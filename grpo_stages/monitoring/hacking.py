@@ -1,0 +1,152 @@
+"""The reward-hacking warning: the learned reward is rising while the verifier's accuracy falls."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ...storage.artifact import Artifact, Row
+from ...storage.errors import GrpoFlowError
+from ...storage.manifest import Event
+from ...storage.run_folder import RunFolder
+from ..algorithms.trend import trend
+from ..config.root import RewardHacking
+from ..execution.job import Job, RunJob
+from ..stages import score
+from ..stages.common.sampling import by_group, joined, mean
+
+log = logging.getLogger("grpo_flow")
+
+MIN_STEPS = 3
+SHOWN_ROLLOUTS = 8
+SHOWN_CHARACTERS = 2000
+
+
+class Step(NamedTuple):
+    scores: Artifact
+    scale: str  # Learned rewards compare only between steps with the same models and weights.
+    # Mean learned reward and accuracy. Outputs of a group are not independent.
+    groups: list[tuple[float, float]]
+
+
+def _rollouts(folder: RunFolder, scores: Artifact) -> list[Row]:
+    """Those that have both a learned reward and a verdict."""
+    rewards = score.Settings.model_validate(scores.manifest.settings).rewards
+    rows = scores.rows("scores")
+    texts = (
+        folder.input_of(scores, "rollouts").table("rollouts").select(["rollout_id", "group_id", "completion"])
+    )
+    values = [
+        {key: row[key] for key in ("rollout_id", "correct", "reward")}
+        | {"learned": score.learned_reward(rewards, row)}
+        for row in rows
+    ]
+    return [row for row in joined(texts.to_pylist(), values) if None not in (row["learned"], row["correct"])]
+
+
+def _read_step(folder: RunFolder, scores: Artifact) -> Step:
+    rewards, model = scores.manifest.settings["rewards"], scores.manifest.inputs.get("reward_model")
+    uses_model = model is not None and any(reward["kind"] == "reward_model" for reward in rewards)
+    groups = [
+        (sum(row["learned"] for row in group) / len(group), sum(row["correct"] for row in group) / len(group))
+        for group in by_group(_rollouts(folder, scores)).values()
+    ]
+    return Step(scores, repr([rewards, uses_model and model]), groups)
+
+
+def trends(steps: Sequence[Step]) -> tuple[float, float]:
+    """Of the learned reward and of accuracy, in standard errors."""
+    learned: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    for time, step in enumerate(steps):
+        learned[step.scale] += [(time, reward) for reward, _ in step.groups]
+    accuracy = [(time, share) for time, step in enumerate(steps) for _, share in step.groups]
+    return trend(list(learned.values())), trend([accuracy])
+
+
+def _responsible(folder: RunFolder, steps: Sequence[Step]) -> list[Row]:
+    """The wrong outputs of the last steps that the models liked best, each text once."""
+    wrong = [
+        row for step in steps[-MIN_STEPS:] for row in _rollouts(folder, step.scores) if not row["correct"]
+    ]
+    distinct = {row["completion"]: row for row in sorted(wrong, key=lambda row: row["learned"])}
+    return [
+        {
+            "rollout_id": row["rollout_id"],
+            "learned_reward": row["learned"],
+            "reward": row["reward"],
+            "completion": row["completion"][:SHOWN_CHARACTERS],
+        }
+        for row in sorted(distinct.values(), key=lambda row: -row["learned"])[:SHOWN_ROLLOUTS]
+    ]
+
+
+def _message(steps: Sequence[Step], rising: float, falling: float) -> str:
+    first, last = (mean(share for _, share in step.groups) for step in (steps[0], steps[-1]))
+    span = " to ".join(str(step.scores.address).removesuffix("/score") for step in (steps[0], steps[-1]))
+    return (
+        f"Possible reward hacking from {span}: the learned reward rose ({rising:.1f} standard errors) while "
+        f"the verifier's accuracy fell from {first:.0%} to {last:.0%} ({-falling:.1f} standard errors)."
+    )
+
+
+class HackingWatch:
+    """Looks before each update, from stored scores alone, so a resumed run sees what an unbroken one does."""
+
+    def __init__(self, folder: RunFolder, settings: RewardHacking) -> None:
+        self._folder = folder
+        self._settings = settings
+        self._steps: list[Step] | None = None
+
+    def _window(self, job: Job) -> list[Step]:
+        newest = self._folder.require(job.address._replace(stage="score"))
+        if newest.summary["learned_reward"] is None:
+            return []
+        if self._steps is None or self._steps[-1].scores.address.order >= newest.address.order:
+            earlier = [
+                address for address in self._folder.addresses("score") if address.order < newest.address.order
+            ]
+            self._steps = [
+                _read_step(self._folder, self._folder.require(address))
+                for address in earlier[-self._settings.window_steps :]
+            ]
+        self._steps = [*self._steps, _read_step(self._folder, newest)][-self._settings.window_steps :]
+        rewards = newest.manifest.settings["rewards"]  # A fork with other rewards starts with a clean slate.
+        return [
+            step
+            for step in self._steps
+            if step.groups and step.scores.manifest.settings["rewards"] == rewards
+        ]
+
+    def _look(self, job: Job) -> None:
+        steps = self._window(job)
+        rising, falling = trends(steps)
+        if len(steps) < MIN_STEPS or min(rising, -falling) < self._settings.threshold:
+            return
+        message = _message(steps, rising, falling)
+        warned = {
+            event.details["round"] for event in self._folder.record().events if event.kind == "reward_hacking"
+        }
+        if job.address.round not in warned:
+            rollouts = _responsible(self._folder, steps)
+            details = {
+                "round": job.address.round,
+                "step": job.address.step,
+                "message": message,
+                "rollouts": rollouts,
+            }
+            self._folder.amend_record(Event(kind="reward_hacking", details=details))
+            shown = "".join(f"\n  {row['rollout_id']}: {row['completion'][:100]!r}" for row in rollouts[:3])
+            log.warning("%s Wrong outputs with the highest learned reward:%s", message, shown)
+        if self._settings.action == "stop":
+            raise GrpoFlowError(
+                f"Stopped before {job.address}. {message} `grpo-flow report` shows the rollouts. "
+                "Fork from before that with other rewards, or resume with reward_hacking.action=warn."
+            )
+
+    def wrap(self, perform: RunJob) -> RunJob:
+        def perform_under_watch(job: Job) -> Artifact:
+            if job.stage.name == "update" and self._settings.action != "ignore":
+                self._look(job)
+            return perform(job)
+
+        return perform_under_watch

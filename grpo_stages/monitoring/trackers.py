@@ -1,0 +1,184 @@
+"""Sending a run's figures to TensorBoard, Weights & Biases or MLflow. The run folder stays the record."""
+
+import logging
+import os
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from importlib.util import find_spec
+from typing import Any, Protocol
+
+from ...storage.address import STEP_STAGES
+from ...storage.artifact import Artifact, Row
+from ...storage.errors import UserError, first_line
+from ...storage.files import hash_value
+from ...storage.manifest import flatten
+from ...storage.metrics import round_rows, step_rows
+from ...storage.run_folder import RunFolder
+from ..config.root import Config
+from ..execution.job import Job, JobWrapper, RunJob
+
+log = logging.getLogger("grpo_flow")
+
+PROJECT = "grpo-flow"
+
+
+class Tracker(Protocol):
+    last_step: int  # That it has from an earlier start, or -1.
+
+    def log(self, step: int, figures: dict[str, float]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def _identity(folder: RunFolder) -> str:
+    """The same for every resume of a run."""
+    return hash_value(folder.record().created_at.isoformat())[:16]
+
+
+class TensorBoard:
+    last_step = -1  # Its file is written afresh.
+
+    def __init__(self, folder: RunFolder, config: Config) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        for old in folder.path.glob("tensorboard/events.out.tfevents.*"):
+            old.unlink()
+        self._writer = SummaryWriter(str(folder.path / "tensorboard"), flush_secs=10)
+
+    def log(self, step: int, figures: dict[str, float]) -> None:
+        for name, value in figures.items():
+            self._writer.add_scalar(name, value, step)
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class WeightsAndBiases:
+    def __init__(self, folder: RunFolder, config: Config) -> None:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        import wandb
+
+        self._run = wandb.init(
+            project=os.environ.get("WANDB_PROJECT", PROJECT),
+            name=folder.path.name,
+            id=_identity(folder),
+            resume="allow",
+            dir=folder.path,
+            config=config.model_dump(mode="json"),
+            settings=wandb.Settings(console="off", quiet=True),
+        )
+        self._run.define_metric("*", step_metric="global_step")
+        self.last_step = self._run.summary.get("global_step", -1)
+
+    def log(self, step: int, figures: dict[str, float]) -> None:
+        self._run.log(figures | {"global_step": step})
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+class MLflow:
+    def __init__(self, folder: RunFolder, config: Config) -> None:
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        from mlflow import MlflowClient
+        from mlflow.entities import Param
+
+        self._client = client = MlflowClient()
+        name = os.environ.get("MLFLOW_EXPERIMENT_NAME", PROJECT)
+        experiment = client.get_experiment_by_name(name)
+        experiment_id = experiment.experiment_id if experiment else client.create_experiment(name)
+        earlier = client.search_runs([experiment_id], f"tags.grpo_flow_run = '{_identity(folder)}'")
+        tags = {"grpo_flow_run": _identity(folder)}
+        run = (
+            earlier[0] if earlier else client.create_run(experiment_id, tags=tags, run_name=folder.path.name)
+        )
+        self._id = run.info.run_id
+        history = (metric for key in run.data.metrics for metric in client.get_metric_history(self._id, key))
+        self.last_step = max((metric.step for metric in history), default=-1)
+        if not earlier:
+            settings = flatten(config.model_dump(mode="json"))
+            client.log_batch(self._id, params=[Param(key, str(value)[:500]) for key, value in settings])
+
+    def log(self, step: int, figures: dict[str, float]) -> None:
+        from mlflow.entities import Metric
+
+        moment = int(time.time() * 1000)
+        self._client.log_batch(self._id, [Metric(key, value, moment, step) for key, value in figures.items()])
+
+    def close(self) -> None:
+        self._client.set_terminated(self._id)
+
+
+TRACKERS: dict[str, Any] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases, "mlflow": MLflow}
+
+
+def require_trackers(config: Config) -> None:
+    for name in config.trackers:
+        if find_spec(name) is None:
+            raise UserError(
+                f'`trackers` has {name}, which is not installed. Run pip install ".[{name}]", '
+                "or set trackers=[]."
+            )
+
+
+class _Tracking:
+    def __init__(self, folder: RunFolder, config: Config) -> None:
+        self._folder = folder
+        self._steps_per_round = config.steps_per_round
+        self._trackers: dict[str, Tracker] = {}
+        for name in config.trackers:
+            with self._dropped_on_failure(name):
+                self._trackers[name] = TRACKERS[name](folder, config)
+        for address in folder.addresses() if self._trackers else ():
+            self._send(folder.require(address), is_history=True)
+
+    @contextmanager
+    def _dropped_on_failure(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Each library has errors of its own, and none may cost the training.
+            self._trackers.pop(name, None)
+            log.warning(
+                "%s failed (%s). Training goes on, and the next start sends it all.", name, first_line(error)
+            )
+
+    def _send(self, artifact: Artifact, is_history: bool = False) -> None:
+        address = artifact.address
+        rows: list[Row] = round_rows([artifact], self._steps_per_round)
+        if address.stage == "update":
+            step = (self._folder.find(address._replace(stage=stage)) for stage in STEP_STAGES)
+            rows = step_rows(filter(None, step), self._steps_per_round)
+        for row in rows:
+            figures = {
+                key: float(value)
+                for key, value in row.items()
+                if value is not None and key not in ("round", "step", "global_step")
+            }
+            for name, tracker in list(self._trackers.items()):
+                with self._dropped_on_failure(name):
+                    if not is_history or row["global_step"] > tracker.last_step:
+                        tracker.log(row["global_step"], figures)
+
+    def wrap(self, perform: RunJob) -> RunJob:
+        def perform_and_send(job: Job) -> Artifact:
+            artifact = perform(job)
+            if self._trackers:
+                self._send(artifact)
+            return artifact
+
+        return perform_and_send
+
+    def close(self) -> None:
+        for name, tracker in list(self._trackers.items()):
+            with self._dropped_on_failure(name):
+                tracker.close()
+
+
+@contextmanager
+def tracking(folder: RunFolder, config: Config) -> Iterator[JobWrapper]:
+    if folder.record().is_rerun:
+        config = config.model_copy(update={"trackers": ()})
+    require_trackers(config)
+    with closing(_Tracking(folder, config)) as active:
+        yield active.wrap

@@ -1,0 +1,106 @@
+"""Everything that can be known of a config without loading weights."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from ...storage.errors import UserError
+from ..config.root import Config
+from ..config.runtime import Runtime
+from ..core.context_length import context_length, longrope_limit
+from ..core.prompts import stored_prompt
+from ..data.preference_pairs import read_pairs
+from ..data.prompt_sets import PromptNeeds, PromptSet, PromptSets, load_prompt_sets
+from ..data.rendering import Renderer
+from ..engines.options import HostOptions
+from ..engines.sampling.engine_choice import check_temperature, engine_for
+from ..rewards.functions.function_source import functions_of, source_id
+from ..rewards.functions.plugins import Plugin
+from ..rewards.functions.user_function import UserFunction
+from ..rewards.rules import ANSWER_CHECKS
+from ..scaling.cluster import address_of, require_ray
+from ..stages import model
+
+
+def _describe(prompts: PromptSet | None) -> dict[str, Any] | None:
+    return prompts.summary() | {"columns": prompts.columns, "preview": prompts.preview} if prompts else None
+
+
+def _required_columns(config: Config) -> dict[str, set[str]]:
+    required = {}
+    for function in functions_of(config).values():
+        source_id(function)
+        with closing(UserFunction(function)) as loaded:
+            required[function.path] = loaded.start()
+    return required
+
+
+def _warnings(config: Config, sets: PromptSets, required: dict[str, set[str]]) -> Iterator[str]:
+    from ..engines.devices.compute import Compute
+
+    kept, runtime = sets.train.table.num_rows, Runtime.of(config)
+    if sets.shortage:
+        yield sets.shortage
+    elif kept < config.prompts_per_step:
+        yield f"A step takes {config.prompts_per_step} prompts and there are only {kept}, so it repeats some."
+    if config.prompts_per_step < (workers := max(config.learner.processes, runtime.samplers)):
+        yield f"A step has {config.prompts_per_step} groups for {workers} workers, so some will be idle."
+    for path, names in required.items():
+        if missing := sorted(names - set(sets.train.columns)):
+            yield f"{path} needs {', '.join(missing)}, which {sets.train.source} has no column for."
+    try:  # Only a warning: a config is often checked on another machine than it trains on.
+        if runtime.uses_ray:
+            require_ray()
+        if not (runtime.uses_ray and address_of(runtime)):
+            options = runtime.to(HostOptions)
+            engine_for(
+                options, Compute.choose(options.learner).device.type, shares_process=not runtime.uses_ray
+            )
+    except UserError as error:
+        yield str(error)
+
+
+def check_config(config: Config) -> dict[str, Any]:
+    check_temperature(config.sampling.engine, Runtime.of(config).max_temperature)
+    required = _required_columns(config)
+    for path in (config.algorithm.advantage, config.algorithm.loss):
+        Plugin.of(path)
+    pairs = (
+        read_pairs(config.reward_model.pairs) if config.reward_model and config.reward_model.pairs else None
+    )
+
+    from ..engines.models.loading import load_tokenizer
+    from .estimate import estimate, memory_warnings
+
+    settings = model.settings(config)
+    with tempfile.TemporaryDirectory() as scratch:
+        sources = {role: model.locate(pin, 0, Path(scratch, role)) for role, pin in settings.models.items()}
+        configs, _ = model.check_roles(settings, sources)
+        tokenizer = load_tokenizer(sources["policy"])
+    renderer = Renderer.of(tokenizer, config.data, date.today())
+    wanted = PromptNeeds.of(config)
+    sets = load_prompt_sets(
+        config.data, wanted, renderer, context_length(configs["policy"]), ANSWER_CHECKS[wanted.gold]
+    )
+    first = next(map(stored_prompt, sets.train.table.slice(0, 1).to_pylist()), None)
+    needs = estimate(config, configs, sets.longest_prompt)
+    warnings = [*_warnings(config, sets, required), *renderer.unread_variables(), *memory_warnings(needs)]
+    limit = longrope_limit(configs["policy"])
+    if limit and config.data.max_prompt_tokens + config.sampling.max_new_tokens > limit:
+        warnings.append(
+            f"Past {limit} tokens this model's LongRoPE makes a log-prob depend on the batch, so a prompt "
+            "and its output must fit in that many. Longer prompts are left out."
+        )
+    return {
+        "summary": [*sets.describe(), *([f"Preference pairs: {len(pairs):,}."] if pairs else [])],
+        "train": _describe(sets.train),
+        "test": _describe(sets.test),
+        "rewards": [reward.column for reward in config.rewards],
+        "rendered_prompt": first and renderer.text(first),
+        "rendered_prompt_tokens": first and len(renderer.ids(first)),
+        "estimate": needs,
+        "warnings": warnings,
+    }

@@ -1,0 +1,117 @@
+"""A run's policy as a Hugging Face model folder."""
+
+import shutil
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ...storage.address import Address
+from ...storage.artifact import Artifact
+from ...storage.errors import GrpoFlowError, UserError, explain_full_disk
+from ...storage.run_folder import RunFolder
+from ..config.loading import stored_config
+from ..config.runtime import Runtime
+from ..core.errors import NotReproducibleError
+from ..execution.resident import Resident
+
+if TYPE_CHECKING:
+    from ..engines.models.causal_model import CausalModel
+
+
+def _policy_after(folder: RunFolder, at: str | None) -> Artifact:
+    """The newest policy that existed once the stage at `at` was committed."""
+    policies = [artifact for stage in ("model", "sft", "update") for artifact in folder.artifacts(stage)]
+    if not policies:
+        raise UserError(f"{folder.path} has no model yet. Train it first.")
+    if at is None:
+        return policies[-1]
+    address = folder.require(Address.parse(at)).address
+    return [policy for policy in policies if policy.address.order <= address.order][-1]
+
+
+def _adapted_model(resident: Resident, policy: Artifact, scratch: Path) -> "CausalModel":
+    """Whole and on the CPU, wherever its updates were replayed."""
+    from ..engines.devices.compute import HOST
+
+    stored = resident.weights.find(policy, weights_only=True)
+    spec = resident.store.policy(stored or resident.model)
+    if stored is None:
+        resident.learner(policy).save_weights(scratch)
+        resident.drop_models()
+        spec = spec._replace(trained_adapters=scratch)
+    return spec.build(HOST)
+
+
+def _write_adapted(
+    model: "CausalModel", target: Path, as_adapter: bool, base: tuple[str, str | None]
+) -> None:
+    from ..engines.models.loading import quiet_transformers
+
+    with quiet_transformers():
+        if as_adapter:
+            config = model.adapted.peft_config["default"]
+            config.base_model_name_or_path, config.revision = base
+            model.adapted.save_pretrained(target, save_embedding_layers=False)
+        else:
+            model.adapted.merge_and_unload().save_pretrained(target)
+
+
+def _write_policy(resident: Resident, policy: Artifact, target: Path, as_adapter: bool) -> None:
+    from ..engines.models.loading import copy_processor_files
+
+    shutil.copytree(resident.model.folder("tokenizer"), target)
+    copy_processor_files(resident.store.policy(resident.model).source, target)  # If the run pinned none.
+    stored, pinned = resident.weights.find(policy, weights_only=True), resident.model.manifest.settings
+    if "policy" in pinned["lora"]:
+        base = (
+            str(resident.model.path / "policy")
+            if resident.model.has_folder("policy")
+            else pinned["models"]["policy"]["name"]
+        )
+        model = _adapted_model(resident, policy, target.with_name("adapters"))
+        _write_adapted(model, target, as_adapter, (base, resident.model.summary["revision"]))
+    elif stored is not None and stored.has_folder("policy"):  # No model is loaded, on a GPU that may be busy.
+        shutil.copytree(stored.folder("policy"), target, dirs_exist_ok=True)
+    else:
+        resident.learner(policy).save_weights(target)
+    for file in target.glob("*.safetensors"):
+        shutil.copymode(target / "config.json", file)  # safetensors ignores the umask.
+    if as_adapter:
+        (target / "config.json").unlink()  # With it, the folder would pass for a whole model.
+
+
+def export(
+    run: str | Path,
+    out: str | Path,
+    at: str | None = None,
+    *,
+    adapter: bool = False,
+    trust_code: bool = False,
+    processes: int | None = None,
+) -> str:
+    """Write the weights after the stage `at` (by default the newest) to `out`. Returns their address."""
+    folder, out = RunFolder(run), Path(out).absolute()
+    config = stored_config(folder)
+    folder.check_lineage()
+    policy = _policy_after(folder, at)
+    if adapter and config.lora is None:
+        raise UserError(
+            f"{folder.path} was trained without `lora`, so it has no adapter. Leave --adapter out."
+        )
+    resident = Resident(folder, Runtime.of(config).for_reading(processes))
+    resident.trusts_code = trust_code
+    try:
+        with explain_full_disk(out):
+            if out.exists() and (not out.is_dir() or any(out.iterdir())):
+                raise UserError(f"{out} already exists. Export to a new or empty folder.")
+            out.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=out.parent, prefix=".export-") as scratch:
+                _write_policy(resident, policy, Path(scratch, "model"), adapter)
+                Path(scratch, "model").replace(out)
+    except NotReproducibleError as error:
+        raise GrpoFlowError(f"{error} Export a round's end instead, whose weights are stored.") from error
+    except OSError as error:
+        raise UserError(f"Cannot write {out}: {error.strerror}. Choose another folder.") from error
+    finally:
+        resident.close()
+    return str(policy.address)

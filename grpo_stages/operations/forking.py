@@ -1,0 +1,185 @@
+"""Opening a fork: a run that reads all before an address from its parent. A rerun is a fork of one stage."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from ...storage.address import Address
+from ...storage.artifact import Artifact
+from ...storage.comparison import Comparison, compare
+from ...storage.errors import UserError
+from ...storage.manifest import Event, RunRecord
+from ...storage.run_folder import RunFolder
+from ..config.loading import build_config, stored_config
+from ..config.root import Config
+from ..execution.job import Job, StopWalk, walk
+from ..plan import last_stage_of_round
+from ..rewards.functions.function_source import functions_of, source_id
+from ..stages import model
+from .opening import OpenRun, adopt, differences
+
+# Settings that act once, at these addresses. A later fork would ignore them.
+_SETTLED_AT = {
+    r"model\..*|(reward_model\.)?lora.*": "round-000/model",
+    r"data\..*|reward_model\.pairs.*": "round-000/prompts",
+    r"sft.*": "round-000/sft",
+}
+
+
+def _too_late(what: str, at: Address, earlier: Address | str) -> UserError:
+    return UserError(f"{what} takes effect before {at}. To change it, fork at {earlier}.")
+
+
+def _check_settings(parent: RunFolder, at: Address, old: Config, new: Config) -> None:
+    changed = differences(old.model_dump(mode="json"), new.model_dump(mode="json"))
+    for pattern, settled_at in _SETTLED_AT.items():
+        for key in changed:
+            if re.fullmatch(pattern, key) and Address.parse(settled_at).order < at.order:
+                raise _too_late(key, at, settled_at)
+    if "steps_per_round" in changed and at.position > (1, new.steps_per_round) and at.round > 0:
+        raise _too_late("steps_per_round", at, "round-001/step-0001/sample")
+
+    def iterates(config: Config) -> dict[str, bool | None]:
+        retrains = config.reward_model.retrain if config.reward_model else None
+        return {
+            "algorithm.reset_reference": config.algorithm.resolved().reset_reference,
+            "reward_model.retrain": retrains,
+        }
+
+    for key, value in iterates(new).items():  # Turned off later, it would go back to the model of round 0.
+        if value is False and iterates(old)[key] and at.order > Address(1, None, "checkpoint").order:
+            raise _too_late(
+                f"{key}=false, which is dpo's default," if new.algorithm.name == "dpo" else key,
+                at,
+                "round-001/checkpoint",
+            )
+    if at.stage == "model":
+        return
+    pinned = model.settings(old).models
+    for role, wanted in model.settings(new).models.items():
+        if role not in pinned or wanted.model_copy(update={"setting": pinned[role].setting}) != pinned[role]:
+            raise _too_late(wanted.setting, at, "round-000/model")
+    if at.stage != "prompts":
+        context = parent.require(Address(0, None, "model")).summary["context_length"]
+        longest = parent.require(Address(0, None, "prompts")).summary["longest_prompt"]
+        if new.sampling.max_new_tokens > max(old.sampling.max_new_tokens, context - longest):
+            raise UserError(
+                f"The model's context of {context} tokens has no room for sampling.max_new_tokens "
+                f"({new.sampling.max_new_tokens}) after the longest prompt. Lower it, or fork at "
+                "round-000/prompts."
+            )
+
+
+def _check_reachable(parent: RunFolder, at: Address, config: Config, rounds: int) -> None:
+    """`at` must be in the fork's plan, and all that the plan has before it in the parent."""
+    reached = []
+
+    def visit(job: Job) -> Artifact | None:
+        if job.address.order >= at.order:
+            reached.append(job.address)
+            raise StopWalk
+        if (artifact := parent.find(job.address)) is None and not job.is_optional:
+            raise UserError(
+                f"{parent.path} has no {job.address}, which comes before {at}. Fork there, or earlier."
+            )
+        return artifact
+
+    walk(config, rounds, visit)
+    if reached != [at]:
+        cure = (
+            f"The next stage there is {reached[0]}."
+            if reached
+            else f"It ends with round {rounds}: raise `rounds`."
+        )
+        raise UserError(f"With these settings the run has no stage {at}. {cure}")
+
+
+def _owner(folder: RunFolder, at: Address) -> RunFolder:
+    return _owner(folder.inheritance.parent, at) if folder.inheritance and folder.inherits(at) else folder
+
+
+def _config_as_run(parent: RunFolder, at: Address, overrides: Sequence[str]) -> tuple[Config, Config]:
+    """Without and with the overrides. What was free to change on resume is as that stage had it."""
+    runtime = parent.require(at).manifest.runtime
+    settings = _owner(parent, at).record().config
+    settings |= {"learner": runtime["learner"]}
+    settings["sampling"] |= {key: runtime[key] for key in ("engine", "vllm", "max_logprob_gap")}
+    settings["sampling"] |= {
+        "replicas": runtime.get("replicas"),
+        "devices": runtime.get("sampler_devices", "auto"),
+    }
+    if "ray" in runtime:  # Its threads are part of the set-up, but a cluster's address may be out of date.
+        settings["ray"] = runtime["ray"] | {"address": stored_config(parent).ray.address}
+    old = build_config(settings, f"The config of {parent.path}", ())
+    return old, build_config(settings, f"The config of {parent.path}", overrides)
+
+
+def _resume(folder: RunFolder, parent: RunFolder, at: Address, config: Config, is_rerun: bool) -> None:
+    origin, record = folder.inheritance, folder.record()
+    if not (
+        origin
+        and origin.parent.path.samefile(parent.path)
+        and origin.at == at
+        and record.is_rerun == is_rerun
+    ):
+        raise UserError(f"{folder.path} holds another run. Give a new folder.")
+    if is_rerun:
+        sources = {
+            key: source_id(function)
+            for key, function in functions_of(config).items()
+            if key in record.functions
+        }
+        if config != stored_config(folder) or sources != record.functions:
+            raise UserError(f"{folder.path} holds a rerun with other settings or code. Give a new folder.")
+    adopt(folder, config)
+    if record.outcome != "finished":
+        folder.amend_record(outcome=None, error=None)
+
+
+@contextmanager
+def open_fork(
+    run: str | Path, address: str, into: str | Path, overrides: Sequence[str] = (), *, is_rerun: bool = False
+) -> Iterator[OpenRun]:
+    """Start a fork in the folder `into`, or resume it. The parent is only read, and may be training."""
+    parent, folder, at = RunFolder(run), RunFolder(into), Address.parse(address)
+    planned = parent.record().rounds
+    if folder.path.resolve().is_relative_to(parent.path.resolve()):
+        raise UserError(f"{folder.path} is inside the run itself, which is never changed. Give a new folder.")
+    parent.check_lineage(before=at)
+    old, config = (
+        _config_as_run(parent, at, overrides)
+        if is_rerun
+        else (stored_config(parent), stored_config(parent, overrides))
+    )
+    sets_rounds = any(override.partition("=")[0].strip() == "rounds" for override in overrides)
+    rounds = config.rounds if sets_rounds else planned
+    _check_settings(parent, at, old, config)
+    _check_reachable(parent, at, config, rounds)
+    with folder.locked():
+        # A fork that has done no work yet, as after a refusal, gives way to the corrected command.
+        is_blank = folder.inheritance is not None and all(map(folder.inherits, folder.addresses()))
+        if folder.exists() and not is_blank:
+            _resume(folder, parent, at, config, is_rerun)
+            if rounds > folder.record().rounds:
+                folder.amend_record(rounds=rounds, outcome=None)
+        else:
+            changes = differences(old.model_dump(mode="json"), config.model_dump(mode="json"))
+            folder.write_record(
+                RunRecord(
+                    config=config.model_dump(mode="json"),
+                    rounds=rounds,
+                    round_ends_with=last_stage_of_round(config).name,
+                    parent=parent.as_parent_of(folder, at),
+                    is_rerun=is_rerun,
+                    events=[Event(kind="settings_changed", details=changes)] if changes else [],
+                )
+            )
+        yield OpenRun(folder, config, folder.record().rounds)
+
+
+def compare_with_parent(folder: RunFolder) -> Comparison:
+    """The first stage of a fork, with the original."""
+    assert folder.inheritance is not None
+    parent, at, _ = folder.inheritance
+    return compare(parent.require(at), folder.require(at))

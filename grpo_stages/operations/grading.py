@@ -1,0 +1,41 @@
+"""The answer checker on a JSONL file of golds and completions."""
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from ...storage.errors import UserError
+from ..data.readers.json_rows import as_typed, json_rows
+from ..rewards.math.checker import AnswerChecker
+
+log = logging.getLogger("grpo_flow")
+
+
+def _rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    for place, row in json_rows(path):
+        if "gold" not in row or "completion" not in row:
+            raise UserError(
+                f"{path}, {place} has the keys {', '.join(row)}. Give it `gold` and `completion`."
+            )
+        yield place, row
+
+
+def grade_lines(path: Path) -> Iterator[str]:
+    """Each row again as a line of JSON, with `correct`."""
+    rows = list(_rows(path))  # A broken line is reported before any output.
+    problems: dict[str, list[str]] = {}
+    with closing(AnswerChecker()) as checker:
+        for place, row in rows:
+            correct, error = checker.check(as_typed(row["gold"]), as_typed(row["completion"]) or "")
+            if correct is None or error:
+                problems.setdefault(
+                    f"the checker {error}" if error else "the gold cannot be read", []
+                ).append(place)
+            yield json.dumps(row | {"correct": bool(correct)})
+    for problem, places in problems.items():
+        log.warning(
+            "%d row(s) are graded wrong because %s. The first is %s.", len(places), problem, places[0]
+        )

@@ -1,0 +1,149 @@
+"""Opening a run for writing: create it, or check that the settings let it resume."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...storage.errors import UserError
+from ...storage.manifest import Event, RunRecord
+from ...storage.run_folder import RunFolder
+from ...storage.status import rounds_done
+from ..config.loading import stored_config
+from ..config.root import Config
+from ..data.local_files import contents_digest
+from ..plan import last_stage_of_round
+from ..rewards.functions.function_source import functions_of
+
+# Settings, and whole sections, that may change on resume.
+_FREE = re.compile(
+    r"""rounds | checkpoint\..+ | reward_hacking\..+ | trackers.* | ray\..+
+    | learner\.(processes|device|token_budget|activation_checkpointing|offload|deterministic|matmul|batching)
+    | sampling\.(engine|replicas|devices|max_logprob_gap|vllm\..+)
+    | (rewards\.\d+|judge)\.(timeout_seconds|memory_mb|on_error)""",
+    re.VERBOSE,
+)
+Changes = dict[str, tuple[Any, Any]]
+
+
+class OpenRun(NamedTuple):
+    folder: RunFolder
+    config: Config
+    rounds: int  # The round at whose end to stop.
+
+
+def differences(old: Any, new: Any, key: str = "") -> Changes:
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        old, new = dict(enumerate(old)), dict(enumerate(new))
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return {} if old == new else {key: (old, new)}
+    return {
+        inner: change
+        for name in old | new
+        for inner, change in differences(old.get(name), new.get(name), f"{key}.{name}".lstrip(".")).items()
+    }
+
+
+def _setting(value: Any, key: str) -> Any:
+    """None where the config has no such place."""
+    for part in key.split("."):
+        if isinstance(value, dict):
+            value = value.get(part)
+        else:
+            value = dict(enumerate(value)).get(int(part)) if part.isdigit() else getattr(value, part, None)
+    return value
+
+
+def _check_resumable(folder: RunFolder, stored: Config, config: Config, changes: Changes) -> None:
+    refused = {
+        key: f"{old!r} in the run, {new!r} now"
+        for key, (old, new) in changes.items()
+        if not _FREE.fullmatch(key)
+    }
+    # A function may be mended, in its file or in another.
+    before = functions_of(stored)
+    for key, function in functions_of(config).items():
+        if key in before and before[key].function_name == function.function_name:
+            refused.pop(f"{key}.path", None)
+    # A file or folder is known by its contents: it may move or go, for the run has its own copy.
+    for artifact in [*folder.artifacts("model"), *folder.artifacts("prompts")]:
+        for key, pinned in artifact.summary["local_sources"].items():
+            path = Path(_setting(config, key) or "")
+            if key in changes and changes[key][0] == str(path.absolute()):
+                refused.pop(key, None)  # A folder that has gone, whose bare name now reads as a hub id.
+            elif path.is_absolute() and path.exists():
+                refused.pop(key, None)
+                if contents_digest(path) != pinned:
+                    refused[key] = f"{path} does not hold what the run began with"
+    if refused:
+        lines = "".join(f"\n  {key}: {difference}" for key, difference in refused.items())
+        raise UserError(
+            f"{folder.path} was started with other settings:{lines}\n"
+            "Give another --run folder to start afresh, or go on with the run's own settings by "
+            f"`grpo-flow advance {folder.path}`."
+        )
+
+
+def _set_target(folder: RunFolder, rounds: int) -> None:
+    """A rerun that is trained further becomes a fork."""
+    record = folder.record()
+    if record.outcome != "finished" or rounds != record.rounds or record.is_rerun:
+        folder.amend_record(rounds=rounds, outcome=None, error=None, is_rerun=False)
+
+
+def adopt(folder: RunFolder, config: Config) -> None:
+    """Make `config` the run's, if it may be, and record what changed."""
+    folder.check_lineage()
+    stored, settings = stored_config(folder), config.model_dump(mode="json")
+    changes = differences(stored.model_dump(mode="json"), settings)
+    _check_resumable(folder, stored, config, changes)
+    if changes:
+        folder.amend_record(Event(kind="settings_changed", details=changes), config=settings)
+
+
+@contextmanager
+def open_to_train(run: str | Path, config: Config) -> Iterator[OpenRun]:
+    folder = RunFolder(run)
+    with folder.locked():
+        # Until its prompts are pinned a run has done no work, and a mended config simply replaces the old.
+        if not folder.inheritance and all(address.stage == "model" for address in folder.addresses()):
+            for address in folder.addresses():
+                folder.remove(address)
+            settings, last_stage = config.model_dump(mode="json"), last_stage_of_round(config).name
+            folder.write_record(RunRecord(config=settings, rounds=config.rounds, round_ends_with=last_stage))
+        record = folder.record()
+        adopt(folder, config)
+        # A round that has begun is completed, and rounds that `advance` added stay planned.
+        begun = max((address.round for address in folder.addresses()), default=0)
+        rounds = max(config.rounds, begun, record.rounds if record.rounds > record.config["rounds"] else 0)
+        _set_target(folder, rounds)
+        yield OpenRun(folder, config, rounds)
+
+
+@contextmanager
+def open_to_advance(
+    run: str | Path, more_rounds: int | None, overrides: Sequence[str] = (), max_rounds: int | None = None
+) -> Iterator[OpenRun]:
+    """With the run's own settings. None finishes the rounds that are planned."""
+    folder = RunFolder(run)
+    folder.record()  # Before the lock, which would create the folder.
+    if more_rounds is not None and more_rounds < 1:
+        raise UserError(f"Cannot advance by {more_rounds} rounds. Give 1 or more.")
+    with folder.locked():
+        config = stored_config(folder, overrides)
+        if overrides:
+            adopt(folder, config)
+        else:
+            folder.check_lineage()
+        record = folder.record()
+        if more_rounds is None:
+            rounds = max(record.rounds, config.rounds)
+        elif record.advancing and record.advancing[0] == more_rounds:
+            rounds = record.advancing[1]  # The same command again resumes, and adds nothing.
+        else:
+            rounds = rounds_done(folder) + more_rounds
+            folder.amend_record(advancing=(more_rounds, rounds))
+        rounds = rounds if max_rounds is None else min(rounds, max_rounds)
+        _set_target(folder, max(rounds, record.rounds))
+        yield OpenRun(folder, config, rounds)

@@ -1,0 +1,22 @@
+"""When a schedule should stop advancing a run."""
+
+from ...storage.errors import UserError
+from ...storage.run_folder import RunFolder
+from ...storage.status import rounds_done
+
+
+def reason_to_stop(folder: RunFolder, max_rounds: int | None, patience: int | None) -> str | None:
+    done = rounds_done(folder)
+    if max_rounds is not None and done >= max_rounds:
+        return f"The run has reached its limit of {max_rounds} rounds."
+    if patience is None:
+        return None
+    accuracies = {each.address.round: each.summary["accuracy"] for each in folder.artifacts("evaluate")}
+    if folder.record().round_ends_with != "evaluate" or None in accuracies.values():
+        raise UserError(
+            f"{folder.path} measures no held-out accuracy, which patience goes by. Limit the rounds instead."
+        )
+    best = max(accuracies, key=accuracies.__getitem__, default=done)  # The earliest of equals.
+    if done - best >= patience:
+        return f"Held-out accuracy has not risen above {accuracies[best]:.1%} since round {best}."
+    return None

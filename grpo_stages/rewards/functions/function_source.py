@@ -1,0 +1,39 @@
+"""Finding and hashing a user's function without running any of their code."""
+
+import sys
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+
+from ....storage.errors import UserError
+from ....storage.files import hash_file
+from ...config.root import Config, Function
+
+
+def _module_file(name: str) -> Path | None:
+    top, *inner = name.split(".")
+    spec: ModuleSpec | None = PathFinder.find_spec(top, [*sys.path, str(Path.cwd())]) or find_spec(top)
+    for part in inner:
+        if spec is not None:
+            spec = PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
+    return Path(spec.origin) if spec and spec.origin else None
+
+
+def source_id(function: Function) -> str:
+    """Its name and the sha256 of the file that holds it. What that file imports is not covered."""
+    location = function.location
+    file = Path(location) if location.endswith(".py") else _module_file(location)
+    if file is None or not file.is_file():
+        raise UserError(
+            f"Cannot find {location}, for the function {function.function_name}. "
+            "Write its path as file.py:name, or as module:name for an installed module."
+        )
+    return f"{function.function_name}@{hash_file(file)}"
+
+
+def functions_of(config: Config) -> dict[str, Function]:
+    """By the setting that names them."""
+    named = {f"rewards.{index}": reward for index, reward in enumerate(config.rewards)} | {
+        "judge": config.judge
+    }
+    return {key: function for key, function in named.items() if isinstance(function, Function)}

@@ -1,0 +1,48 @@
+"""A user's advantage function or loss. It runs in the training process, with no worker."""
+
+import importlib
+from collections.abc import Callable
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Self
+
+from ....storage.errors import UserError, first_line
+from ...config.root import Function, Section
+from .function_host import import_file
+from .function_source import source_id
+
+
+@lru_cache(maxsize=8)
+def _load(path: str, source: str) -> Callable[..., Any]:
+    function = Function(path=path)
+    location = function.location
+    module = import_file(Path(location)) if location.endswith(".py") else importlib.import_module(location)
+    return getattr(module, function.function_name)
+
+
+class Plugin(Section):
+    path: str
+    source: str  # Its name and its file's hash.
+
+    @classmethod
+    def of(cls, path: str | None) -> Self | None:
+        return None if path is None else cls(path=path, source=source_id(Function(path=path)))
+
+    def is_unchanged(self) -> bool:
+        try:
+            return source_id(Function(path=self.path)) == self.source
+        except UserError:
+            return False
+
+    def __call__(self, *arguments: Any) -> Any:
+        try:
+            return _load(self.path, source_id(Function(path=self.path)))(*arguments)
+        except UserError:
+            raise
+        except Exception as error:
+            raise self.mistake(f"raised {type(error).__name__}: {first_line(error)}") from error
+
+    def mistake(self, problem: str) -> UserError:
+        return UserError(
+            f"{self.path} {problem}. Mend it and run the same command again: nothing committed is lost."
+        )

@@ -1,0 +1,46 @@
+"""Rewards from models: one for each output, or one for each reasoning step."""
+
+import math
+from collections.abc import Sequence
+
+from ....storage.artifact import Artifact, Row
+from ...engines.protocols import ScoringModel
+from ...rewards.functions.user_function import NAN, RewardValue
+from ...rewards.outputs import RewardInput
+from ..stage import StageContext
+from .reasoning_steps import split_steps
+
+
+def model_values(
+    context: StageContext, model: ScoringModel, outputs: Sequence[RewardInput], max_tokens: int, sigmoid: bool
+) -> list[RewardValue]:
+    encoder = model.encoder.on(context.resident.today())
+    ids = [encoder.encode(output.prompt, output.text, max_tokens) for output in outputs]
+    return [
+        RewardValue((1 + math.tanh(score / 2)) / 2 if sigmoid else score) if math.isfinite(score) else NAN
+        for score in model.score(ids, context.runtime.learner.token_budget)
+    ]
+
+
+def learned_values(
+    context: StageContext,
+    trained: Artifact,
+    rollouts: Sequence[Row],
+    outputs: Sequence[RewardInput],
+    sigmoid: bool = False,
+    delimiter: str | None = None,
+) -> list[RewardValue]:
+    """By the run's reward model, with the settings that it was trained with."""
+    model, settings = context.resident.reward_model(trained), trained.manifest.settings
+    if settings["step_delimiter"] is None:
+        return model_values(context, model, outputs, settings["max_tokens"], sigmoid)
+    # A step's reward is the score of the output up to its end. A causal model computes them as one path.
+    steps = [
+        split_steps(context.resident.tokenizer, row, delimiter or settings["step_delimiter"])
+        for row in rollouts
+    ]
+    prefixes = [
+        output._replace(text=step.prefix) for output, own in zip(outputs, steps, strict=True) for step in own
+    ]
+    values = iter(model_values(context, model, prefixes, settings["max_tokens"], sigmoid))
+    return [RewardValue.of_steps([next(values).number for _ in own]) for own in steps]

@@ -1,0 +1,39 @@
+"""Splitting an output into reasoning steps, on the tokens that were sampled."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from ....storage.artifact import Row
+from ...core.tokenizing import decode
+
+
+class ReasoningStep(NamedTuple):
+    end: int  # The index of its last token.
+    text: str
+    prefix: str  # The output up to its end.
+
+
+def step_ends(tokenizer: Any, ids: Sequence[int], delimiter: str, keeps_special: bool = True) -> list[int]:
+    """A step ends with the token that completes a delimiter after some text. The last ends the output."""
+    ends, start, text_of = [], 0, partial(decode, tokenizer, keeps_special=keeps_special)
+    for index in range(len(ids)):
+        if delimiter in text_of(ids[start : index + 1]).lstrip():
+            ends.append(index)
+            start = index + 1
+    if ends and not text_of(ids[start:]).strip():
+        ends.pop()  # What follows it, such as the EOS, is no step of its own.
+    return [*ends, len(ids) - 1]
+
+
+def split_steps(tokenizer: Any, rollout: Row, delimiter: str) -> list[ReasoningStep]:
+    ids = rollout["completion_ids"]
+    said = ids[:-1] if rollout["finish_reason"] == "stop" else ids
+    # The steps must add up to the stored text, which from version 1 of a stage has no special tokens.
+    keeps_special = decode(tokenizer, said, keeps_special=False) != rollout["completion"]
+    ends = step_ends(tokenizer, said, delimiter, keeps_special)[:-1]
+    prefixes = [*(decode(tokenizer, ids[: end + 1], keeps_special) for end in ends), rollout["completion"]]
+    return [
+        ReasoningStep(end, prefix[len(before) :], prefix)
+        for end, prefix, before in zip([*ends, len(ids) - 1], prefixes, ["", *prefixes], strict=False)
+    ]
