@@ -142,7 +142,7 @@ def ours(folder: Path, overrides: list[str]) -> dict[str, Any]:
         is_over = job.address.round > 0 and job.address.step is None
         marks.extend([clock()] * (is_over or job.stage.name == "sample"))
         if is_over:
-            result.update(self.resident.host.describe(), peak_gb=peak_gb(), offloaded_gb=offloaded_gb())
+            result.update(self.services.hosting.describe(), peak_gb=peak_gb(), offloaded_gb=offloaded_gb())
             raise TimedStepsDone
         return perform(self, job)
 

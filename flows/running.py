@@ -2,6 +2,7 @@
 
 from ..grpo_stages.execution.executor import Executor
 from ..grpo_stages.execution.job import JobWrapper
+from ..grpo_stages.monitoring.hacking import HackingWatch
 from ..grpo_stages.monitoring.trackers import tracking
 from ..grpo_stages.operations.opening import OpenRun
 from .interrupts import interruptible, noting_interrupts
@@ -9,5 +10,9 @@ from .reporting.progress import progress_bars
 
 
 def drive(opened: OpenRun, *wrappers: JobWrapper) -> None:
-    with noting_interrupts(), tracking(opened.folder, opened.config) as track, progress_bars(opened) as show:
-        Executor(opened.folder, opened.config).run(opened.rounds, *wrappers, track, show, interruptible)
+    """Run what is left of an open run. The first wrapper stands nearest to the stage."""
+    folder, config, rounds = opened
+    if not folder.record().is_rerun:
+        wrappers = HackingWatch(folder, config.reward_hacking).wrap, *wrappers
+    with noting_interrupts(), tracking(folder, config) as track, progress_bars(opened) as show:
+        Executor(folder, config).run(rounds, *wrappers, track, show, interruptible)

@@ -32,14 +32,6 @@ class Run(Protocol):
     ) -> Artifact: ...
 
 
-def last_stage_of_round(config: Config) -> Stage:
-    if config.evaluation.max_prompts:
-        return EVALUATE
-    if config.algorithm.resolved().reset_reference:
-        return RESET_REFERENCE
-    return REWARD_TRAIN if config.reward_model and config.reward_model.retrain else CHECKPOINT
-
-
 def iterative_grpo(config: Config, rounds: int, run: Run) -> None:
     algorithm, recipe = config.algorithm.resolved(), config.algorithm.recipe
     history: list[Artifact] = []
@@ -75,7 +67,7 @@ def iterative_grpo(config: Config, rounds: int, run: Run) -> None:
         for step in range(1, config.steps_per_round + 1):
             at = round, step
             critic = policy if recipe.has_critic else None  # It travels with its policy.
-            rollouts = run(SAMPLE, *at, policy=policy if recipe.data == "live" else starting, prompts=prompts)
+            rollouts = run(SAMPLE, *at, policy=policy if recipe.is_on_policy else starting, prompts=prompts)
             scores = run(SCORE, *at, rollouts=rollouts, prompts=prompts, reward_model=reward_model)
             logprobs = run(LOGPROBS, *at, rollouts=rollouts, reference=reference, policy=critic)
             advantages = run(ADVANTAGE, *at, rollouts=rollouts, scores=scores, logprobs=critic and logprobs)
@@ -94,3 +86,6 @@ def iterative_grpo(config: Config, rounds: int, run: Run) -> None:
         if algorithm.reset_reference:
             reference = run(RESET_REFERENCE, round, policy=policy)
         evaluate(round)
+
+
+STAGES_BY_NAME = {stage.name: stage for stage in list(globals().values()) if isinstance(stage, Stage)}

@@ -4,16 +4,11 @@ import math
 import re
 from typing import NamedTuple
 
+from .catalog import STAGES, StoredStage
 from .errors import UserError
 
 ADDRESS = re.compile(r"round-(\d{3,})(?:/step-(\d{4,}))?/([a-z_]+)")
-# In the order in which they run within a step or a round.
-STEP_STAGES = ("sample", "score", "logprobs", "advantage", "update")
-STAGES = (
-    *("model", "prompts", "sft"),
-    *STEP_STAGES,
-    *("checkpoint", "step_labels", "reward_data", "reward_train", "reset_reference", "evaluate"),
-)
+_PLACES = {name: place for place, name in enumerate(STAGES)}
 
 
 class Address(NamedTuple):
@@ -37,6 +32,16 @@ class Address(NamedTuple):
         return (match := ADDRESS.fullmatch(text)) is not None and match[3] in STAGES
 
     @property
+    def facts(self) -> StoredStage:
+        """What the catalog says about the stage at this address."""
+        return STAGES[self.stage]
+
+    @property
+    def is_step_checkpoint(self) -> bool:
+        """Whether it is a checkpoint in mid-round. No artifact is made from one, so it may come and go."""
+        return self.facts.is_checkpoint and self.step is not None
+
+    @property
     def position(self) -> tuple[int, float]:
         """Its round and step. A round's own stages come after its steps."""
         return self.round, math.inf if self.step is None else self.step
@@ -44,7 +49,7 @@ class Address(NamedTuple):
     @property
     def order(self) -> tuple[int, float, int]:
         """Sorts addresses as the plan runs them."""
-        return *self.position, STAGES.index(self.stage)
+        return *self.position, _PLACES[self.stage]
 
     def steps_before(self, steps_per_round: int) -> int:
         """How many steps of the whole run come before this one."""
@@ -54,3 +59,6 @@ class Address(NamedTuple):
     def __str__(self) -> str:
         step = "" if self.step is None else f"step-{self.step:04d}/"
         return f"round-{self.round:03d}/{step}{self.stage}"
+
+
+PINNED_MODELS, PINNED_PROMPTS = Address(0, None, "model"), Address(0, None, "prompts")

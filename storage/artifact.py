@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .address import Address
+from .catalog import STAGES
 from .errors import DamagedRunError
 from .files import hash_file
 from .manifest import FileRecord, Link, Manifest
@@ -44,12 +45,12 @@ class Artifact:
 
     @property
     def is_pruned(self) -> bool:
-        return self.address.stage == "checkpoint" and (self.path / PRUNED).exists()
+        return self.address.facts.is_checkpoint and (self.path / PRUNED).exists()
 
     @property
     def lost_files(self) -> list[str]:
         """Of a round's checkpoint. The one at the round's last step then stands in for it."""
-        has_lost = self.address.stage == "checkpoint" and (self.path / LOST).exists()
+        has_lost = self.address.facts.is_checkpoint and (self.path / LOST).exists()
         return (self.path / LOST).read_text().splitlines() if has_lost else []
 
     @property
@@ -109,7 +110,7 @@ class Draft:
 
     def __init__(self, path: Path, stage: str) -> None:
         self.path = path
-        self._stage = stage
+        self.stage = stage
         self._rows: dict[str, int] = {}
 
     def _as_table(
@@ -119,12 +120,17 @@ class Draft:
 
         from .schemas import SCHEMAS
 
-        schema = pa.schema([*SCHEMAS[self._stage][name], *((column, pa.float64()) for column in numbers)])
+        schema = pa.schema([*SCHEMAS[self.stage][name], *((column, pa.float64()) for column in numbers)])
         return pa.table({field.name: [row[field.name] for row in rows] for field in schema}, schema=schema)
 
     def write_table(self, name: str, rows: Sequence[Mapping[str, Any]], numbers: Sequence[str] = ()) -> None:
         """Write `rows` in the table's schema, followed by the float columns named in `numbers`."""
         self.write_arrow(name, self._as_table(name, rows, numbers))
+
+    def write_columns(self, name: str, *columns: Sequence[Any]) -> None:
+        """Write a table from its columns, in the catalog's order."""
+        names = STAGES[self.stage].tables[name]
+        self.write_table(name, [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)])
 
     def stream_table(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
         """Write a table of any length, a few rows at a time."""

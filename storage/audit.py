@@ -7,6 +7,7 @@ from pydantic import BaseModel, computed_field
 
 from .address import Address
 from .artifact import LOST, MANIFEST, PRUNED, Artifact
+from .catalog import STAGES
 from .errors import DamagedRunError, GrpoFlowError, first_line
 from .files import hash_file
 from .manifest import RunRecord, fingerprint_of, has_its_checksum, id_of
@@ -102,7 +103,7 @@ def _missing_round_ends(record: RunRecord, addresses: list[Address]) -> Iterator
         begun = addresses[-1].round if addresses else 0
         first = Address.parse(record.parent.at).round if record.parent else 0
         stop = record.rounds + 1 if record.outcome == "finished" else begun
-        first = max(first, record.round_ends_with != "evaluate")
+        first = max(first, not STAGES[record.round_ends_with].is_evaluation)
         expected = [Address(round, None, record.round_ends_with) for round in range(first, stop)]
     return (address for address in expected if address not in addresses)
 

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from .address import Address
 from .artifact import Artifact
+from .catalog import ROLLOUT_TABLES
 from .errors import UserError
 from .metrics import round_rows, step_rows
 from .run_folder import RunFolder
@@ -29,7 +30,7 @@ class Trace(BaseModel):
     scored_by: str | None  # That of the reward model, if one was in its reward.
     reward: float | None
     correct: bool | None
-    updated: str | None  # That of the update that trained on it.
+    updated: str | None  # That of the update that trained on it. None if its step left it out.
     trained: list[Training]  # The reward models that had it among their examples.
 
 
@@ -92,8 +93,6 @@ class StoredRun:
                         break
 
     def trace(self, rollout_id: str) -> Trace:
-        from .schemas import ROLLOUT_TABLES
-
         place = rollout_id.partition(":")[0]
         source = self._folder.find(Address.parse(place)) if Address.is_valid(place) else None
         tables = set(ROLLOUT_TABLES).intersection(source.table_names) if source else ()
@@ -114,6 +113,9 @@ class StoredRun:
             row = next(score for score in scores.rows("scores") if score["rollout_id"] == rollout_id) | row
             if any(reward["kind"] == "reward_model" for reward in scores.manifest.settings["rewards"]):
                 scored_by = scores.manifest.inputs["reward_model"].address
+        update = beside("update")
+        verdicts = self._folder.input_of(update, "advantages").rows("advantages") if update else []
+        is_kept = any(each["kept"] for each in verdicts if each["rollout_id"] == rollout_id)
         return Trace(
             rollout_id=rollout_id,
             completion=rows[0]["completion"],
@@ -122,7 +124,7 @@ class StoredRun:
             scored_by=scored_by,
             reward=row.get("reward"),
             correct=row.get("correct"),
-            updated=str(update.address) if (update := beside("update")) else None,
+            updated=str(update.address) if update and is_kept else None,
             trained=list(self._trainings(rollout_id, source.address.round)),
         )
 

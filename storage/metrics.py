@@ -25,7 +25,7 @@ def step_rows(artifacts: Iterable[Artifact], steps_per_round: int) -> list[Row]:
     done = []
     for artifact in artifacts:
         address, summary = artifact.address, artifact.summary
-        if address.step is None or address.stage == "checkpoint":
+        if address.step is None or address.facts.is_checkpoint:
             continue
         place = {
             "round": address.round,
@@ -36,7 +36,7 @@ def step_rows(artifacts: Iterable[Artifact], steps_per_round: int) -> list[Row]:
         row |= {key: summary.get(key) for key in STEP_FIGURES.get(address.stage, ())}
         row |= {f"reward/{name}": value for name, value in summary.get("sources", {}).items()}
         row["seconds"] += artifact.manifest.seconds
-        if address.stage == "update":
+        if address.facts.is_update:
             done.append(row)
     return done
 

@@ -37,7 +37,7 @@ def _check_replayable(folder: RunFolder) -> None:
     """What is about to be the only way back to those weights must be whole."""
     folder.check_lineage()
     for artifact in folder.artifacts():
-        if artifact.address.stage in ("model", "sft") or artifact.address.step is not None:
+        if artifact.address.facts.holds_policy or artifact.address.step is not None:
             for name in artifact.manifest.files:
                 artifact.file(name)
 

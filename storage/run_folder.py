@@ -103,7 +103,7 @@ class RunFolder:
             return Artifact(path) if path else None
         except DamagedRunError:
             # Nothing is made from a checkpoint in mid-round, so an unreadable one counts as absent.
-            if path and path.is_dir() and not (address.stage == "checkpoint" and address.step is not None):
+            if path and path.is_dir() and not address.is_step_checkpoint:
                 raise
             return None  # Or the writer took it away while we were reading.
 

@@ -53,7 +53,7 @@ def _summarise(number: int, artifacts: list[Artifact]) -> RoundSummary:
     trained = mean("reward_train", "trained")
     return RoundSummary(
         round=number,
-        steps=sum(artifact.address.stage == "update" for artifact in artifacts),
+        steps=sum(artifact.address.facts.is_update for artifact in artifacts),
         reward=mean("score", "reward"),
         train_accuracy=mean("score", "accuracy"),
         kl=mean("update", "kl"),
@@ -81,14 +81,14 @@ def read_status(run: str | Path) -> Status:
     for artifact in artifacts:
         by_round[artifact.address.round].append(artifact)
     rounds = [_summarise(number, members) for number, members in by_round.items()]
-    policies = [artifact for artifact in artifacts if artifact.address.stage in ("sft", "update")]
+    policies = [artifact for artifact in artifacts if artifact.address.facts.makes_policy]
     return Status(
         run=str(folder.path),
         state=record.outcome or ("running" if running else "interrupted"),
         rounds_done=rounds_done(folder),
         rounds_planned=record.rounds,
         steps_done=sum(summary.steps for summary in rounds),
-        weights_digest=policies[-1].summary["weights_digest"] if policies else None,
+        weights_digest=policies[-1].summary.get("weights_digest") if policies else None,
         error=record.error,
         is_rerun=record.is_rerun,
         forked_from=f"{origin.parent.path} at {origin.at}" if (origin := folder.inheritance) else None,

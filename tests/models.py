@@ -6,6 +6,7 @@ import torch
 import transformers
 
 from grpo_flow.grpo_stages.algorithms.losses import GrpoLoss, per_output_mean_weights
+from grpo_flow.grpo_stages.core.rollouts import Rollouts
 from grpo_flow.grpo_stages.engines.devices.compute import Compute
 from grpo_flow.grpo_stages.engines.models.causal_model import CausalModel
 from grpo_flow.grpo_stages.engines.protocols import Episode
@@ -86,3 +87,11 @@ def gradient(module):
 def assert_same_gradient(actual, expected, tolerance=1e-4):
     assert expected.norm() > 0
     assert (actual - expected).norm() <= tolerance * expected.norm()
+
+
+def make_batch(episodes, group_size=4):
+    batch = Rollouts()
+    batch.rollout_id = [str(index) for index in range(len(episodes))]
+    batch.group_id = [str(index // group_size) for index in range(len(episodes))]
+    batch.prompt_ids, batch.completion_ids, batch.loss_mask = zip(*episodes, strict=True)
+    return batch

@@ -70,7 +70,7 @@ def pair(request, folder):
 
 
 def plain_logprobs(plain, episodes):
-    return torch.cat([oracle.token_logprobs(plain, *episode, TEMPERATURE) for episode in episodes])
+    return torch.cat([oracle.token_logprobs(plain, *episode[:2], TEMPERATURE) for episode in episodes])
 
 
 def gradient(module):

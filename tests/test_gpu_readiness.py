@@ -28,9 +28,10 @@ from grpo_flow.grpo_stages.engines.prefix_tree.packing import pack_trees
 from grpo_flow.grpo_stages.engines.protocols import Decoding, Request
 from grpo_flow.grpo_stages.engines.sampling import engine_choice
 from grpo_flow.grpo_stages.engines.sampling.torch_sampler import TorchSampler
-from grpo_flow.grpo_stages.execution.resident import Resident
+from grpo_flow.grpo_stages.execution.services import Services
 from grpo_flow.grpo_stages.operations.estimate import estimate, memory_warnings
 from grpo_flow.storage import UserError
+from grpo_flow.storage.run_folder import RunFolder
 
 ROOT = Path(__file__).parents[1]
 GPU = replace(CPU, device=torch.device("cuda"), precision="bfloat16")
@@ -151,17 +152,20 @@ def test_waves_follow_the_free_memory_and_change_no_token(kind, request, monkeyp
 
 
 def test_in_bfloat16_a_run_holds_its_frozen_models_in_it(small, tmp_path, monkeypatch):
-    held, close = {}, Resident.close
+    held, close = {}, Services.close
 
     def noting(self):
-        models = {"policy": self._policy, "reference": self._frozen["reference"]}
-        models["scoring"] = self.reward_model(self._folder.artifacts("reward_train")[-1])
+        models = {
+            "policy": self.policies._live["policy"].model,
+            "reference": self.policies._frozen["reference"][1],
+        }
+        models["scoring"] = self.reward_models.learned(RunFolder(tmp_path).artifacts("reward_train")[-1])
         held.update(
             {role: model.module.model.layers[0].mlp.up_proj.weight.dtype for role, model in models.items()}
         )
         close(self)
 
-    monkeypatch.setattr(Resident, "close", noting)
+    monkeypatch.setattr(Services, "close", noting)
     status = train(
         "tiny", tmp_path, [*small, "rounds=1", "steps_per_round=1", "learner.precision=bfloat16"], direct=True
     )

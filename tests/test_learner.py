@@ -44,7 +44,9 @@ def loss_for(model):
 
 def oracle_gradient(module, loss):
     """The oracle's derivatives, pushed back through the model one sequence at a time."""
-    logprobs = torch.cat([oracle.token_logprobs(module, *episode, TEMPERATURE) for episode in EPISODES]).cpu()
+    logprobs = torch.cat(
+        [oracle.token_logprobs(module, *episode[:2], TEMPERATURE) for episode in EPISODES]
+    ).cpu()
     columns = [logprobs, loss.old_logprobs, loss.reference_logprobs, loss.sampler_logprobs, loss.advantages]
     tokens = iter(torch.stack(columns, dim=1).tolist())
     outputs = [[next(tokens) for _ in episode.completion_ids] for episode in EPISODES]

@@ -5,9 +5,11 @@ import random
 from itertools import combinations
 
 import oracle
+import pyarrow.parquet as pq
 import pytest
 import torch
-from models import assert_same_gradient, gradient, make_episodes, make_model
+import transformers
+from models import assert_same_gradient, gradient, make_batch, make_episodes, make_model
 from processes import finish, start
 from runs import ids, stopping_before, table, tables, write_jsonl
 
@@ -16,38 +18,19 @@ from grpo_flow.grpo_stages.algorithms import pass_rates
 from grpo_flow.grpo_stages.algorithms.advantages import generalised_advantages
 from grpo_flow.grpo_stages.config.loading import load_config
 from grpo_flow.grpo_stages.config.recipes import RECIPES
+from grpo_flow.grpo_stages.engines.models.digest import weights_digest
 from grpo_flow.grpo_stages.engines.options import AdamWOptions
 from grpo_flow.grpo_stages.engines.training.learner import TorchLearner
 from grpo_flow.grpo_stages.stages import advantage, update
-from grpo_flow.grpo_stages.stages.common.gradients import optimise
+from grpo_flow.grpo_stages.stages.update import optimise
 from grpo_flow.storage import GrpoFlowError, UserError
 from grpo_flow.storage.address import Address
 
 EPISODES = make_episodes()
 LENGTHS = [len(episode.completion_ids) for episode in EPISODES]
+# As after a call of a tool, whose result the policy did not sample.
+MASKED = [each._replace(loss_mask=[place % 3 != 1 for place in range(each.length)]) for each in EPISODES]
 REWARDS = [1.0, 0.0, 0.3, 0.9, 0.5, 0.5, 0.5, 0.5, 0.1, 0.2, 1.5, 0.0]
-
-
-class Stored:
-    """Stands for the artifacts and the draft around the advantage stage."""
-
-    def __init__(self, **contents):
-        self.contents, self.summary, self.table_names = contents, {"is_given": False}, list(contents)
-        self.draft = self.resident = self
-
-    def rows(self, name):
-        return self.contents[name]
-
-    def table(self, name):
-        import pyarrow as pa
-
-        return pa.Table.from_pylist(self.contents[name])
-
-    def write_table(self, name, rows):
-        self.contents[name] = rows
-
-    def require_trust(self, _):
-        pass
 
 
 class Watched(TorchLearner):
@@ -63,6 +46,7 @@ class Watched(TorchLearner):
         return super().step(*arguments)
 
 
+@pytest.mark.parametrize("masked", [False, True], ids=["all tokens", "masked"])
 @pytest.mark.parametrize(
     ("name", "option"),
     [
@@ -72,11 +56,15 @@ class Watched(TorchLearner):
         *((name, "kl_coef=0") for name in ("grpo", "dr_grpo", "ppo")),  # Some leave outputs out.
     ],
 )
-def test_the_gradient_is_the_oracles_in_the_first_update_and_off_policy(name, option):
+def test_the_gradient_is_the_oracles_in_the_first_update_and_off_policy(name, option, masked):
+    episodes = MASKED if masked else EPISODES
     chosen = [f"algorithm.{each}" for each in (f"name={name}", option, "updates_per_batch=2")]
     config = load_config("tiny", [*chosen, "optimizer.learning_rate=3e-3"])
     model, generator = make_model(), random.Random(0)
-    old = [part.tolist() for part in model.logprobs(EPISODES, 1.0, 99).double().split(LENGTHS)]
+    old = [
+        part.tolist()
+        for part in model.logprobs(episodes, 1.0, 99).double().split([each.length for each in episodes])
+    ]
     outputs = [
         {"old": own, "reward": reward, "correct": reward > 0.4}
         | {
@@ -85,17 +73,12 @@ def test_the_gradient_is_the_oracles_in_the_first_update_and_off_policy(name, op
         }
         for own, reward in zip(old, REWARDS, strict=True)
     ]
-    rows = [
-        {"rollout_id": str(index), "group_id": str(index // 4), **episode._asdict(), **output}
-        | {
-            "sampler_logprobs": output["old"],
-            "old_logprobs": output["old"],
-            "reference_logprobs": output["reference"],
-        }
-        for index, (episode, output) in enumerate(zip(EPISODES, outputs, strict=True))
-    ]
-    stored = Stored(rollouts=rows, scores=rows, logprobs=rows)
-    advantage.run(stored, advantage.settings(config), rollouts=stored, scores=stored, logprobs=stored)
+    batch = make_batch(episodes)
+    batch.reward, batch.correct = REWARDS, [output["correct"] for output in outputs]
+    batch.sampler_logprobs = batch.old_logprobs = batch.on_all_tokens(old)
+    batch.reference_logprobs = batch.on_all_tokens(output["reference"] for output in outputs)
+    batch.values = batch.on_all_tokens(output["values"] for output in outputs)
+    batch, _ = advantage.add_advantages(batch, advantage.settings(config))
     algorithm = config.algorithm.resolved()
 
     def objective(values):
@@ -106,7 +89,12 @@ def test_the_gradient_is_the_oracles_in_the_first_update_and_off_policy(name, op
 
     def oracle_gradient(module):
         """By central differences, pushed back through the model one sequence at a time."""
-        logprobs = torch.cat([oracle.token_logprobs(module, *episode) for episode in EPISODES])
+        logprobs = torch.cat(
+            [
+                oracle.token_logprobs(module, prompt, completion)[mask or slice(None)]
+                for prompt, completion, mask in episodes
+            ]
+        )
         point = logprobs.detach().double()
         nudges = 1e-6 * torch.eye(len(point), dtype=torch.float64)
         slopes = [(objective((point - e).tolist()) - objective((point + e).tolist())) / 2e-6 for e in nudges]
@@ -114,9 +102,7 @@ def test_the_gradient_is_the_oracles_in_the_first_update_and_off_policy(name, op
         return torch.cat([part.flatten() for part in parts])
 
     learner = Watched(model, oracle_gradient)
-    metrics = optimise(
-        learner, stored.rows("advantages"), Address(1, 1, "update"), update.settings(config), 20, 1.0
-    )
+    metrics = optimise(learner, batch, Address(1, 1, "update"), update.settings(config), 20, 1.0)
     for ours, expected in learner.pairs:
         assert_same_gradient(ours, expected, 3e-4)
     assert (metrics[1]["clip_fraction"] > 0) == (RECIPES[name].loss in ("clipped", "gspo"))
@@ -147,7 +133,7 @@ def has_state_of_its_own(variant):
     "variant",
     [each if has_state_of_its_own(each) else pytest.param(each, marks=pytest.mark.slow) for each in VARIANTS],
 )
-def test_a_killed_run_resumes_to_the_same_artifacts_and_recomputes(variant, small, tmp_path):
+def test_a_killed_run_resumes_to_the_same_artifacts_and_recomputes(variant, small, warm_model, tmp_path):
     settings = [*small, variant, "process.max_outputs=8"]
     train("tiny", tmp_path / "whole", settings, direct=True)
     command = ("train", "tiny", "--run", tmp_path / "killed", "--direct", "--set", *settings)
@@ -158,8 +144,13 @@ def test_a_killed_run_resumes_to_the_same_artifacts_and_recomputes(variant, smal
     assert (result.broken, result.not_reproducible_here, result.notes) == ([], [], [])
     assert tables(tmp_path / "whole", "*/*/update/metrics").weights_digest.nunique() > 1
 
-    digests = tables(tmp_path / "whole", "*/*/sample/rollouts").policy_digest.nunique()
-    assert digests == {"sft": 0, "rft": 1, "dpo": 1}.get(variant.partition("=")[2], max(2, digests))
+    files = sorted(tmp_path.glob("whole/*/*/sample/rollouts.parquet"))
+    digests = [set(pq.read_table(file)["policy_digest"].to_pylist()) for file in files]
+    updates = tables(tmp_path / "whole", "*/*/update/metrics").weights_digest.tolist()
+    warm = weights_digest(transformers.AutoModelForCausalLM.from_pretrained(warm_model))
+    expected = {"sft": [None] * 6, "rft": [warm] * 6, "dpo": [warm] * 6}.get(variant.partition("=")[2])
+    first = 1 if variant == "lora={}" else 0  # The digest of new adapters is nowhere on record.
+    assert digests[first:] == [{digest} for digest in expected or [warm, *updates[:-1]]][first:]
 
 
 def test_the_critic_learns_and_its_gradient_is_that_of_the_squared_error():
@@ -178,7 +169,7 @@ def test_the_critic_learns_and_its_gradient_is_that_of_the_squared_error():
     critic.backward(EPISODES, loss, 1.0, 20)
     ours = gradient(module)
     module.zero_grad()
-    for prompt, completion in EPISODES:
+    for prompt, completion, _ in EPISODES:
         states = module.model(torch.tensor([[*prompt, *completion]])).last_hidden_state[
             0, len(prompt) - 1 : -1
         ]

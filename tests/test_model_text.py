@@ -91,9 +91,7 @@ def test_channels_stay_apart_and_only_the_last_one_answers(special, text, answer
 def test_reasoning_steps_add_up_to_the_stored_text(stored):
     tokenizer = tokenizer_with(TAGS)
     ids = tokenizer("<think>1\n2</think>\n3").input_ids
-    steps = split_steps(
-        tokenizer, {"completion_ids": ids, "completion": stored, "finish_reason": "length"}, "\n"
-    )
+    steps = split_steps(tokenizer, ids, stored, False, "\n")
     assert [step.text for step in steps] == stored.splitlines(keepends=True)
 
 

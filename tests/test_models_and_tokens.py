@@ -71,7 +71,7 @@ def test_prompts_have_exactly_one_bos(quirky):
 
 def test_sampled_ids_reach_the_loss_unchanged_even_beyond_the_tokenizer(quirky):
     rollouts, tokenizer, seen = quirky
-    assert [(list(row.prompt_ids), list(row.completion_ids)) for row in rollouts.itertuples()] == seen
+    assert [(list(row.prompt_ids), list(row.completion_ids), None) for row in rollouts.itertuples()] == seen
     assert max(map(max, rollouts.completion_ids)) >= len(tokenizer)
 
 

@@ -17,8 +17,7 @@ STEP = "round-001/step-0001"
 
 def steps_of(text, delimiter="\n", finished=True):
     ids = TOKENIZER(text).input_ids + [0] * finished
-    rollout = {"completion_ids": ids, "completion": text, "finish_reason": "stop" if finished else "length"}
-    return ids, split_steps(TOKENIZER, rollout, delimiter)
+    return ids, split_steps(TOKENIZER, ids, text, finished, delimiter)
 
 
 @given(st.text("ab1é \n", max_size=20), st.sampled_from(["\n", "\n\n", "b "]))

@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from grpo_flow.flows.api import train
 from grpo_flow.grpo_stages.engines.models.digest import weights_digest
+from grpo_flow.grpo_stages.execution.policies import PolicyCache
 
 STEP_TABLES = ["sample/rollouts", "score/scores", "logprobs/logprobs", "advantage/advantages"]
 
@@ -209,7 +210,6 @@ def test_without_a_kl_term_no_reference_runs_and_skipping_outputs_keeps_the_grad
     small, tmp_path, monkeypatch
 ):
     from grpo_flow.grpo_stages.engines.training.learner import TorchLearner
-    from grpo_flow.grpo_stages.execution.resident import Resident
 
     sizes, gradients, backward = [], [], TorchLearner.backward
 
@@ -225,7 +225,7 @@ def test_without_a_kl_term_no_reference_runs_and_skipping_outputs_keeps_the_grad
     train(
         "tiny", tmp_path / "whole", one_step, direct=True
     )  # At the first step, the KL term has no gradient.
-    monkeypatch.setattr(Resident, "reference", lambda *_: pytest.fail("ran the reference"))
+    monkeypatch.setattr(PolicyCache, "reference", lambda *_: pytest.fail("ran the reference"))
     train("tiny", tmp_path / "lean", [*one_step, "algorithm.kl_coef=0"], direct=True)
     assert sizes[1] < sizes[0] == 24
     assert_same_gradient(*gradients)

@@ -280,7 +280,7 @@ def test_ranks_hold_frozen_weights_in_bfloat16(lora, on_both, tmp_path):
 
 
 def fit_and_score(spec, folder):
-    model, outputs = build(spec), [(*prompt, *output) for prompt, output in UNEVEN]
+    model, outputs = build(spec), [(*prompt, *output) for prompt, output, _ in UNEVEN]
     batches = [
         [Example(*outputs[index : index + 1], index % 2) for index in range(size)] for size in (13, 1, 6)
     ]
@@ -303,7 +303,7 @@ def test_a_sharded_reward_model_trains_and_scores_as_a_whole_one(kind, on_both, 
         for actual, wanted in zip(results, expected, strict=True):
             assert_same_gradient(actual, wanted, 1e-3)
     loaded = spec._replace(source=ModelSource(str(tmp_path / "two"))).build(CPU)
-    outputs = [(*prompt, *output) for prompt, output in UNEVEN]
+    outputs = [(*prompt, *output) for prompt, output, _ in UNEVEN]
     assert_same_gradient(torch.tensor(loaded.score(outputs, 30)), expected[1][:-1], 1e-3)
 
 

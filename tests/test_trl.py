@@ -52,7 +52,7 @@ def test_the_gradient_matches_trl(tmp_path, first_update):
         train_dataset=datasets.Dataset.from_dict({"prompt": ["unused"] * 3}),
         processing_class=make_tokenizer(),
     )
-    prompts, completions = zip(*episodes, strict=True)
+    prompts, completions, _ = zip(*episodes, strict=True)
     lengths = list(map(len, completions))
     batch = {
         "prompt_ids": padded(prompts, "left"),

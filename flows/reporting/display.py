@@ -9,6 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from ...storage.address import Address
 from ...storage.audit import Audit
 from ...storage.comparison import Comparison
 from ...storage.frames import Trace
@@ -140,7 +141,11 @@ def describe_audit(audit: Audit) -> str:
         lines.append(f"{len(audit.dependents)} artifact(s) depend on it: {', '.join(shown)}.")
     if audit.broken:
         lines.append("Restore it from a copy of the run, or fork at that address to make it again.")
-    if audit.broken and audit.broken[0].address.endswith("/checkpoint"):
+    if (
+        audit.broken
+        and Address.is_valid(first := audit.broken[0].address)
+        and Address.parse(first).facts.is_checkpoint
+    ):
         lines.append(
             "`advance` rebuilds the newest checkpoint's files, and `prune --inexact` drops older ones."
         )

@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import TypeVar
 
 from ...grpo_stages.core.prompts import as_text, stored_prompt
-from ...grpo_stages.stages.common.sampling import by_group
+from ...grpo_stages.core.rollouts import Rollouts
 from ...storage.artifact import Artifact, Row
 from ...storage.run_folder import RunFolder
 
@@ -34,27 +34,29 @@ def _step_groups(folder: RunFolder, advantages: Artifact, limit: int, characters
         shown = {"text": shorten(step["text"], characters), "reward": step["reward"], "advantage": advantage}
         steps.setdefault(step["rollout_id"], []).append(shown)
     columns = ["rollout_id", "group_id", "prompt_id", "completion", "finish_reason"]
-    rollouts = folder.input_of(advantages, "rollouts").table("rollouts").select(columns).to_pylist()
+    batch = Rollouts.read(folder.input_of(advantages, "rollouts"), columns=columns)
     return [
         {
             "round": advantages.address.round,
             "step": advantages.address.step,
-            "prompt_id": members[0]["prompt_id"],
+            "prompt_id": group.prompt_id[0],
             "outputs": [
                 {
-                    "rollout_id": (name := row["rollout_id"]),
-                    "completion": shorten(row["completion"], characters),
-                    "truncated": row["finish_reason"] == "length",
+                    "rollout_id": name,
+                    "completion": shorten(text, characters),
+                    "truncated": reason == "length",
                     "correct": scores[name]["correct"],
                     "reward": scores[name]["reward"],
                     "sources": {source: scores[name][source] for source in scored.summary["sources"]},
                     "advantage": fmean(values[name]),
                     "steps": steps.get(name, []),
                 }
-                for row in members
+                for name, text, reason in zip(
+                    group.rollout_id, group.completion, group.finish_reason, strict=True
+                )
             ],
         }
-        for members in list(by_group(rollouts).values())[:limit]
+        for group in batch.groups()[:limit]
     ]
 
 

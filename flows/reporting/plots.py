@@ -12,8 +12,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from ...storage.address import STAGES
 from ...storage.artifact import Row
+from ...storage.catalog import STAGES
 from ...storage.metrics import round_rows, step_rows
 from ...storage.run_folder import RunFolder
 
@@ -43,9 +43,7 @@ class Curves:
             steps=step_rows(artifacts, per_round),
             rounds=round_rows(artifacts, per_round),
             resets=[
-                each.address.round * per_round
-                for each in artifacts
-                if each.address.stage == "reset_reference"
+                each.address.round * per_round for each in artifacts if each.address.facts.points_to_policy
             ],
             warnings=[(details["round"] - 1) * per_round + details["step"] for details in hacking],
             seconds=seconds,

@@ -20,7 +20,7 @@ class _Tracker:
         self._total = opened.rounds * self._steps_per_round
         self._steps_bar = progress.add_task("run", total=self._total, note="")
         self._round_bar = progress.add_task("round 0", total=self._steps_per_round, note="")
-        self._score: dict[str, float | None] = {}
+        self._folder = opened.folder
         self._first_step: tuple[float, int] | None = None  # When it began, and the steps done before it.
 
     def _time_left(self, done: int) -> str:
@@ -42,19 +42,18 @@ class _Tracker:
 
     def after(self, artifact: Artifact) -> None:
         address, summary = artifact.address, artifact.summary
-        if address.stage == "score":
-            self._score = summary
-        elif address.stage == "update":
+        if address.facts.is_update:
+            scores = self._folder.require(address._replace(stage="score")).summary
             done = address.steps_before(self._steps_per_round) + 1
             note = (
-                f"reward {figure(self._score.get('reward'), '.2f')}  "
-                f"accuracy {figure(self._score.get('accuracy'), '.0%')}  "
+                f"reward {figure(scores['reward'], '.2f')}  "
+                f"accuracy {figure(scores['accuracy'], '.0%')}  "
                 f"KL {figure(summary['kl'], '.4f')}  {self._time_left(done)}"
             )
             self._progress.update(self._steps_bar, completed=done, note=note)
             if not console.is_terminal:
                 console.print(f"step {done}/{self._total}  {note}")
-        elif address.stage == "evaluate":
+        elif address.facts.is_evaluation:
             accuracy = "" if summary["accuracy"] is None else f"accuracy {summary['accuracy']:.1%}, "
             console.print(
                 f"Round {address.round}: held-out {accuracy}mean length {summary['mean_length']:.1f}."

@@ -134,9 +134,9 @@ class _RunView:
             try:
                 artifact = perform(job)
             finally:
-                if job.stage.name == "update":
+                if job.address.facts.is_update:
                     self._later(self._show_warnings)
-            if job.stage.name == "update":
+            if job.address.facts.is_update:
                 self._later(self._show_progress, artifact)
             if job.stage.name == self._round_ends_with and job.address.round > 0 and job.address.step is None:
                 self._later(self._show_summary, job.address.round)

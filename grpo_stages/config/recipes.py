@@ -6,34 +6,38 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Recipe:
-    advantage: Literal["one", "correct", "pair", "baseline", "gae", "normalised", "centred", "mean_variance"]
-    loss: Literal["likelihood", "clipped", "gspo", "gvpo", "dpo"] = "clipped"
-    data: Literal["live", "starting", "solutions"] = "live"  # Whose outputs it learns from.
-    # What a token's term is divided by: its output's length, `max_new_tokens`, or the batch's tokens.
+    """What a method computes, and what it needs from the rest of the run."""
+
+    advantage: str  # A key of `ESTIMATORS` in algorithms/estimators.py.
+    loss: str = "clipped"  # A key of `LOSSES` in algorithms/losses.py.
+    # It learns from the live policy's rollouts, the starting policy's, or the prompts' solutions.
+    data: Literal["live", "starting", "solutions"] = "live"
+    # A token's term is divided by its rollout's length, by `max_new_tokens`, or by the batch's tokens.
     denominator: Literal["output", "constant", "batch"] = "output"
+    needs_groups: bool = True  # It compares a rollout with the rest of its group.
+    needs_verdicts: bool = False  # It learns from the verifier, and not from the reward.
+    takes_pairs: bool = False  # It learns from pairs, against the reference.
+    has_critic: bool = False
     drops_groups_without_signal: bool = False
-    # Defaults of the settings of these names.
+    # These are the defaults of the settings of the same names.
     kl_coef: float = 0.04
     clip_high: float | None = None
     oversample: int = 1
     reset_reference: bool = True
 
     @property
-    def needs_groups(self) -> bool:
-        return self.advantage in ("pair", "normalised", "centred", "mean_variance")
-
-    @property
-    def has_critic(self) -> bool:
-        return self.advantage == "gae"
+    def is_on_policy(self) -> bool:
+        """Whether each step's rollouts come from the policy that it updates."""
+        return self.data == "live"
 
 
 RECIPES = {
-    "sft": Recipe("one", "likelihood", "solutions", kl_coef=0),
-    "rft": Recipe("correct", "likelihood", "starting", kl_coef=0),
-    "online_rft": Recipe("correct", "likelihood", kl_coef=0),
-    "dpo": Recipe("pair", "dpo", "starting", kl_coef=0, reset_reference=False),
-    "reinforce": Recipe("baseline", "likelihood"),
-    "ppo": Recipe("gae"),
+    "sft": Recipe("one", "likelihood", "solutions", needs_groups=False, kl_coef=0),
+    "rft": Recipe("correct", "likelihood", "starting", needs_groups=False, needs_verdicts=True, kl_coef=0),
+    "online_rft": Recipe("correct", "likelihood", needs_groups=False, needs_verdicts=True, kl_coef=0),
+    "dpo": Recipe("pair", "dpo", "starting", takes_pairs=True, kl_coef=0, reset_reference=False),
+    "reinforce": Recipe("baseline", "likelihood", needs_groups=False),
+    "ppo": Recipe("gae", needs_groups=False, has_critic=True),
     "grpo": Recipe("normalised"),
     "dr_grpo": Recipe("centred", denominator="constant"),
     "dapo": Recipe(

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, TypeAdapter, field_validator, model_validator
 
@@ -159,6 +159,7 @@ class _Reward(Section):
     kind: str
     name: Annotated[str, Field(pattern=r"^\w+$")] | None = None
     weight: float = 1.0
+    is_learned: ClassVar[bool] = False
 
     @property
     def column(self) -> str:
@@ -195,11 +196,13 @@ class FunctionReward(_Reward, Function):
 
 class LearnedReward(_Reward):
     kind: Literal["reward_model"]
+    is_learned: ClassVar[bool] = True
     sigmoid: bool = False
 
 
 class ClassifierReward(_Reward):
     kind: Literal["classifier"]
+    is_learned: ClassVar[bool] = True
     model: Model
     label: str | None = None
     sigmoid: bool = False
@@ -265,7 +268,7 @@ class Algorithm(Section):
     @property
     def needs_reference(self) -> bool:
         is_to_old = self.recipe.has_critic and self.ppo_kl == "old_in_loss"
-        return self.recipe.loss == "dpo" or (bool(self.resolved().kl_coef) and not is_to_old)
+        return self.recipe.takes_pairs or (bool(self.resolved().kl_coef) and not is_to_old)
 
 
 class Lora(Section):
@@ -402,8 +405,8 @@ class Config(Section):
             raise ValueError(
                 "reward_model.pairs have no step labels; remove them, or use outcome supervision"
             )
-        if self.algorithm.advantage and self.algorithm.name == "dpo":
-            raise ValueError("dpo takes pairs, not advantages; remove algorithm.advantage")
+        if self.algorithm.advantage and self.algorithm.recipe.takes_pairs:
+            raise ValueError(f"{self.algorithm.name} takes pairs, not advantages; remove algorithm.advantage")
         if "test" in self.data.test_sets:
             raise ValueError("`test` is the name of data.test; give that entry of data.test_sets another")
         kinds = [reward.kind for reward in self.rewards]

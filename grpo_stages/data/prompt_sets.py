@@ -54,7 +54,7 @@ class PromptNeeds(Section):
         kinds = {reward.kind for reward in config.rewards}
         by_gold = kinds & {"math_answer", "exact_match"}
         unlabelled = config.reward_model and config.judge is None and config.reward_model.pairs is None
-        unlabelled = unlabelled or (config.algorithm.recipe.advantage == "correct" and config.judge is None)
+        unlabelled = unlabelled or (config.algorithm.recipe.needs_verdicts and config.judge is None)
         return cls(
             gold="exact_match" if by_gold == {"exact_match"} else "math_answer",
             needs_gold=bool(by_gold or unlabelled),

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
@@ -26,8 +27,20 @@ class TokenLoss(Protocol):
 
 
 class Episode(NamedTuple):
+    """The tokens of one rollout. A model returns a log-prob for each token that the mask counts."""
+
     prompt_ids: Sequence[int]
     completion_ids: Sequence[int]
+    loss_mask: Sequence[bool] | None = None  # None counts every token.
+
+    def counted(self, values: Sequence[int]) -> Sequence[int]:
+        """Keep the values, one for each completion token, that the mask counts."""
+        return values if self.loss_mask is None else list(compress(values, self.loss_mask))
+
+    @property
+    def length(self) -> int:
+        """How many tokens the mask counts."""
+        return len(self.counted(self.completion_ids))
 
 
 class Example(NamedTuple):

@@ -11,7 +11,7 @@ from ...storage.run_folder import RunFolder
 from ..core.errors import NotReproducibleError
 from ..stages.checkpoint import CHECKPOINT
 from .job import Job
-from .resident import Resident
+from .policies import PolicyCache
 
 log = logging.getLogger("grpo_flow")
 
@@ -19,10 +19,10 @@ TABLE = "checkpoint.parquet"
 
 
 class Checkpoints:
-    def __init__(self, folder: RunFolder, resident: Resident, commit: Callable[[Job], Artifact]) -> None:
+    def __init__(self, folder: RunFolder, policies: PolicyCache, commit: Callable[[Job], Artifact]) -> None:
         """`commit` runs a job and commits its artifact."""
         self._folder = folder
-        self._resident = resident
+        self._policies = policies
         self._commit = commit
 
     def _own(self) -> list[Artifact]:
@@ -52,11 +52,7 @@ class Checkpoints:
         try:
             own = [each for each in self._folder.addresses("update") if not self._folder.inherits(each)]
             update = self._folder.require(own[-1]) if own else None
-            if (
-                update
-                and self._resident.holds_policy(update)
-                and not self._resident.weights.checkpoints_of(update)
-            ):
+            if update and self._policies.holds(update) and not self._policies.weights.checkpoints_of(update):
                 log.info("Saving a checkpoint before stopping. Interrupt again to skip it.")
                 self._save(update)
                 self.drop_superseded()
@@ -73,7 +69,7 @@ class Checkpoints:
     def _rebuild(self, damaged: Artifact, names: list[str]) -> None:
         update, is_rounds_end = self._folder.input_of(damaged, "policy"), damaged.address.step is None
         try:
-            self._resident.learner(update)
+            self._policies.learner(update)
         except NotReproducibleError as error:
             # Later rounds may rest on a finished one, and are not given up for it.
             if self._folder.locate(damaged.address._replace(step=None)):
@@ -100,7 +96,7 @@ class Checkpoints:
         own = self._own()
         last_round = max((each.address.round for each in own if each.address.step is None), default=0)
         for checkpoint in (each for each in own if each.address.round >= last_round):
-            damaged = self._resident.weights.damaged_files(checkpoint)
+            damaged = self._policies.weights.damaged_files(checkpoint)
             if TABLE in damaged:
                 self._rewrite_table(checkpoint)
             has_stand_in = any(each.address.round == last_round and each.address.step for each in own)

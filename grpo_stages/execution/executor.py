@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 
-from ...storage.address import Address
+from ...storage.address import PINNED_MODELS, Address
 from ...storage.artifact import Artifact
 from ...storage.errors import DamagedRunError, GrpoFlowError, UserError, first_line
 from ...storage.manifest import Event, Manifest, fingerprint_of, flatten, id_of, now
@@ -18,13 +18,12 @@ from ..config.root import Config
 from ..config.runtime import Runtime
 from ..core.errors import NotReproducibleError, UnusableArtifactError, WorkerLostError
 from ..core.seeds import derive_seed
-from ..monitoring.hacking import HackingWatch
 from ..rewards.functions.function_source import functions_of, source_id
 from ..rewards.functions.plugins import Plugin
 from ..stages.stage import StageContext
 from .checkpointing import Checkpoints
 from .job import Job, JobWrapper, RunJob, StopWalk, walk
-from .resident import Resident
+from .services import Services
 
 log = logging.getLogger("grpo_flow")
 
@@ -77,9 +76,9 @@ class Executor:
             self._runtime = self._runtime.model_copy(update={"planned_steps": planned})
         self._sources: dict[str, str] = {}
         self._losses: Counter[Address] = Counter()  # Of workers, by the stage that they failed.
-        self._performing = Address(0, None, "model")
-        self.resident = Resident(folder, self._runtime, self._record_inexact)
-        self._checkpoints = Checkpoints(folder, self.resident, self._run_and_commit)
+        self._performing = PINNED_MODELS
+        self.services = Services(folder, self._runtime, on_inexact=self._record_inexact)
+        self._checkpoints = Checkpoints(folder, self.services.policies, self._run_and_commit)
 
     def _record_inexact(self, first: Address, last: Address) -> None:
         # Before any stage has begun, the weights are for a damaged checkpoint of that round.
@@ -100,7 +99,7 @@ class Executor:
         if sources == self._sources:
             return
         for key, function in functions.items():
-            self.resident.scorer.function(function, sources[key]).start()
+            self.services.scorer.function(function, sources[key]).start()
         known = self._folder.record().functions
         changes = {
             key: (known[key], source) for key, source in sources.items() if known.get(key, source) != source
@@ -113,10 +112,10 @@ class Executor:
 
     def perform(self, job: Job) -> Artifact:
         self._performing = job.address
-        if job.stage.calls_functions or not self._is_rerun:
+        if "scorer" in job.stage.needs or not self._is_rerun:
             self._load_functions()
         artifact = self._run_and_commit(job)
-        if job.stage.name == "checkpoint":
+        if job.address.facts.is_checkpoint:
             self._checkpoints.drop_superseded()
         return artifact
 
@@ -129,18 +128,12 @@ class Executor:
         meaning = dict(flatten(settings.model_dump(mode="json", exclude=stage.locations)))
         locations = [key for key, _ in flatten(recorded) if key not in meaning]
         fingerprint = fingerprint_of(stage.version, links, recorded, locations, seed)
-        self.resident.begin_stage()
-        if job.address.step in (None, 1) and stage.name in (
-            "sample",
-            "checkpoint",
-            "reward_train",
-            "evaluate",
-        ):
-            self.resident.trim_memory()
+        if stage.trims_memory and job.address.step in (None, 1):
+            self.services.hosting.memory.trim()
         with _explain_out_of_memory(job.address), self._folder.draft(job.address) as draft:
-            summary = stage.run(
-                StageContext(job.address, seed, draft, self.resident, self._runtime), settings, **job.inputs
-            )
+            context = StageContext(job.address, seed, draft, self._runtime, self.services.pinned)
+            self.services.begin(stage, context)
+            summary = stage.run(context, settings, **job.inputs)
             files = draft.files()
             manifest = Manifest(
                 stage=stage.name,
@@ -151,7 +144,7 @@ class Executor:
                 inputs=links,
                 settings=recorded,
                 locations=locations,
-                runtime=self._runtime.model_dump(mode="json") | self.resident.describe(),
+                runtime=self._runtime.model_dump(mode="json") | self.services.describe(),
                 seed=seed,
                 files=files,
                 summary=summary,
@@ -160,7 +153,7 @@ class Executor:
                 finished_at=now(),
             )
             artifact = self._folder.commit(draft, manifest)
-        self.resident.committed(artifact)
+        self.services.committed(artifact)
         return artifact
 
     def _walk(self, rounds: int, perform: RunJob) -> None:
@@ -172,7 +165,7 @@ class Executor:
             artifact = self._folder.find(job.address)
             if self._folder.inherits(job.address):
                 return artifact if job.is_optional else self._folder.require(job.address)
-            if job.is_optional and job.address.step is not None and job.address.position < newest_update:
+            if job.address.is_step_checkpoint and job.address.position < newest_update:
                 return None  # The run has moved on from that checkpoint.
             if artifact is None:
                 artifact = perform(job)
@@ -189,7 +182,7 @@ class Executor:
 
     def _replace_workers(self, error: WorkerLostError) -> None:
         address = self._performing
-        self.resident.drop_models()
+        self.services.unload()
         self._losses[address] += 1
         self._folder.amend_record(
             Event(kind="worker_lost", details={"at": str(address), "cause": str(error)})
@@ -224,8 +217,6 @@ class Executor:
     def run(self, rounds: int, *wrappers: JobWrapper) -> None:
         """Bring the run to the end of round `rounds`, and record how that went."""
         perform: RunJob = self.perform
-        if not self._is_rerun:
-            perform = HackingWatch(self._folder, self._config.reward_hacking).wrap(perform)
         for wrap in wrappers:
             perform = wrap(perform)
         try:
@@ -245,6 +236,6 @@ class Executor:
             self._checkpoints.save_before_stopping()
             raise
         finally:
-            self.resident.close()
+            self.services.close()
         is_finished = self._is_rerun or rounds >= self._folder.record().rounds
         self._folder.amend_record(outcome="finished" if is_finished else None, advancing=None)

@@ -21,10 +21,8 @@ class Job:
 
     @property
     def is_optional(self) -> bool:
-        """No later stage takes it as an input."""
-        return self.stage.name == "evaluate" or (
-            self.stage.name == "checkpoint" and self.address.step is not None
-        )
+        """Whether no later stage takes its artifact as an input."""
+        return self.stage.is_optional or self.address.is_step_checkpoint
 
     def links(self) -> dict[str, Link]:
         links: dict[str, Link] = {}
@@ -56,3 +54,10 @@ def walk(config: Config, rounds: int, visit: Callable[[Job], Artifact | None]) -
 
     with suppress(StopWalk):
         iterative_grpo(config, rounds, run)
+
+
+def last_stage_of_round(config: Config) -> Stage:
+    """Return the stage whose commit completes a round."""
+    jobs: list[Job] = []
+    walk(config.model_copy(update={"steps_per_round": 1}), 1, jobs.append)
+    return jobs[-1].stage

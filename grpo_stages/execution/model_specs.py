@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ...storage.address import Address
+from ...storage.address import PINNED_MODELS, Address
 from ...storage.artifact import Artifact
 from ...storage.run_folder import RunFolder
 from ..config.root import Lora
@@ -16,7 +16,7 @@ class ModelSpecs:
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
-        self._pinned = folder.require(Address(0, None, "model"))
+        self._pinned = folder.require(PINNED_MODELS)
 
     def _source(self, artifact: Artifact, role: str) -> ModelSource:
         # A run that was begun with version 1 keeps its attention, so that its updates still repeat.
@@ -33,7 +33,7 @@ class ModelSpecs:
     def policy(self, artifact: Artifact) -> PolicySpec:
         if (lora := self._lora("policy")) is None:
             return PolicySpec(self._source(artifact, "policy"))
-        trained = None if artifact.address.stage == "model" else artifact.folder("policy")
+        trained = None if artifact.address == PINNED_MODELS else artifact.folder("policy")
         return PolicySpec(self._source(self._pinned, "policy"), self._pinned.manifest.seed, lora, trained)
 
     def critic(self, artifact: Artifact) -> PolicySpec:
@@ -61,10 +61,10 @@ class ModelSpecs:
 
     def reward_model(self, artifact: Artifact) -> RewardModelSpec:
         """`artifact` is a trained reward model, or the pretrained model that the first one starts from."""
-        while artifact.address.stage == "reward_train" and not artifact.has_folder("reward_model"):
+        while artifact.address.facts.trains_reward_model and not artifact.has_folder("reward_model"):
             artifact = self._folder.input_of(artifact, "reward_model")  # That round kept the old model.
         role = "reward_model" if "reward_model" in self._pinned.summary["rewarded_classes"] else "policy"
-        is_trained, lora = artifact.address.stage == "reward_train", self._lora("reward_model")
+        is_trained, lora = artifact.address.facts.trains_reward_model, self._lora("reward_model")
         if lora is None:
             return self._scoring_model(self._source(artifact, "reward_model" if is_trained else role), role)
         first = self._folder.find(Address(0, None, "reward_train"))

@@ -1,14 +1,20 @@
 """Applying a committed update again, which is how a policy is rebuilt from an earlier checkpoint."""
 
+import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
+from ...storage.address import Address
 from ...storage.artifact import Artifact, Row
 from ...storage.run_folder import RunFolder
 from ..core.errors import NotReproducibleError
 from ..engines.protocols import Learner
 from ..engines.sampling.sampler_check import DEFAULT_MAX_GAP
-from ..stages.update import Settings, batch_of
+from ..rewards.functions.plugins import Plugin
+from ..stages.update import Settings, optimise, read_batch
+
+log = logging.getLogger("grpo_flow")
 
 # How far a model's numbers may lie from the stored ones through rounding, relative to 1 + their size.
 TOLERANCE = {"float32": 5e-3, "bfloat16": 0.5}
@@ -27,14 +33,12 @@ def _differences(stored: Row, now: Row, precision: str) -> Iterator[str]:
             yield f"{key} is {new:.4g}, and was {old:.4g}"
 
 
-def reapply(folder: RunFolder, learner: Learner, update: Artifact, precision: str) -> bool:
+def _reapply(folder: RunFolder, learner: Learner, update: Artifact, precision: str) -> bool:
     """Apply an update with its own settings and micro-batches. Returns whether it repeated bit for bit.
 
     It raises `NotReproducibleError` if the result differs by more than rounding in `precision` explains.
     """
-    from ..stages.common.gradients import optimise
-
-    batch = batch_of(*(folder.input_of(update, name) for name in ("rollouts", "logprobs", "advantages")))
+    batch = read_batch(*(folder.input_of(update, name) for name in ("rollouts", "logprobs", "advantages")))
     settings, runtime = Settings.model_validate(update.manifest.settings), update.manifest.runtime
     steps = optimise(learner, batch, update.address, settings, runtime["learner"]["token_budget"], math.inf)
     if all(steps[-1][key] == update.summary[key] for key in ("weights_digest", "critic_digest")):
@@ -54,3 +58,32 @@ def reapply(folder: RunFolder, learner: Learner, update: Artifact, precision: st
                 f"It first ran on {runtime['hardware']}, with the library versions in its manifest.",
             )
     return False
+
+
+@dataclass
+class Reapplier:
+    """Brings a learner from a checkpoint to a later policy, and notes whether that was exact."""
+
+    folder: RunFolder
+    check_code: Callable[[Plugin], None]  # It raises if the user's own loss may not run.
+    on_inexact: Callable[[Address, Address], None]  # It is told the first and last inexact update.
+    is_inexact: bool = False  # The newest rebuilt policy equals the recorded one only up to rounding.
+
+    def apply(self, learner: Learner, start: Artifact, updates: Sequence[Artifact], precision: str) -> None:
+        """Apply the updates that followed `start` again, in order."""
+        if updates:
+            log.info("Applying %d stored update(s) again, from %s.", len(updates), start.address)
+        self.is_inexact, inexact = False, []
+        for update in updates:
+            if function := update.manifest.settings["function"]:
+                self.check_code(Plugin.model_validate(function))
+            if not _reapply(self.folder, learner, update, precision):
+                inexact.append(update.address)
+        if inexact:
+            self.is_inexact = True
+            log.warning(
+                "From %s on, the updates repeat here only up to rounding, as is usual on a GPU or on other "
+                "hardware. Those weights are used, and no finished work is done again.",
+                inexact[0],
+            )
+            self.on_inexact(inexact[0], inexact[-1])

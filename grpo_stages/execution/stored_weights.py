@@ -41,9 +41,9 @@ class StoredWeights:
 
     def find(self, policy: Artifact, *, weights_only: bool = False) -> Artifact | None:
         """The artifact that holds this policy's weights, and unless `weights_only` its optimizer's state."""
-        if policy.address.stage in ("model", "sft"):
+        if policy.address.facts.holds_policy:
             return policy
-        if policy.address.stage == "update":
+        if policy.address.facts.is_update:
             candidates = self.checkpoints_of(policy)
         else:
             candidates = [] if policy.is_pruned else [policy]

@@ -9,11 +9,13 @@ from ...storage.artifact import Artifact, Row
 from ...storage.errors import GrpoFlowError
 from ...storage.manifest import Event
 from ...storage.run_folder import RunFolder
+from ..algorithms.means import mean
 from ..algorithms.trend import trend
 from ..config.root import RewardHacking
+from ..core.rollouts import Rollouts
 from ..execution.job import Job, RunJob
 from ..stages import score
-from ..stages.common.sampling import by_group, joined, mean
+from ..stages.common.scores import learned_reward
 
 log = logging.getLogger("grpo_flow")
 
@@ -29,27 +31,22 @@ class Step(NamedTuple):
     groups: list[tuple[float, float]]
 
 
-def _rollouts(folder: RunFolder, scores: Artifact) -> list[Row]:
-    """Those that have both a learned reward and a verdict."""
+def _rollouts(folder: RunFolder, scores: Artifact) -> Rollouts:
+    """Read the rollouts that have both a learned reward, which becomes their `score`, and a verdict."""
     rewards = score.Settings.model_validate(scores.manifest.settings).rewards
-    rows = scores.rows("scores")
-    texts = (
-        folder.input_of(scores, "rollouts").table("rollouts").select(["rollout_id", "group_id", "completion"])
+    texts = Rollouts.read(
+        folder.input_of(scores, "rollouts"), columns=["rollout_id", "group_id", "completion"]
     )
-    values = [
-        {key: row[key] for key in ("rollout_id", "correct", "reward")}
-        | {"learned": score.learned_reward(rewards, row)}
-        for row in rows
-    ]
-    return [row for row in joined(texts.to_pylist(), values) if None not in (row["learned"], row["correct"])]
+    batch = texts.join(scores, "scores", ["correct", "reward"])
+    batch.score = [learned_reward(rewards, row) for row in scores.rows("scores")]
+    return batch.where(None not in pair for pair in zip(batch.score, batch.correct, strict=True))
 
 
 def _read_step(folder: RunFolder, scores: Artifact) -> Step:
     rewards, model = scores.manifest.settings["rewards"], scores.manifest.inputs.get("reward_model")
     uses_model = model is not None and any(reward["kind"] == "reward_model" for reward in rewards)
     groups = [
-        (sum(row["learned"] for row in group) / len(group), sum(row["correct"] for row in group) / len(group))
-        for group in by_group(_rollouts(folder, scores)).values()
+        (mean(each.score) or 0.0, mean(each.correct) or 0.0) for each in _rollouts(folder, scores).groups()
     ]
     return Step(scores, repr([rewards, uses_model and model]), groups)
 
@@ -64,19 +61,19 @@ def trends(steps: Sequence[Step]) -> tuple[float, float]:
 
 
 def _responsible(folder: RunFolder, steps: Sequence[Step]) -> list[Row]:
-    """The wrong outputs of the last steps that the models liked best, each text once."""
-    wrong = [
-        row for step in steps[-MIN_STEPS:] for row in _rollouts(folder, step.scores) if not row["correct"]
-    ]
-    distinct = {row["completion"]: row for row in sorted(wrong, key=lambda row: row["learned"])}
+    """Return the wrong rollouts of the last steps that the models liked best, each text once."""
+    batch = Rollouts.concat([_rollouts(folder, step.scores) for step in steps[-MIN_STEPS:]])
+    wrong = batch.where(not correct for correct in batch.correct)
+    scores = [score or 0.0 for score in wrong.score]
+    distinct = {wrong.completion[index]: index for index in sorted(range(len(wrong)), key=scores.__getitem__)}
     return [
         {
-            "rollout_id": row["rollout_id"],
-            "learned_reward": row["learned"],
-            "reward": row["reward"],
-            "completion": row["completion"][:SHOWN_CHARACTERS],
+            "rollout_id": wrong.rollout_id[index],
+            "learned_reward": scores[index],
+            "reward": wrong.reward[index],
+            "completion": wrong.completion[index][:SHOWN_CHARACTERS],
         }
-        for row in sorted(distinct.values(), key=lambda row: -row["learned"])[:SHOWN_ROLLOUTS]
+        for index in sorted(distinct.values(), key=lambda index: -scores[index])[:SHOWN_ROLLOUTS]
     ]
 
 
@@ -145,7 +142,7 @@ class HackingWatch:
 
     def wrap(self, perform: RunJob) -> RunJob:
         def perform_under_watch(job: Job) -> Artifact:
-            if job.stage.name == "update" and self._settings.action != "ignore":
+            if job.address.facts.is_update and self._settings.action != "ignore":
                 self._look(job)
             return perform(job)
 

@@ -8,8 +8,8 @@ from contextlib import closing, contextmanager
 from importlib.util import find_spec
 from typing import Any, Protocol
 
-from ...storage.address import STEP_STAGES
 from ...storage.artifact import Artifact, Row
+from ...storage.catalog import STAGES
 from ...storage.errors import UserError, first_line
 from ...storage.files import hash_value
 from ...storage.manifest import flatten
@@ -146,8 +146,8 @@ class _Tracking:
     def _send(self, artifact: Artifact, is_history: bool = False) -> None:
         address = artifact.address
         rows: list[Row] = round_rows([artifact], self._steps_per_round)
-        if address.stage == "update":
-            step = (self._folder.find(address._replace(stage=stage)) for stage in STEP_STAGES)
+        if address.facts.is_update:
+            step = (self._folder.find(address._replace(stage=stage)) for stage in STAGES)
             rows = step_rows(filter(None, step), self._steps_per_round)
         for row in rows:
             figures = {

@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,7 +13,8 @@ from ...storage.run_folder import RunFolder
 from ..config.loading import stored_config
 from ..config.runtime import Runtime
 from ..core.errors import NotReproducibleError
-from ..execution.resident import Resident
+from ..execution.services import Services
+from ..rewards.functions.plugins import require_trust
 
 if TYPE_CHECKING:
     from ..engines.models.causal_model import CausalModel
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
 
 def _policy_after(folder: RunFolder, at: str | None) -> Artifact:
     """The newest policy that existed once the stage at `at` was committed."""
-    policies = [artifact for stage in ("model", "sft", "update") for artifact in folder.artifacts(stage)]
+    policies = [folder.require(address) for address in folder.addresses() if address.facts.makes_policy]
     if not policies:
         raise UserError(f"{folder.path} has no model yet. Train it first.")
     if at is None:
@@ -29,15 +31,15 @@ def _policy_after(folder: RunFolder, at: str | None) -> Artifact:
     return [policy for policy in policies if policy.address.order <= address.order][-1]
 
 
-def _adapted_model(resident: Resident, policy: Artifact, scratch: Path) -> "CausalModel":
+def _adapted_model(services: Services, policy: Artifact, scratch: Path) -> "CausalModel":
     """Whole and on the CPU, wherever its updates were replayed."""
     from ..engines.devices.compute import HOST
 
-    stored = resident.weights.find(policy, weights_only=True)
-    spec = resident.store.policy(stored or resident.model)
+    stored = services.policies.weights.find(policy, weights_only=True)
+    spec = services.hosting.specs.policy(stored or services.pinned.model)
     if stored is None:
-        resident.learner(policy).save_weights(scratch)
-        resident.drop_models()
+        services.policies.learner(policy).save_weights(scratch)
+        services.unload()
         spec = spec._replace(trained_adapters=scratch)
     return spec.build(HOST)
 
@@ -56,24 +58,23 @@ def _write_adapted(
             model.adapted.merge_and_unload().save_pretrained(target)
 
 
-def _write_policy(resident: Resident, policy: Artifact, target: Path, as_adapter: bool) -> None:
+def _write_policy(services: Services, policy: Artifact, target: Path, as_adapter: bool) -> None:
     from ..engines.models.loading import copy_processor_files
 
-    shutil.copytree(resident.model.folder("tokenizer"), target)
-    copy_processor_files(resident.store.policy(resident.model).source, target)  # If the run pinned none.
-    stored, pinned = resident.weights.find(policy, weights_only=True), resident.model.manifest.settings
+    model = services.pinned.model
+    shutil.copytree(model.folder("tokenizer"), target)
+    copy_processor_files(services.hosting.specs.policy(model).source, target)  # If the run pinned none.
+    stored, pinned = services.policies.weights.find(policy, weights_only=True), model.manifest.settings
     if "policy" in pinned["lora"]:
         base = (
-            str(resident.model.path / "policy")
-            if resident.model.has_folder("policy")
-            else pinned["models"]["policy"]["name"]
+            str(model.path / "policy") if model.has_folder("policy") else pinned["models"]["policy"]["name"]
         )
-        model = _adapted_model(resident, policy, target.with_name("adapters"))
-        _write_adapted(model, target, as_adapter, (base, resident.model.summary["revision"]))
+        adapted = _adapted_model(services, policy, target.with_name("adapters"))
+        _write_adapted(adapted, target, as_adapter, (base, model.summary["revision"]))
     elif stored is not None and stored.has_folder("policy"):  # No model is loaded, on a GPU that may be busy.
         shutil.copytree(stored.folder("policy"), target, dirs_exist_ok=True)
     else:
-        resident.learner(policy).save_weights(target)
+        services.policies.learner(policy).save_weights(target)
     for file in target.glob("*.safetensors"):
         shutil.copymode(target / "config.json", file)  # safetensors ignores the umask.
     if as_adapter:
@@ -98,20 +99,19 @@ def export(
         raise UserError(
             f"{folder.path} was trained without `lora`, so it has no adapter. Leave --adapter out."
         )
-    resident = Resident(folder, Runtime.of(config).for_reading(processes))
-    resident.trusts_code = trust_code
+    services = Services(folder, Runtime.of(config).for_reading(processes), partial(require_trust, trust_code))
     try:
         with explain_full_disk(out):
             if out.exists() and (not out.is_dir() or any(out.iterdir())):
                 raise UserError(f"{out} already exists. Export to a new or empty folder.")
             out.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=out.parent, prefix=".export-") as scratch:
-                _write_policy(resident, policy, Path(scratch, "model"), adapter)
+                _write_policy(services, policy, Path(scratch, "model"), adapter)
                 Path(scratch, "model").replace(out)
     except NotReproducibleError as error:
         raise GrpoFlowError(f"{error} Export a round's end instead, whose weights are stored.") from error
     except OSError as error:
         raise UserError(f"Cannot write {out}: {error.strerror}. Choose another folder.") from error
     finally:
-        resident.close()
+        services.close()
     return str(policy.address)

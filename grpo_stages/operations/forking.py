@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from ...storage.address import Address
+from ...storage.address import PINNED_MODELS, PINNED_PROMPTS, Address
 from ...storage.artifact import Artifact
 from ...storage.comparison import Comparison, compare
 from ...storage.errors import UserError
@@ -13,8 +13,7 @@ from ...storage.manifest import Event, RunRecord
 from ...storage.run_folder import RunFolder
 from ..config.loading import build_config, stored_config
 from ..config.root import Config
-from ..execution.job import Job, StopWalk, walk
-from ..plan import last_stage_of_round
+from ..execution.job import Job, StopWalk, last_stage_of_round, walk
 from ..rewards.functions.function_source import functions_of, source_id
 from ..stages import model
 from .opening import OpenRun, adopt, differences
@@ -49,20 +48,21 @@ def _check_settings(parent: RunFolder, at: Address, old: Config, new: Config) ->
 
     for key, value in iterates(new).items():  # Turned off later, it would go back to the model of round 0.
         if value is False and iterates(old)[key] and at.order > Address(1, None, "checkpoint").order:
+            is_default = key.startswith("algorithm") and new.algorithm.reset_reference is None
             raise _too_late(
-                f"{key}=false, which is dpo's default," if new.algorithm.name == "dpo" else key,
+                f"{key}=false, which is {new.algorithm.name}'s default," if is_default else key,
                 at,
                 "round-001/checkpoint",
             )
-    if at.stage == "model":
+    if at == PINNED_MODELS:
         return
     pinned = model.settings(old).models
     for role, wanted in model.settings(new).models.items():
         if role not in pinned or wanted.model_copy(update={"setting": pinned[role].setting}) != pinned[role]:
             raise _too_late(wanted.setting, at, "round-000/model")
-    if at.stage != "prompts":
-        context = parent.require(Address(0, None, "model")).summary["context_length"]
-        longest = parent.require(Address(0, None, "prompts")).summary["longest_prompt"]
+    if at != PINNED_PROMPTS:
+        context = parent.require(PINNED_MODELS).summary["context_length"]
+        longest = parent.require(PINNED_PROMPTS).summary["longest_prompt"]
         if new.sampling.max_new_tokens > max(old.sampling.max_new_tokens, context - longest):
             raise UserError(
                 f"The model's context of {context} tokens has no room for sampling.max_new_tokens "

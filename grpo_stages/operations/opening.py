@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ...storage.address import PINNED_MODELS
 from ...storage.errors import UserError
 from ...storage.manifest import Event, RunRecord
 from ...storage.run_folder import RunFolder
@@ -13,7 +14,7 @@ from ...storage.status import rounds_done
 from ..config.loading import stored_config
 from ..config.root import Config
 from ..data.local_files import contents_digest
-from ..plan import last_stage_of_round
+from ..execution.job import last_stage_of_round
 from ..rewards.functions.function_source import functions_of
 
 # Settings, and whole sections, that may change on resume.
@@ -107,7 +108,7 @@ def open_to_train(run: str | Path, config: Config) -> Iterator[OpenRun]:
     folder = RunFolder(run)
     with folder.locked():
         # Until its prompts are pinned a run has done no work, and a mended config simply replaces the old.
-        if not folder.inheritance and all(address.stage == "model" for address in folder.addresses()):
+        if not folder.inheritance and set(folder.addresses()) <= {PINNED_MODELS}:
             for address in folder.addresses():
                 folder.remove(address)
             settings, last_stage = config.model_dump(mode="json"), last_stage_of_round(config).name

@@ -6,10 +6,8 @@ Sampled tokens, the warm start and the reward models' weights are taken as store
 import logging
 import math
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing
-from datetime import date
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,87 +16,21 @@ from ...storage.artifact import Artifact, Draft
 from ...storage.audit import Audit, Finding, add_findings
 from ...storage.comparison import Difference, differences
 from ...storage.errors import GrpoFlowError, UserError, first_line
-from ...storage.manifest import Manifest, flatten
+from ...storage.manifest import flatten
 from ...storage.run_folder import RunFolder
 from ..config.runtime import Runtime
 from ..core.errors import UntrustedCodeError, WorkerLostError
-from ..core.tokenizing import decode
-from ..engines.protocols import Sampler
 from ..execution.executor import library_versions
 from ..execution.reapplying import TOLERANCE
-from ..execution.resident import Resident
-from ..rewards.functions.plugins import Plugin
-from ..stages import score
-from ..stages.advantage import ADVANTAGE
-from ..stages.evaluate import EVALUATE
-from ..stages.logprobs import LOGPROBS
-from ..stages.reset_reference import RESET_REFERENCE
-from ..stages.reward_data import REWARD_DATA
-from ..stages.sample import SAMPLE
-from ..stages.score import SCORE
+from ..execution.services import Services
+from ..plan import STAGES_BY_NAME
+from ..rewards.functions.plugins import Plugin, require_trust
 from ..stages.stage import Stage, StageContext, Summary
-from ..stages.step_labels import STEP_LABELS
-from ..stages.update import UPDATE
-from .recorded import RecordedSampler, RecordedScorer
+from .recorded import RecordedInputs, RecordedSampler, RecordedScorer
 
 log = logging.getLogger("grpo_flow")
 
-RECOMPUTED = {
-    stage.name: stage
-    for stage in (
-        SAMPLE,
-        SCORE,
-        LOGPROBS,
-        ADVANTAGE,
-        UPDATE,
-        STEP_LABELS,
-        REWARD_DATA,
-        RESET_REFERENCE,
-        EVALUATE,
-    )
-}
 ARITHMETIC_TOLERANCE = 1e-6  # A summary is of numbers that the table then holds as float32.
-
-
-class _AuditingResident(Resident):
-    def __init__(self, folder: RunFolder, runtime: Runtime, trust_code: bool) -> None:
-        super().__init__(folder, runtime)
-        self.scorer: RecordedScorer = RecordedScorer(trust_code)
-        self.trusts_code = trust_code
-
-    def require_trust(self, plugin: Plugin | None) -> None:
-        super().require_trust(plugin)
-        if plugin is not None and not plugin.is_unchanged():
-            raise UntrustedCodeError(f"{plugin.path} has changed, or is not here.")
-
-    @cached_property
-    def engine(self) -> str:
-        return RecordedSampler.name
-
-    def sampler(self, policy: Artifact, *, is_frozen: bool = False) -> Sampler:
-        assert self.scorer.artifact is not None
-        digest = policy.summary.get("weights_digest") if self.trusts_digests else None
-        return RecordedSampler(self.scorer.artifact, digest)
-
-    def sampled_model(self, policy: Artifact, *, is_frozen: bool = False) -> None:
-        """The tokens are taken as stored, so there is no sampler to check."""
-
-    @property
-    def _manifest(self) -> Manifest:
-        assert self.scorer.artifact is not None
-        return self.scorer.artifact.manifest
-
-    def decode(self, ids: Sequence[int]) -> str:
-        """Version 1 of every stage left special tokens out of the text."""
-        return decode(self.tokenizer, ids, keeps_special=self._manifest.stage_version > 1)
-
-    def today(self) -> date:
-        """Version 1 of every stage let a reward model's template read the clock."""
-        return (
-            super().today()
-            if self._manifest.stage_version > 1
-            else self._manifest.started_at.astimezone().date()
-        )
 
 
 def _inputs(folder: RunFolder, artifact: Artifact) -> dict[str, Any]:
@@ -134,20 +66,6 @@ def _summary_differences(stored: Summary, summary: Summary) -> Iterator[Differen
         yield difference
 
 
-def _is_from_models(artifact: Artifact, difference: Difference) -> bool:
-    """Whether a model's rounding could explain it: in the model's own column, or in a true sum with that."""
-    if artifact.address.stage == "evaluate":
-        return "reward_model" in artifact.manifest.inputs and (
-            difference.column == "score" or difference.file == "rates.parquet"
-        )
-    if artifact.address.stage != "score":
-        return artifact.address.stage in ("logprobs", "update")
-    rewards = score.Settings.model_validate(artifact.manifest.settings).rewards
-    if difference.column != "reward":
-        return any(score.is_learned(reward) and reward.column == difference.column for reward in rewards)
-    return all(row["reward"] in (None, score.weighted_sum(rewards, row)) for row in artifact.rows("scores"))
-
-
 def _is_rounding(difference: Difference, tolerance: float) -> bool:
     if not tolerance:
         return False
@@ -162,33 +80,47 @@ class _Recomputation:
     def __init__(self, folder: RunFolder, audit: Audit, runtime: Runtime, trust_code: bool) -> None:
         self._folder = folder
         self._audit = audit
-        self.resident = _AuditingResident(folder, runtime, trust_code)
+        self._trust_code = trust_code
+        self._services = Services(folder, runtime, self._check_code)
+        self._policies, self._reapplier = self._services.policies, self._services.reapplier
+        self._pinned = RecordedInputs(folder)
+        self.scorer = RecordedScorer(trust_code)
         self.problems: list[tuple[Address, str]] = []
         # A run that went on from weights rebuilt up to rounding has no exact way through its updates.
         self._inexact_from = min((first.order for first, _ in folder.inexact_replays()), default=(math.inf,))
 
+    def _check_code(self, plugin: Plugin) -> None:
+        require_trust(self._trust_code, plugin)
+        if not plugin.is_unchanged():
+            raise UntrustedCodeError(f"{plugin.path} has changed, or is not here.")
+
     def _should_match(self, artifact: Artifact) -> bool:
         """Whether this is the very set-up that made it, on which other bits can only mean damage."""
-        here, manifest = self.resident.host.describe(), artifact.manifest
+        here, manifest = self._services.hosting.host.describe(), artifact.manifest
         return (
             here["deterministic"]
             and all(manifest.runtime.get(key) == value for key, value in here.items())
             and manifest.versions == library_versions()
-            and self.resident.trusts_digests
-            and not self.resident.is_inexact
+            and self._policies.trusts_digests
+            and not self._reapplier.is_inexact
         )
 
     def _differences(self, stage: Stage, artifact: Artifact) -> list[Difference]:
-        self.resident.scorer.artifact = artifact
-        self.resident.begin_stage()
+        self.scorer.artifact, self._pinned.manifest = artifact, artifact.manifest
+        settings = stage.recorded_settings(artifact)
+        for _, value in settings:
+            if isinstance(value, Plugin):
+                self._check_code(value)
+        sampler = RecordedSampler(artifact, self._policies.trusts_digests)
         with tempfile.TemporaryDirectory() as scratch:
             draft = Draft(Path(scratch), stage.name)
             context = StageContext(
-                artifact.address, artifact.manifest.seed, draft, self.resident, _runtime(artifact)
+                artifact.address, artifact.manifest.seed, draft, _runtime(artifact), self._pinned
             )
-            summary = stage.run(context, stage.recorded_settings(artifact), **_inputs(self._folder, artifact))
+            self._services.begin(stage, context, sampler=sampler, scorer=self.scorer)
+            summary = stage.run(context, settings, **_inputs(self._folder, artifact))
             found = list(differences(artifact, draft.path, draft.files()))
-        self.resident.committed(artifact)
+        self._services.committed(artifact)
         return found or list(_summary_differences(artifact.summary, summary))
 
     def _check_checkpoint(self, checkpoint: Artifact) -> None:
@@ -196,17 +128,17 @@ class _Recomputation:
         update = self._folder.input_of(checkpoint, "policy")
         if (
             update.summary["weights_digest"] != checkpoint.summary["weights_digest"]
-            and self.resident.trusts_digests
+            and self._policies.trusts_digests
         ):
             self.problems.append((checkpoint.address, f"it does not hold the weights of {update.address}"))
         elif not checkpoint.is_pruned:
-            self.resident.forget_policy()
-            self.resident.learner(checkpoint)
+            self._policies.forget()
+            self._policies.learner(checkpoint)
 
     def _tolerance(self, artifact: Artifact, difference: Difference) -> float:
-        if not _is_from_models(artifact, difference):
+        if not STAGES_BY_NAME[artifact.address.stage].may_round(artifact, difference):
             return ARITHMETIC_TOLERANCE
-        precisions = (artifact.manifest.runtime["precision"], self.resident.host.describe()["precision"])
+        precisions = (artifact.manifest.runtime["precision"], self._policies.precision)
         return 0 if self._should_match(artifact) else max(TOLERANCE[precision] for precision in precisions)
 
     def _recompute(self, stage: Stage, artifact: Artifact) -> None:
@@ -220,20 +152,20 @@ class _Recomputation:
         self._audit.not_reproducible_here.append(
             Finding(address=str(artifact.address), message=str(found[0]))
         )
-        self.resident.is_inexact |= stage.name == "update"
+        self._reapplier.is_inexact |= artifact.address.facts.is_update
 
     def check(self, artifact: Artifact) -> None:
         if artifact.address.order >= self._inexact_from:
-            self.resident.trusts_digests, self.resident.is_inexact = False, True
-        stage = RECOMPUTED.get(artifact.address.stage)
+            self._policies.trusts_digests, self._reapplier.is_inexact = False, True
+        stage = STAGES_BY_NAME[artifact.address.stage]
         try:
-            if artifact.address.stage == "checkpoint":
+            if artifact.address.facts.is_checkpoint:
                 self._check_checkpoint(artifact)
-            elif stage and stage.version < artifact.manifest.stage_version:
+            elif stage.can_be_recomputed and stage.version < artifact.manifest.stage_version:
                 self._audit.notes.append(
                     f"Not recomputed: {stage.name}, which a newer grpo-flow has changed."
                 )
-            elif stage:
+            elif stage.can_be_recomputed:
                 self._recompute(stage, artifact)
         except UntrustedCodeError as error:
             self._audit.notes.append(f"Not recomputed: {artifact.address.stage}. {error}")
@@ -243,7 +175,8 @@ class _Recomputation:
             self.problems.append((artifact.address, f"it cannot be recomputed: {first_line(error)}"))
 
     def close(self) -> None:
-        self.resident.close()
+        self.scorer.close()
+        self._services.close()
 
 
 def recompute(audit: Audit, trust_code: bool, processes: int | None = None) -> None:
@@ -259,10 +192,10 @@ def recompute(audit: Audit, trust_code: bool, processes: int | None = None) -> N
                 recomputation.check(artifact)
             if recomputation.problems:
                 break
-            if artifact.address.stage == "checkpoint" and artifact.address.step is None:
+            if artifact.address.facts.is_checkpoint and artifact.address.step is None:
                 log.info("Recomputed round %d.", artifact.address.round)
     add_findings(audit, artifacts, recomputation.problems)
-    not_run = recomputation.resident.scorer.not_run
+    not_run = recomputation.scorer.not_run
     audit.notes += [
         f"The values of {path} were taken as stored: {reason}." for path, reason in not_run.items()
     ]

@@ -1,54 +1,74 @@
 """Stand-ins that answer from an artifact's tables, for what an audit cannot or may not run again."""
 
 from collections.abc import Sequence
+from datetime import date
 
-from ...storage.artifact import Artifact, Row
+from ...storage.address import Address
+from ...storage.artifact import Artifact
+from ...storage.catalog import ROLLOUT_TABLES
 from ...storage.errors import UserError
-from ...storage.schemas import ROLLOUT_TABLES
+from ...storage.manifest import Manifest
 from ..config.root import Function, FunctionReward
+from ..core.rollouts import Rollouts
 from ..core.seeds import derive_seed
+from ..core.tokenizing import decode
 from ..engines.protocols import Completion, Decoding, Request
+from ..execution.pinned import PinnedInputs
 from ..rewards.functions.function_source import source_id
 from ..rewards.functions.user_function import RewardValue, TrainerState
 from ..rewards.outputs import RewardInput
 from ..rewards.scorer import Scorer
 
 
-def _rollouts(artifact: Artifact) -> list[Row]:
-    return [row for name in ROLLOUT_TABLES if name in artifact.table_names for row in artifact.rows(name)]
+def _rollouts(artifact: Artifact) -> Rollouts:
+    return Rollouts.concat(
+        [Rollouts.read(artifact, name) for name in ROLLOUT_TABLES if name in artifact.table_names]
+    )
+
+
+class RecordedInputs(PinnedInputs):
+    """The pinned inputs as the stage that is being recomputed saw them."""
+
+    manifest: Manifest
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Return the text of sampled tokens. Version 1 of every stage left special tokens out."""
+        return decode(self.tokenizer, ids, keeps_special=self.manifest.stage_version > 1)
+
+    def today(self) -> date:
+        """Return the date for reward models. Version 1 of every stage let their templates read the clock."""
+        is_pinned = self.manifest.stage_version > 1
+        return super().today() if is_pinned else self.manifest.started_at.astimezone().date()
 
 
 class RecordedSampler:
-    name = "recorded"
+    """Answers each request with the stored rollout that has its seed."""
 
-    def __init__(self, artifact: Artifact, digest: str | None) -> None:
-        """`digest` is the policy's, where the run recorded one."""
-        self._rows = {
-            derive_seed(artifact.manifest.seed, row["rollout_id"]): row for row in _rollouts(artifact)
+    engine = "recorded"
+
+    def __init__(self, artifact: Artifact, trusts_digests: bool) -> None:
+        self._batch = batch = _rollouts(artifact)
+        self._places = {
+            derive_seed(artifact.manifest.seed, name): at for at, name in enumerate(batch.rollout_id)
         }
-        self._digest = digest or next((row["policy_digest"] for row in self._rows.values()), None)
+        self._trusts_digests = trusts_digests
 
-    def sync(self, digest: str) -> None:
-        """It has no weights."""
-
-    def weights_digest(self) -> str | None:
-        return self._digest
-
-    def sample(self, requests: Sequence[Request], decoding: Decoding) -> list[Completion]:
-        rows = [self._rows[request.seed] for request in requests]
-        return [
-            Completion(
-                ids := row["completion_ids"][-len(row["sampler_logprobs"]) :],  # Less any given prefix.
-                row["sampler_logprobs"],
-                "stop" if ids[-1] in decoding.eos_ids else "length",
-            )
-            for row in rows
-        ]
-
-    def sleep(self) -> None:
-        """It holds no device memory."""
-
-    close = sleep
+    def complete(
+        self,
+        address: Address,
+        policy: Artifact,
+        requests: Sequence[Request],
+        decoding: Decoding,
+        is_frozen: bool,
+    ) -> tuple[list[Completion], str | None]:
+        """Return the stored completions, and the policy's digest if the run recorded one."""
+        completions = []
+        for index in (self._places[request.seed] for request in requests):
+            logprobs = self._batch.sampler_logprobs[index] or []
+            ids = self._batch.completion_ids[index][-len(logprobs) :]  # This leaves out any given prefix.
+            completions.append(Completion(ids, logprobs, "stop" if ids[-1] in decoding.eos_ids else "length"))
+        digest = policy.summary.get("weights_digest") if self._trusts_digests else None
+        return completions, digest or next(iter(self._batch.policy_digest), None)
 
 
 class RecordedScorer(Scorer):
@@ -70,11 +90,9 @@ class RecordedScorer(Scorer):
 
     def _recorded(self, settings: Function) -> dict[str, RewardValue]:
         assert self.artifact is not None
-        if self.artifact.address.stage != "score":
-            return {
-                row["rollout_id"]: RewardValue(row["label"], row["label_error"])
-                for row in _rollouts(self.artifact)
-            }
+        if "scores" not in self.artifact.table_names:
+            batch = _rollouts(self.artifact)
+            return dict(zip(batch.rollout_id, map(RewardValue, batch.label, batch.label_error), strict=True))
         column, source = (
             (settings.column,) * 2 if isinstance(settings, FunctionReward) else ("label", "judge")
         )

@@ -12,7 +12,7 @@ def reason_to_stop(folder: RunFolder, max_rounds: int | None, patience: int | No
     if patience is None:
         return None
     accuracies = {each.address.round: each.summary["accuracy"] for each in folder.artifacts("evaluate")}
-    if folder.record().round_ends_with != "evaluate" or None in accuracies.values():
+    if not folder.record().config["evaluation"]["max_prompts"] or None in accuracies.values():
         raise UserError(
             f"{folder.path} measures no held-out accuracy, which patience goes by. Limit the rounds instead."
         )

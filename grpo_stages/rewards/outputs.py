@@ -8,7 +8,7 @@ from ..core.prompts import Prompt
 class RewardInput(NamedTuple):
     rollout_id: str
     prompt: Prompt
-    gold: str | None
+    answer: str | None  # The reference answer.
     columns: dict[str, Any]
     text: str
     ids: list[int]

@@ -21,13 +21,13 @@ ANSWER_CHECKS = {"math_answer": reference_answer, "exact_match": has_exact_answe
 
 def exact_match(output: RewardInput, ignore_case: bool) -> bool | None:
     """What follows the thinking, or its one `<answer>`, is the gold, apart from runs of white space."""
-    if output.gold is None or not has_exact_answer(output.gold):
+    if output.answer is None or not has_exact_answer(output.answer):
         return None
     visible = visible_part(output.text, output.opens_think)
     answers = tagged_answers(visible) or ([visible] if output.finished else [])
     given, gold = (
         {" ".join((t.casefold() if ignore_case else t).split()) for t in side}
-        for side in (answers, [output.gold])
+        for side in (answers, [output.answer])
     )
     return given == gold
 

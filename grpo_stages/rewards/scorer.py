@@ -32,7 +32,7 @@ class Scorer:
         return self.function(settings, source)(outputs, progress)
 
     def math_answer(self, outputs: Sequence[RewardInput]) -> list[RewardValue]:
-        return [as_value(*self._checker.check(o.gold, o.text, o.finished, o.opens_think)) for o in outputs]
+        return [as_value(*self._checker.check(o.answer, o.text, o.finished, o.opens_think)) for o in outputs]
 
     def labels(
         self, verifier: Verifier, outputs: Sequence[RewardInput], progress: TrainerState

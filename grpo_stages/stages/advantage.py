@@ -1,21 +1,22 @@
 """Turn rewards into advantages, one per completion token, as the method's recipe says."""
 
 import math
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Iterable
+from typing import Any, Literal
 
 import numpy as np
 
 from ...storage.artifact import Artifact, Row
 from ...storage.errors import UserError
-from ..algorithms import advantages as formulas
+from ..algorithms.advantages import centred_advantages
+from ..algorithms.estimators import ESTIMATORS
+from ..algorithms.means import mean
 from ..config.recipes import RECIPES
-from ..config.root import Config, Section
+from ..config.root import Algorithm, Config, Section
+from ..core.rollouts import Rollouts
 from ..rewards.functions.plugins import Plugin
-from .common.sampling import by_group, joined, mean
+from .common.scores import read_scored
 from .stage import Stage, StageContext, Summary
-
-PerToken = list[list[float]]  # For each output of a group.
 
 
 class Settings(Section):
@@ -38,89 +39,62 @@ def settings(config: Config) -> Settings:
     )
 
 
-def _spread(group: Sequence[Row], values: Sequence[float]) -> PerToken:
-    return [[value] * len(row["completion_ids"]) for row, value in zip(group, values, strict=True)]
+def _per_token(group: Rollouts, advantages: Iterable[Any]) -> list[list[float]]:
+    return [
+        [float(each) for each in value] if np.ndim(value) else [float(value)] * len(ids)
+        for ids, value in zip(group.completion_ids, advantages, strict=True)
+    ]
 
 
-def _by_gae(row: Row, settings: Settings) -> list[float]:
-    rewards = [0.0] * len(row["completion_ids"])
-    if row["reward"] is None:
-        return rewards
-    if settings.ppo_kl == "reference_in_reward" and settings.kl_coef:
-        pairs = zip(row["old_logprobs"], row["reference_logprobs"], strict=True)
-        rewards = [-settings.kl_coef * (old - reference) for old, reference in pairs]
-    for end, reward in row["steps"] or [(-1, row["reward"])]:
-        rewards[end] += reward or 0.0
-    return formulas.generalised_advantages(rewards, row["values"], settings.gamma, settings.gae_lambda)
-
-
-def _by_pairs(group: Sequence[Row], is_given: bool) -> list[float]:
-    signs = [0.0] * len(group)
-    pairs = [(0, 1)] if is_given else formulas.preference_pairs([row["reward"] for row in group])
-    for better, worse in pairs:
-        signs[better], signs[worse] = 1.0, -1.0
-        group[better]["pair_id"] = group[worse]["pair_id"] = group[better]["rollout_id"]
-    return signs
-
-
-def _by_plugin(group: Sequence[Row], function: Plugin) -> PerToken:
-    returned = function([row["reward"] for row in group], [dict(row) for row in group])
+def _by_plugin(group: Rollouts, function: Plugin) -> list[list[float]]:
+    rows = [
+        row | {"steps": steps or None, "pair_id": None, "returns": None}
+        for row, steps in zip(group.rows(), group.steps, strict=True)
+    ]
+    returned = function(list(group.reward), rows)
     try:
-        result = [
-            [float(each) for each in value] if np.ndim(value) else _spread([row], [float(value)])[0]
-            for row, value in zip(group, returned, strict=True)
-        ]
+        result = _per_token(group, returned)
     except (TypeError, ValueError):
         result = []
     is_finite = all(math.isfinite(value) for values in result for value in values)
-    if not is_finite or list(map(len, result)) != [len(row["completion_ids"]) for row in group]:
+    if not is_finite or list(map(len, result)) != list(map(len, group.completion_ids)):
         raise function.mistake(
             f"must return a finite number, or one for each token, for each of the {len(group)} outputs of "
-            f"{group[0]['group_id']}, and returned {repr(returned)[:80]}"
+            f"{group.group_id[0]}, and returned {repr(returned)[:80]}"
         )
     return result
 
 
-def _advantages(group: Sequence[Row], settings: Settings, is_given: bool) -> PerToken:
-    rewards = [row["reward"] for row in group]
-    if settings.function is not None:
-        return _by_plugin(group, settings.function)
-    match RECIPES[settings.name].advantage:
-        case "one":
-            return _spread(group, [1.0] * len(group))
-        case "correct":
-            return _spread(group, [float(bool(row["correct"])) for row in group])
-        case "pair":
-            return _spread(group, _by_pairs(group, is_given))
-        case "baseline":
-            return _spread(group, [row["over_baseline"] for row in group])
-        case "gae":
-            return [_by_gae(row, settings) for row in group]
-        case "normalised" if group[0]["steps"]:
-            return formulas.process_advantages([row["steps"] for row in group])
-        case "normalised":
-            return _spread(group, formulas.outcome_advantages(rewards))
-        case "centred":
-            return _spread(group, formulas.centred_advantages(rewards))
-        case "mean_variance":
-            return _spread(group, formulas.mean_variance_advantages(rewards, settings.variance_coef))
-
-
-def _read(rollouts: Artifact, scores: Artifact, logprobs: Artifact | None) -> list[Row]:
-    verdicts = scores.table("scores").select(["rollout_id", "reward", "correct"]).to_pylist()
-    rows = joined(rollouts.rows("rollouts"), verdicts, logprobs.rows("logprobs") if logprobs else [])
-    steps: dict[str, list[tuple[int, float | None]]] = {}
-    for step in scores.rows("steps") if "steps" in scores.table_names else ():
-        steps.setdefault(step["rollout_id"], []).append((step["end_token"], step["reward"]))
-    # REINFORCE's baseline is the batch's mean reward.
-    for row, value in zip(rows, formulas.centred_advantages([row["reward"] for row in rows]), strict=True):
-        row |= {
-            "steps": steps.get(row["rollout_id"]),
-            "over_baseline": value,
-            "pair_id": None,
-            "returns": None,
-        }
-    return rows
+def add_advantages(batch: Rollouts, settings: Settings) -> tuple[Rollouts, list[Row]]:
+    """Return the scored batch with its advantages, and a row of figures for each of its groups."""
+    algorithm = Algorithm(**settings.model_dump(include=set(Algorithm.model_fields)))
+    recipe, room = algorithm.recipe, settings.prompts_per_step
+    batch.over_baseline = centred_advantages(batch.reward)
+    groups, figures = batch.groups(), []
+    for group in groups:
+        if settings.function:
+            group.advantages = _by_plugin(group, settings.function)
+        else:
+            group.advantages = _per_token(group, ESTIMATORS[recipe.advantage](group, algorithm))
+        has_signal, accuracy = any(map(any, group.advantages)), mean(group.correct)
+        is_kept = not recipe.drops_groups_without_signal or (has_signal and room > 0)
+        room -= is_kept
+        group.kept = [is_kept and (not recipe.takes_pairs or pair is not None) for pair in group.pair_id]
+        if recipe.has_critic:
+            pairs = zip(group.advantages, group.values, strict=True)
+            group.returns = [np.add(advantages, values or []).tolist() for advantages, values in pairs]
+        figures.append(
+            {
+                "group_id": group.group_id[0],
+                "scored": sum(reward is not None for reward in group.reward),
+                "accuracy": accuracy,
+                "has_signal": has_signal,
+                # Where the verifier sees no difference, dividing by std blows other rewards' noise up.
+                "unverified_signal": accuracy in (0, 1) and len(set(group.reward) - {None}) > 1,
+                "kept": is_kept,
+            }
+        )
+    return Rollouts.concat(groups), figures
 
 
 def run(
@@ -131,41 +105,16 @@ def run(
     scores: Artifact,
     logprobs: Artifact | None = None,
 ) -> Summary:
-    recipe, rows = RECIPES[settings.name], _read(rollouts, scores, logprobs)
-    context.resident.require_trust(settings.function)
-    if recipe.has_critic and rows[0]["values"] is None:
+    """Write each rollout's advantages, and whether the update keeps it."""
+    batch = read_scored(rollouts, scores)
+    if logprobs is not None:
+        batch = batch.join(logprobs, "logprobs")
+    if RECIPES[settings.name].has_critic and batch.values[0] is None:
         raise UserError(
             f"{settings.name} needs a critic's values. Fork at {context.address._replace(stage='logprobs')}."
         )
-    groups: list[Row] = []
-    for group_id, members in by_group(rows).items():
-        advantages = _advantages(members, settings, rollouts.summary["is_given"])
-        has_signal, accuracy = any(map(any, advantages)), mean(row["correct"] for row in members)
-        is_kept = not recipe.drops_groups_without_signal or (
-            has_signal and sum(group["kept"] for group in groups) < settings.prompts_per_step
-        )
-        for row, values in zip(members, advantages, strict=True):
-            row |= {
-                "advantages": values,
-                "kept": is_kept and (recipe.loss != "dpo" or row["pair_id"] is not None),
-            }
-            if recipe.has_critic:
-                row["returns"] = [
-                    advantage + value for advantage, value in zip(values, row["values"], strict=True)
-                ]
-        groups.append(
-            {
-                "group_id": group_id,
-                "scored": sum(row["reward"] is not None for row in members),
-                "accuracy": accuracy,
-                "has_signal": has_signal,
-                # Where the verifier sees no difference, dividing by std blows other rewards' noise up.
-                "unverified_signal": accuracy in (0, 1)
-                and len({row["reward"] for row in members} - {None}) > 1,
-                "kept": is_kept,
-            }
-        )
-    context.draft.write_table("advantages", rows)
+    batch, groups = add_advantages(batch, settings)
+    batch.write(context.draft, "advantages")
     context.draft.write_table("groups", groups)
     return {
         "no_signal": mean(not group["has_signal"] for group in groups),

@@ -5,7 +5,7 @@ from .stage import NoSettings, Stage, StageContext, Summary
 
 
 def run(context: StageContext, settings: NoSettings, *, policy: Artifact) -> Summary:
-    learner = context.resident.held_learner(policy)  # The sampler may have failed, so it is left alone.
+    learner = context.policies.learner(policy, needs_room=False)  # The sampler may have failed.
     learner.save_weights(context.draft.path / "policy")
     learner.save_optimizer(context.draft.path)
     if learner.has_critic:
@@ -16,4 +16,4 @@ def run(context: StageContext, settings: NoSettings, *, policy: Artifact) -> Sum
     return summary
 
 
-CHECKPOINT = Stage("checkpoint", run)
+CHECKPOINT = Stage("checkpoint", run, needs=("policies",), can_be_recomputed=False, trims_memory=True)

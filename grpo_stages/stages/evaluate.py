@@ -1,18 +1,21 @@
 """Accuracy on held-out prompts, by the verifier: greedy, and with `evaluation.samples` also of K samples."""
 
 import logging
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 
-from ...storage.artifact import Artifact, Row
+from ...storage.artifact import Artifact
+from ...storage.comparison import Difference
 from ..algorithms import pass_rates
+from ..algorithms.means import mean
 from ..config.root import Config, Section
+from ..core.rollouts import Rollouts
 from ..data.prompt_table import PromptTable
 from ..rewards.math.extraction import comparable, final_answer, visible_part
 from ..rewards.math.numbers import plain_number
 from ..rewards.verifier import Verifier
-from .common.judging import VERIFIER_LOCATIONS, judge, outputs_of
+from .common.judging import VERIFIER_LOCATIONS, judge, reward_inputs
 from .common.model_rewards import learned_values
-from .common.sampling import GroupSettings, by_group, length_summary, mean, sample_groups
+from .common.sampling import GroupSettings, length_summary, sample_groups
 from .stage import Stage, StageContext, Summary
 
 log = logging.getLogger("grpo_flow")
@@ -36,41 +39,30 @@ def settings(config: Config) -> Settings:
     )
 
 
-def _vote(row: Row, verifier: Verifier) -> Hashable | None:
-    """Equal numbers vote together, and other answers where they are spelt alike."""
-    if verifier.kind != "math_answer":
-        return visible_part(row["completion"], row["opens_think"]).strip() or None
-    answer = final_answer(row["completion"], row["finish_reason"] == "stop", row["opens_think"])
-    return None if answer is None else plain_number(answer) or comparable(answer)
+def _votes(group: Rollouts, verifier: Verifier) -> Iterator[Hashable | None]:
+    """Equal numbers vote together, and other answers do if they are spelt alike."""
+    for text, reason, opens_think in zip(
+        group.completion, group.finish_reason, group.opens_think, strict=True
+    ):
+        if verifier.kind != "math_answer":
+            yield visible_part(text, opens_think).strip() or None
+        else:
+            answer = final_answer(text, reason == "stop", opens_think)
+            yield None if answer is None else plain_number(answer) or comparable(answer)
 
 
-def _rates(
-    greedy: Sequence[Row], samples: Sequence[Row], settings: Settings
-) -> Iterator[tuple[str, int, list[float]]]:
-    """Each metric, its K, and its value on each prompt that has verdicts."""
-    yield "greedy", 1, [float(row["correct"]) for row in greedy if row["correct"] is not None]
-    groups = [
-        group for group in by_group(samples).values() if all(row["correct"] is not None for row in group)
-    ]
-    verdicts = [[row["correct"] for row in group] for group in groups]
-    votes = [[_vote(row, settings.verifier) for row in group] for group in groups]
-    scores = [[row["score"] for row in group] for group in groups]
+def _rates(greedy: Rollouts, samples: Rollouts, settings: Settings) -> Iterator[tuple[str, int, list[float]]]:
+    """Yield each metric, its K, and its value on each prompt that has verdicts."""
+    yield "greedy", 1, [float(correct) for correct in greedy.correct if correct is not None]
+    groups = [group for group in samples.groups() if None not in group.correct]
+    verdicts = [list(map(bool, group.correct)) for group in groups]
+    votes = [list(_votes(group, settings.verifier)) for group in groups]
+    scores = [[score for score in group.score if score is not None] for group in groups]
+    ranked = [pair for pair in zip(verdicts, scores, strict=True) if len(pair[0]) == len(pair[1])]
     for k in sorted({settings.samples, *(2**power for power in range(settings.samples.bit_length()))} - {0}):
         yield "pass", k, [pass_rates.pass_at_k(correct, k) for correct in verdicts]
-        yield (
-            "majority",
-            k,
-            [pass_rates.majority_at_k(*pair, k) for pair in zip(verdicts, votes, strict=True)],
-        )
-        yield (
-            "best_of",
-            k,
-            [
-                pass_rates.best_of_k(*pair, k)
-                for pair in zip(verdicts, scores, strict=True)
-                if None not in pair[1]
-            ],
-        )
+        yield "majority", k, [pass_rates.majority_at_k(a, b, k) for a, b in zip(verdicts, votes, strict=True)]
+        yield "best_of", k, [pass_rates.best_of_k(*pair, k) for pair in ranked]
 
 
 def _test(
@@ -80,23 +72,21 @@ def _test(
     table: PromptTable,
     name: str,
     reward_model: Artifact | None,
-) -> tuple[list[Row], list[Row]]:
-    def sample(group_size: int, temperature: float, tag: str) -> list[Row]:
+) -> tuple[Rollouts, Rollouts]:
+    def sample(size: int, temperature: float, tag: str) -> Rollouts:
         groups = GroupSettings(
-            group_size=group_size, max_new_tokens=settings.max_new_tokens, temperature=temperature
+            group_size=size, max_new_tokens=settings.max_new_tokens, temperature=temperature
         )
-        prompts = table.shuffled(0, settings.max_prompts) if group_size else []
-        rows = sample_groups(context, policy, prompts, groups, tag if name == "test" else f"{name}-{tag}")
-        return [
-            row | {"test_set": name, "score": None} for row in judge(context, rows, table, settings.verifier)
-        ]
+        prompts = table.shuffled(0, settings.max_prompts) if size else []
+        batch = sample_groups(context, policy, prompts, groups, tag if name == "test" else f"{name}-{tag}")
+        judge(context, batch, table, settings.verifier)
+        batch.test_set = [name] * len(batch)
+        return batch
 
     greedy, samples = sample(1, 0, "g"), sample(settings.samples, settings.temperature, "s")
     if reward_model is not None:
-        for row, value in zip(
-            samples, learned_values(context, reward_model, samples, outputs_of(samples, table)), strict=True
-        ):
-            row["score"] = value.number
+        values = learned_values(context, reward_model, samples, reward_inputs(samples, table))
+        samples.score = [value.number for value in values]
     return greedy, samples
 
 
@@ -109,7 +99,7 @@ def run(
     reward_model: Artifact | None = None,
 ) -> Summary:
     results = {
-        name: _test(context, settings, policy, context.resident.prompts(prompts, split), name, reward_model)
+        name: _test(context, settings, policy, context.pinned.prompts(prompts, split), name, reward_model)
         for name, split in {
             "test": "test",
             **{name: f"test_{name}" for name in prompts.summary["named_tests"]},
@@ -123,14 +113,29 @@ def run(
         if values
     ]
     main = results["test"][0]
-    if any(not 0 <= (row["label"] or 0) <= 1 for row in main):
+    if any(not 0 <= (label or 0) <= 1 for label in main.label):
         log.warning("The judge grades outside 0 to 1. Accuracy counts every grade from 0.5 up as correct.")
-    summary = {"accuracy": mean(row["correct"] for row in main), "prompts": len(main), **length_summary(main)}
-    context.draft.write_table("rollouts", [row for greedy, _ in results.values() for row in greedy])
-    context.draft.write_table("samples", [row for _, samples in results.values() for row in samples])
+    summary = {"accuracy": mean(main.correct), "prompts": len(main), **length_summary(main)}
+    Rollouts.concat([greedy for greedy, _ in results.values()]).write(context.draft, "rollouts")
+    Rollouts.concat([samples for _, samples in results.values()]).write(context.draft, "samples")
     context.draft.write_table("rates", rates)
     context.draft.write_table("metrics", [summary])
     return summary
 
 
-EVALUATE = Stage("evaluate", run, settings, version=2, locations=VERIFIER_LOCATIONS, calls_functions=True)
+def _may_round(artifact: Artifact, difference: Difference) -> bool:
+    is_ranked = "reward_model" in artifact.manifest.inputs
+    return is_ranked and (difference.column == "score" or difference.file == "rates.parquet")
+
+
+EVALUATE = Stage(
+    "evaluate",
+    run,
+    settings,
+    needs=("sampler", "scorer", "reward_models"),
+    version=2,
+    locations=VERIFIER_LOCATIONS,
+    is_optional=True,
+    may_round=_may_round,
+    trims_memory=True,
+)

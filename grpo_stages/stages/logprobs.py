@@ -1,7 +1,8 @@
 """Each sampled token's log-prob under the reference and, for PPO, under the old policy, with its value."""
 
-from ...storage.artifact import Artifact, Row
+from ...storage.artifact import Artifact
 from ..config.root import Config, Section
+from ..core.rollouts import Rollouts
 from ..engines.protocols import Reference
 from .common.sampling import episodes
 from .stage import Stage, StageContext, Summary
@@ -24,23 +25,20 @@ def run(
     reference: Artifact,
     policy: Artifact | None = None,
 ) -> Summary:
-    blank: Row = dict.fromkeys(("reference_logprobs", "old_logprobs", "values"))
-    rows = [row | blank for row in rollouts.rows("rollouts")]
-    lengths = [len(row["completion_ids"]) for row in rows]
+    """Write the log-probs and values that the method needs. The other columns stay empty."""
+    batch = Rollouts.read(rollouts)
 
-    def fill(column: str, model: Reference) -> None:
-        result = model.logprobs(episodes(rows), settings.temperature, context.runtime.learner.token_budget)
-        for row, values in zip(rows, result.split(lengths), strict=True):
-            row[column] = values.tolist()
+    def by_token(model: Reference) -> list[list[float]]:
+        result = model.logprobs(episodes(batch), settings.temperature, context.runtime.learner.token_budget)
+        return batch.on_all_tokens(values.tolist() for values in result.split(batch.trained_lengths))
 
     if settings.needs_reference:
-        fill("reference_logprobs", context.resident.reference(reference))
+        batch.reference_logprobs = by_token(context.policies.reference(reference))
     if policy is not None:
-        learner = context.resident.learner(policy)
-        fill("old_logprobs", learner)
-        fill("values", learner.critic())
-    context.draft.write_table("logprobs", rows)
-    return {"tokens": sum(lengths)}
+        learner = context.policies.learner(policy)
+        batch.old_logprobs, batch.values = by_token(learner), by_token(learner.critic())
+    batch.write(context.draft, "logprobs")
+    return {"tokens": sum(batch.trained_lengths)}
 
 
-LOGPROBS = Stage("logprobs", run, settings)
+LOGPROBS = Stage("logprobs", run, settings, needs=("policies",), may_round=lambda *_: True)

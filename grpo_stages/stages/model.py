@@ -109,7 +109,7 @@ def _eos_ids(tokenizer: Any, *configs: Any) -> list[int]:
 def run(context: StageContext, settings: Settings) -> Summary:
     from ..engines.models import adapters, loading
 
-    engine = context.resident.engine  # An engine that cannot run here is refused before any download.
+    engine = context.sampler.engine  # An engine that cannot run here is refused before any download.
     if settings.lora:
         adapters.require_peft()
     sources = {
@@ -145,4 +145,12 @@ def run(context: StageContext, settings: Settings) -> Summary:
 
 
 # What a name stands for is in the artifact's files, and so in its id.
-MODEL = Stage("model", run, settings, version=2, locations={"models": {"__all__": {"name"}}})
+MODEL = Stage(
+    "model",
+    run,
+    settings,
+    needs=("sampler",),
+    version=2,
+    can_be_recomputed=False,
+    locations={"models": {"__all__": {"name"}}},
+)

@@ -30,7 +30,7 @@ def settings(config: Config) -> Settings:
 
 def run(context: StageContext, settings: Settings, *, model: Artifact) -> Summary:
     data = settings.data
-    renderer = Renderer.of(context.resident.tokenizer, data, date.today())
+    renderer = Renderer.of(context.pinned.tokenizer, data, date.today())
     sets = load_prompt_sets(
         data, settings.needs, renderer, model.summary["context_length"], ANSWER_CHECKS[settings.needs.gold]
     )
@@ -72,6 +72,7 @@ PROMPTS = Stage(
     "prompts",
     run,
     settings,
+    can_be_recomputed=False,
     locations={
         "data": {"train": {"path"}, "test": {"path"}, "test_sets": {"__all__": {"path"}}},
         "pairs": {"path"},

@@ -2,15 +2,17 @@
 
 import logging
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from typing import cast
 
 from ...storage.artifact import Artifact, Row
 from ...storage.disk_list import DiskList
-from ..algorithms.ranking import auc, pair_accuracy
+from ..algorithms.ranking import Scored, auc, pair_accuracy
 from ..config.root import Config, Section
 from ..core.prompts import stored_prompt
+from ..core.rollouts import Rollouts
 from ..engines.protocols import Example
-from .common.sampling import by_group
+from ..engines.reward_text import Ids
 from .stage import Stage, StageContext, Summary, require_finite
 
 log = logging.getLogger("grpo_flow")
@@ -33,8 +35,8 @@ def settings(config: Config) -> Settings:
     return Settings(**own, step_delimiter=None)
 
 
-def _quality(heldout: Sequence[Row], when: str) -> Summary:
-    groups = [[(row[f"score_{when}"], row["label"]) for row in group] for group in by_group(heldout).values()]
+def _quality(heldout: Rollouts, when: str) -> Summary:
+    groups = [cast(Scored, list(zip(group.score, group.label, strict=True))) for group in heldout.groups()]
     accuracy, pairs = pair_accuracy(groups)
     pooled = [output for group in groups for output in group]
     return {f"accuracy_{when}": accuracy, f"auc_{when}": auc(pooled), "heldout_pairs": pairs}
@@ -58,22 +60,20 @@ def run(
     prompts: Artifact,
 ) -> Summary:
 
-    heldout = [row for row in examples.rows("heldout") if row["label"] is not None]
-    by_id = context.resident.prompts(prompts).by_id(row["prompt_id"] for row in heldout)
-    heldout = [by_id[row["prompt_id"]] | row for row in heldout]
-    model, budget = (
-        context.resident.reward_model(reward_model, to_train=True),
-        context.runtime.learner.token_budget,
-    )
-    encoder = model.encoder.on(context.resident.today())
+    heldout = Rollouts.read(examples, "heldout")
+    heldout = heldout.where(label is not None for label in heldout.label)
+    rows = context.pinned.prompts(prompts).by_id(heldout.prompt_id)
+    model = context.reward_models.learned(reward_model, to_train=True)
+    encoder, budget = model.encoder.on(context.pinned.today()), context.runtime.learner.token_budget
+    scores: dict[str, list[float]] = {}
 
-    def encode(row: Row, column: str = "completion") -> tuple[int, ...]:
-        return encoder.encode(stored_prompt(row), row[column], settings.max_tokens)
+    def encode(prompt: Row, text: str) -> Ids:
+        return encoder.encode(stored_prompt(prompt), text, settings.max_tokens)
 
     def measure(when: str) -> Summary:
-        for row, score in zip(heldout, model.score([encode(row) for row in heldout], budget), strict=True):
-            row[f"score_{when}"] = score
-        require_finite((row[f"score_{when}"] for row in heldout), context.address, "reward_model")
+        sequences = list(map(encode, map(rows.__getitem__, heldout.prompt_id), heldout.completion))
+        heldout.score = scores[when] = model.score(sequences, budget)
+        require_finite(scores[when], context.address, "reward_model")
         return _quality(heldout, when)
 
     pairwise, targets = settings.loss == "pairwise", set()
@@ -81,7 +81,9 @@ def run(
     with DiskList[Example](context.draft.path) as usable:
         for row in examples.stream("examples"):
             example = Example(
-                encode(row), row["target"], encode(row, "rejected_completion") if pairwise else None
+                encode(row, row["completion"]),
+                row["target"],
+                encode(row, row["rejected_completion"]) if pairwise else None,
             )
             if example.ids != example.rejected_ids:
                 usable.append(example)
@@ -112,8 +114,16 @@ def run(
     }
     context.draft.write_table("metrics", [summary])
     context.draft.write_table("losses", losses)
-    context.draft.write_table("heldout_scores", heldout)
+    context.draft.write_columns("heldout_scores", heldout.rollout_id, heldout.label, *scores.values())
     return summary
 
 
-REWARD_TRAIN = Stage("reward_train", run, settings, version=2)
+REWARD_TRAIN = Stage(
+    "reward_train",
+    run,
+    settings,
+    needs=("reward_models",),
+    version=2,
+    can_be_recomputed=False,
+    trims_memory=True,
+)

@@ -4,10 +4,11 @@ from typing import Literal
 
 from ...storage.artifact import Artifact, Row
 from ...storage.errors import UserError
+from ..algorithms.means import mean
 from ..config.root import Config, Section
 from ..data.layout import reply_text
 from ..data.order import batch_rows
-from .common.sampling import GroupSettings, given_groups, length_summary, mean, sample_groups
+from .common.sampling import GroupSettings, given_groups, length_summary, sample_groups
 from .stage import Stage, StageContext, Summary
 
 
@@ -24,7 +25,7 @@ def settings(config: Config) -> Settings:
     algorithm = config.algorithm.resolved()
     return Settings(
         data=algorithm.recipe.data,
-        takes_pairs=algorithm.recipe.loss == "dpo",
+        takes_pairs=algorithm.recipe.takes_pairs,
         groups=GroupSettings.of(config),
         prompts_per_step=config.prompts_per_step * (algorithm.oversample or 1),
         steps_per_round=config.steps_per_round,
@@ -40,30 +41,28 @@ def _given(settings: Settings, row: Row, columns: Row) -> list[str | None]:
 
 
 def run(context: StageContext, settings: Settings, *, policy: Artifact, prompts: Artifact) -> Summary:
-    table = context.resident.prompts(prompts)
+    table = context.pinned.prompts(prompts)
     steps_before = context.address.steps_before(settings.steps_per_round)
-    batch = table.take(batch_rows(len(table), settings.prompts_per_step, steps_before, settings.order_seed))
-    given = [_given(settings, row, table.columns(row)) for row in batch]
+    rows = table.take(batch_rows(len(table), settings.prompts_per_step, steps_before, settings.order_seed))
+    given = [_given(settings, row, table.columns(row)) for row in rows]
     if not any(given):
-        rollouts = sample_groups(
-            context, policy, batch, settings.groups, is_frozen=settings.data == "starting"
-        )
-    elif lacking := [row for row, texts in zip(batch, given, strict=True) if not texts or None in texts]:
+        batch = sample_groups(context, policy, rows, settings.groups, is_frozen=settings.data == "starting")
+    elif lacking := [row for row, texts in zip(rows, given, strict=True) if not texts or None in texts]:
         raise UserError(
             f"The prompt {lacking[0]['prompt'][:80]!r} lacks a reply to learn from. Add it, and start "
             "a new run."
         )
     else:
-        rollouts = given_groups(context, batch, [[text or "" for text in texts] for texts in given])
-    context.draft.write_table("rollouts", rollouts)
+        batch = given_groups(context, rows, [[text or "" for text in texts] for texts in given])
+    batch.write(context.draft, "rollouts")
     # The tokens are drawn from the policy, so the mean of their -log π estimates its entropy.
-    entropy = mean(-value for row in rollouts for value in row["sampler_logprobs"] or ())
+    entropy = mean(-value for values in batch.trained(batch.sampler_logprobs) for value in values)
     return {
-        "engine": context.resident.engine,
+        "engine": context.sampler.engine,
         "is_given": any(given),
         "entropy": entropy,
-        **length_summary(rollouts),
+        **length_summary(batch),
     }
 
 
-SAMPLE = Stage("sample", run, settings, version=2)
+SAMPLE = Stage("sample", run, settings, needs=("sampler",), version=2, trims_memory=True)

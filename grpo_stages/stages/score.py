@@ -5,17 +5,30 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 
 from ...storage.artifact import Artifact, Row
-from ..config import root as kinds
-from ..config.root import Config, Reward, Section
+from ...storage.comparison import Difference
+from ..algorithms.means import mean
+from ..config.root import (
+    ClassifierReward,
+    Config,
+    ExactMatchReward,
+    FormatReward,
+    FunctionReward,
+    LearnedReward,
+    LengthReward,
+    MathAnswerReward,
+    Reward,
+    Section,
+)
+from ..core.rollouts import Rollouts
 from ..rewards import rules
 from ..rewards.functions.function_source import source_id
-from ..rewards.functions.user_function import NAN, RewardValue, TrainerState
+from ..rewards.functions.user_function import RewardValue, TrainerState
 from ..rewards.scorer import as_value
 from ..rewards.verifier import Verifier
-from .common.judging import FUNCTION_LOCATIONS, VERIFIER_LOCATIONS, outputs_of, report_errors, with_labels
+from .common.judging import FUNCTION_LOCATIONS, VERIFIER_LOCATIONS, report_errors, reward_inputs, set_labels
 from .common.model_rewards import learned_values, model_values
-from .common.reasoning_steps import ReasoningStep, split_steps
-from .common.sampling import mean
+from .common.reasoning_steps import ReasoningStep, steps_of
+from .common.scores import learned_reward, total_reward, weighted_sum
 from .stage import Stage, StageContext, Summary
 
 log = logging.getLogger("grpo_flow")
@@ -32,29 +45,11 @@ class Settings(Section):
 def settings(config: Config) -> Settings:
     return Settings(
         rewards=config.rewards,
-        sources={r.column: source_id(r) for r in config.rewards if isinstance(r, kinds.FunctionReward)},
+        sources={r.column: source_id(r) for r in config.rewards if isinstance(r, FunctionReward)},
         verifier=Verifier.of(config),
         max_new_tokens=config.sampling.max_new_tokens,
         step_delimiter=config.process.delimiter,
     )
-
-
-def _total(rewards: Sequence[Reward], values: Sequence[RewardValue]) -> float | None:
-    """A source that does not apply is left out. One that failed leaves the output unscored."""
-    if any(value.number is None and value.error and value != NAN for value in values):
-        return None
-    terms = [
-        r.weight * value.number for r, value in zip(rewards, values, strict=True) if value.number is not None
-    ]
-    return sum(terms) if terms else None
-
-
-def is_learned(reward: Reward) -> bool:
-    return isinstance(reward, kinds.LearnedReward | kinds.ClassifierReward)
-
-
-def weighted_sum(rewards: Sequence[Reward], scores: Row) -> float | None:
-    return _total(rewards, [RewardValue(scores[reward.column]) for reward in rewards])
 
 
 def _step_rows(
@@ -66,7 +61,7 @@ def _step_rows(
         numbers = [
             value.steps[index] if value.steps else value.number if is_last else None for value in values
         ]
-        total = None if scores["reward"] is None else _total(rewards, list(map(RewardValue, numbers)))
+        total = None if scores["reward"] is None else total_reward(rewards, list(map(RewardValue, numbers)))
         place = {
             "rollout_id": scores["rollout_id"],
             "step": index + 1,
@@ -80,11 +75,6 @@ def _step_rows(
         )
 
 
-def learned_reward(rewards: Sequence[Reward], scores: Row) -> float | None:
-    """The part of an output's reward that comes from models."""
-    return weighted_sum(list(filter(is_learned, rewards)), scores)
-
-
 def run(
     context: StageContext,
     settings: Settings,
@@ -93,57 +83,62 @@ def run(
     prompts: Artifact,
     reward_model: Artifact | None = None,
 ) -> Summary:
-    resident, verifier, rows = context.resident, settings.verifier, rollouts.rows("rollouts")
-    outputs = outputs_of(rows, resident.prompts(prompts))
-    progress = TrainerState(
-        context.seed, context.address.steps_before(verifier.steps_per_round), context.runtime.planned_steps
-    )
-    labels = resident.scorer.labels(verifier, outputs, progress)
+    """Write each reward source's value for each rollout, their weighted sum, and the verifier's verdict."""
+    scorer, verifier, batch = context.scorer, settings.verifier, Rollouts.read(rollouts)
+    outputs = reward_inputs(batch, context.pinned.prompts(prompts))
+    steps_before = context.address.steps_before(verifier.steps_per_round)
+    progress = TrainerState(context.seed, steps_before, context.runtime.planned_steps)
+    labels = scorer.labels(verifier, outputs, progress)
+    set_labels(batch, labels)
 
     @cache
     def steps() -> list[list[ReasoningStep]]:
-        return [split_steps(resident.tokenizer, row, settings.step_delimiter) for row in rows]
+        return steps_of(context.pinned.tokenizer, batch, settings.step_delimiter)
 
     def values_of(reward: Reward) -> list[RewardValue]:
         match reward:
-            case kinds.MathAnswerReward():
-                return labels if verifier.kind == reward.kind else resident.scorer.math_answer(outputs)
-            case kinds.ExactMatchReward():
+            case MathAnswerReward():
+                return labels if verifier.kind == reward.kind else scorer.math_answer(outputs)
+            case ExactMatchReward():
                 return [as_value(rules.exact_match(output, reward.ignore_case)) for output in outputs]
-            case kinds.FormatReward():
+            case FormatReward():
                 return [as_value(rules.has_format(output)) for output in outputs]
-            case kinds.LengthReward():
+            case LengthReward():
                 return [
                     RewardValue(rules.length_reward(o, reward.target, settings.max_new_tokens))
                     for o in outputs
                 ]
-            case kinds.FunctionReward():
+            case FunctionReward():
                 shown = outputs
                 if reward.per_step:
                     shown = [
                         o._replace(steps=[step.text for step in own])
                         for o, own in zip(outputs, steps(), strict=True)
                     ]
-                return resident.scorer.call(reward, settings.sources[reward.column], shown, progress)
-            case kinds.ClassifierReward():
+                return scorer.call(reward, settings.sources[reward.column], shown, progress)
+            case ClassifierReward():
                 return model_values(
-                    context, resident.classifier(reward.column), outputs, reward.max_tokens, reward.sigmoid
+                    context,
+                    context.reward_models.classifier(reward.column),
+                    outputs,
+                    reward.max_tokens,
+                    reward.sigmoid,
                 )
-            case kinds.LearnedReward():
+            case LearnedReward():
                 assert reward_model is not None
                 return learned_values(
-                    context, reward_model, rows, outputs, reward.sigmoid, settings.step_delimiter
+                    context, reward_model, batch, outputs, reward.sigmoid, settings.step_delimiter
                 )
 
     columns = {reward.column: values_of(reward) for reward in settings.rewards}
     errors = [error for name, values in columns.items() for error in report_errors(name, outputs, values)]
     if not any(values is labels for values in columns.values()):
         errors += report_errors(verifier.kind, outputs, labels)
-    scores = [
-        {key: row[key] for key in ("rollout_id", "label", "correct")}
-        | {"reward": _total(settings.rewards, values)}
+    scores: list[Row] = [
+        {"rollout_id": batch.rollout_id[index], "label": batch.label[index], "correct": batch.correct[index]}
+        | {"reward": total_reward(settings.rewards, values)}
         | {name: value.number for name, value in zip(columns, values, strict=True)}
-        for row, *values in zip(with_labels(rows, labels), *columns.values(), strict=True)
+        for index, values in enumerate(zip(*columns.values(), strict=True))
     ]
     context.draft.write_table("scores", scores, list(columns))
     if any(value.steps for values in columns.values() for value in values):
@@ -167,4 +162,22 @@ def run(
 
 
 _LOCATIONS = VERIFIER_LOCATIONS | {"rewards": {"__all__": FUNCTION_LOCATIONS | {"model": True}}}
-SCORE = Stage("score", run, settings, version=2, locations=_LOCATIONS, calls_functions=True)
+
+
+def _may_round(artifact: Artifact, difference: Difference) -> bool:
+    """A model's own column may, and so may the total, if it is the true sum of the stored columns."""
+    rewards = Settings.model_validate(artifact.manifest.settings).rewards
+    if difference.column != "reward":
+        return any(reward.is_learned and reward.column == difference.column for reward in rewards)
+    return all(row["reward"] in (None, weighted_sum(rewards, row)) for row in artifact.rows("scores"))
+
+
+SCORE = Stage(
+    "score",
+    run,
+    settings,
+    needs=("scorer", "reward_models"),
+    version=2,
+    locations=_LOCATIONS,
+    may_round=_may_round,
+)

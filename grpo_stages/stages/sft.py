@@ -12,7 +12,7 @@ from .stage import Stage, StageContext, Summary, require_finite
 def run(context: StageContext, settings: Sft, *, policy: Artifact, prompts: Artifact) -> Summary:
     from ..algorithms.losses import SftLoss, per_output_mean_weights
 
-    table = context.resident.prompts(prompts)
+    table = context.pinned.prompts(prompts)
     warmup = settings.steps // 10
     optimizer = Optimizer(
         learning_rate=settings.learning_rate,
@@ -20,14 +20,14 @@ def run(context: StageContext, settings: Sft, *, policy: Artifact, prompts: Arti
         schedule="cosine",
         decay_steps=settings.steps - warmup,
     )
-    learner = context.resident.learner(policy, to_train=True)
+    learner = context.policies.learner(policy, to_train=True)
     metrics = []
     for step in range(settings.steps):
         rows = table.take(batch_rows(len(table), settings.batch_size, step, context.seed))
         batch = episodes(
             given_groups(context, rows, [[row["solution"] or row["answer"] or ""] for row in rows])
         )
-        loss = SftLoss(per_output_mean_weights([len(episode.completion_ids) for episode in batch]))
+        loss = SftLoss(per_output_mean_weights([episode.length for episode in batch]))
         logprobs = learner.backward(batch, loss, 1.0, context.runtime.learner.token_budget)
         rate = learning_rate(optimizer, step)
         grad_norm = learner.step(optimizer.to(AdamWOptions), rate)
@@ -41,4 +41,4 @@ def run(context: StageContext, settings: Sft, *, policy: Artifact, prompts: Arti
     return {"loss": metrics[-1]["loss"], "weights_digest": learner.weights_digest()}
 
 
-SFT = Stage("sft", run, lambda config: config.sft or Sft())
+SFT = Stage("sft", run, lambda config: config.sft or Sft(), needs=("policies",), can_be_recomputed=False)

@@ -3,31 +3,39 @@
 import inspect
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from ...storage.address import Address
 from ...storage.artifact import Artifact, Draft
+from ...storage.comparison import Difference
 from ...storage.errors import UserError
 from ..config.root import Config, Section
 from ..config.runtime import Runtime
-
-if TYPE_CHECKING:
-    from ..execution.resident import Resident
+from ..rewards.scorer import Scorer
+from .protocols import Pinned, Policies, PolicySampler, RewardModels
 
 Summary = dict[str, Any]  # A few figures for the manifest, which progress bars and `status` read.
 Inputs = dict[str, Artifact | list[Artifact]]
 
 
-@dataclass(frozen=True)
+Service = Literal["sampler", "policies", "reward_models", "scorer"]
+
+
+@dataclass
 class StageContext:
     """All that a stage is given, besides its settings and inputs."""
 
     address: Address
     seed: int
-    draft: Draft
-    resident: "Resident"
+    draft: Draft  # The folder to write tables and files into.
     runtime: Runtime
+    pinned: Pinned
+    # Each of these is there only if the stage lists it in `needs`.
+    sampler: PolicySampler = field(init=False, repr=False)
+    policies: Policies = field(init=False, repr=False)
+    reward_models: RewardModels = field(init=False, repr=False)
+    scorer: Scorer = field(init=False, repr=False)  # The answer checker and the user's functions.
 
 
 class NoSettings(Section):
@@ -36,17 +44,25 @@ class NoSettings(Section):
 
 @dataclass(frozen=True)
 class Stage:
+    """A stage, with the facts that the executor and the audit go by. The catalog lists its tables."""
+
     name: str
-    run: Callable[..., Summary]  # (work, settings, **inputs)
+    run: Callable[..., Summary]  # It takes (context, settings, **inputs), and writes into `context.draft`.
     settings: Callable[[Config], Section] = lambda _: NoSettings()
-    # Goes up when the same inputs and settings would give another result. An audit still recomputes the
-    # earlier versions, so `recompute.py` must learn how they differ.
+    needs: tuple[Service, ...] = ()
+    # It goes up when the same inputs and settings would give another result. An audit still recomputes the
+    # earlier versions, so `operations/recompute.py` must learn how they differ.
     version: int = 1
-    # Settings that only say where files are, as pydantic's `exclude`.
+    # The settings that only say where files are, in the form of pydantic's `exclude`.
     locations: dict[str, Any] | None = None
-    calls_functions: bool = False  # Whether it may run the user's code.
+    is_optional: bool = False  # No later stage takes it as an input.
+    can_be_recomputed: bool = True  # If not, an audit takes its result as stored.
+    # Says whether a model's rounding on other hardware could explain a difference in its result.
+    may_round: Callable[[Artifact, Difference], bool] = lambda *_: False
+    trims_memory: bool = False  # Its tensors have other shapes than those of the stage before it.
 
     def recorded_settings(self, artifact: Artifact) -> Section:
+        """Return the settings that one of this stage's artifacts was made with."""
         kind: type[Section] = inspect.signature(self.run).parameters["settings"].annotation
         return kind.model_validate(artifact.manifest.settings)
 

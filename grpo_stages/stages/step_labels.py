@@ -3,26 +3,25 @@
 import hashlib
 import random
 from collections.abc import Iterable, Sequence
-from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 from ...storage.artifact import Artifact, Row
 from ...storage.disk_list import DiskList
+from ..algorithms.means import mean
 from ..config.root import Config, Section
-from ..core.seeds import derive_seed
-from ..data.prompt_table import PromptTable
-from ..engines.protocols import Request
+from ..core.rollouts import Rollouts
 from .common.judging import VERIFIER_LOCATIONS, judge
-from .common.reasoning_steps import split_steps
-from .common.sampling import complete, mean, sampled_columns
-from .reward_data import Sampling, gather_samples
+from .common.reasoning_steps import ReasoningStep, steps_of
+from .common.reward_samples import SampleSettings, gather_samples
+from .common.sampling import complete
 from .stage import Stage, StageContext, Summary
 
 TOKEN_COLUMNS = ("prompt_ids", "completion_ids", "finish_reason", "opens_think")
 
 
 class Settings(Section):
-    sampling: Sampling
+    sampling: SampleSettings
     delimiter: str
     completions: int
     max_outputs: int
@@ -30,59 +29,59 @@ class Settings(Section):
 
 def settings(config: Config) -> Settings:
     return Settings(
-        sampling=Sampling.of(config), **config.process.model_dump(include=set(Settings.model_fields))
+        sampling=SampleSettings.of(config), **config.process.model_dump(include=set(Settings.model_fields))
     )
 
 
-def _some_distinct(rollouts: Iterable[Row], count: int, generator: random.Random, folder: Path) -> list[Row]:
-    """A random choice among the distinct labelled outputs, which meanwhile wait on disk."""
-    places: dict[bytes, int] = {}
-    with DiskList[Row](folder) as stored:
-        for row in rollouts:
-            if row["label"] is not None:
-                key = hashlib.sha256(repr((row["prompt_id"], row["completion_ids"])).encode())
-                places[key.digest()] = stored.append(row)
-        return [stored[place] for place in generator.sample([*places.values()], min(len(places), count))]
+class _Prefix(NamedTuple):
+    """A rollout up to the end of one of its reasoning steps."""
+
+    rollout: int  # Its index in the batch.
+    number: int
+    step: ReasoningStep
+    is_heldout: bool
 
 
-def _steps(context: StageContext, rollouts: Sequence[Row], delimiter: str, is_heldout: bool) -> list[Row]:
-    """Each distinct prefix once."""
-    steps: dict[tuple[object, ...], Row] = {}
-    for row in rollouts:
-        for number, step in enumerate(split_steps(context.resident.tokenizer, row, delimiter), 1):
-            steps.setdefault(
-                (row["prompt_id"], *row["completion_ids"][: step.end + 1]),
-                row | {"step": number, "end_token": step.end, "prefix": step.prefix, "heldout": is_heldout},
-            )
-    return list(steps.values())
+def _some_distinct(
+    batches: Iterable[Rollouts], count: int, generator: random.Random, folder: Path
+) -> Rollouts:
+    """Choose at random among the distinct labelled rollouts, which meanwhile wait on disk."""
+    places: dict[bytes, tuple[int, int]] = {}
+    with DiskList[Rollouts](folder) as stored:
+        for batch in batches:
+            number = stored.append(batch)
+            for index, key in enumerate(zip(batch.prompt_id, batch.completion_ids, strict=True)):
+                if batch.label[index] is not None:
+                    places[hashlib.sha256(repr(key).encode()).digest()] = number, index
+        chosen = generator.sample([*places.values()], min(len(places), count))
+        return Rollouts.concat([stored[number].take([index]) for number, index in chosen])
 
 
-def _complete(context: StageContext, policy: Artifact, steps: Sequence[Row], settings: Settings) -> list[Row]:
-    """Whole outputs that begin with each step's prefix, within the token limit of any other output."""
-    groups = settings.sampling.groups
-    rows: list[Row] = [
-        step
-        | {
-            "group_id": f"{step['rollout_id']}/{step['step']}",
-            "rollout_id": f"{context.address}:c{index}.{member}",
-        }
-        for index, step in enumerate(steps)
+def _prefixes(context: StageContext, batch: Rollouts, first_heldout: int, delimiter: str) -> list[_Prefix]:
+    """Return each distinct prefix once."""
+    prefixes: dict[tuple[object, ...], _Prefix] = {}
+    for index, steps in enumerate(steps_of(context.pinned.tokenizer, batch, delimiter)):
+        for number, step in enumerate(steps, 1):
+            key = index >= first_heldout, batch.prompt_id[index], *batch.completion_ids[index][: step.end + 1]
+            prefixes.setdefault(key, _Prefix(index, number, step, index >= first_heldout))
+    return list(prefixes.values())
+
+
+def _complete(
+    context: StageContext, policy: Artifact, batch: Rollouts, prefixes: Sequence[_Prefix], settings: Settings
+) -> Rollouts:
+    """Sample a group of whole rollouts that begin with each prefix, within the usual token limit."""
+    members = [
+        (index, member, prefix)
+        for index, prefix in enumerate(prefixes)
         for member in range(settings.completions)
     ]
-    prefixes = [row["completion_ids"][: row["end_token"] + 1] for row in rows]
-    requests = [
-        Request(
-            [*row["prompt_ids"], *prefix],
-            derive_seed(context.seed, row["rollout_id"]),
-            groups.max_new_tokens - len(prefix),
-        )
-        for row, prefix in zip(rows, prefixes, strict=True)
-    ]
-    completions, digest = complete(context, policy, requests, groups)
-    return [
-        row | sampled_columns(context, completion, digest, prefix)
-        for row, completion, prefix in zip(rows, completions, prefixes, strict=True)
-    ]
+    completions = batch.take(prefix.rollout for _, _, prefix in members)
+    completions.group_id = [f"{batch.rollout_id[prefix.rollout]}/{prefix.number}" for _, _, prefix in members]
+    completions.rollout_id = [f"{context.address}:c{index}.{member}" for index, member, _ in members]
+    tokens = [batch.completion_ids[prefix.rollout][: prefix.step.end + 1] for _, _, prefix in members]
+    complete(context, policy, completions, settings.sampling.groups, tokens)
+    return completions
 
 
 def run(
@@ -94,35 +93,46 @@ def run(
     rollouts: Sequence[Artifact] = (),
     scores: Sequence[Artifact] = (),
 ) -> Summary:
-    table: PromptTable = context.resident.prompts(prompts)
+    """Write a label for each reasoning step of some rollouts, and the completions that decided it."""
+    table, generator = context.pinned.prompts(prompts), random.Random(context.seed)
     samples, heldout = gather_samples(
         context, settings.sampling, policy, table, rollouts, scores, TOKEN_COLUMNS
     )
-    generator, steps = random.Random(context.seed), []
-    for candidates, is_heldout in ((chain.from_iterable(samples), False), (iter(heldout), True)):
-        chosen = _some_distinct(candidates, settings.max_outputs, generator, context.draft.path)
-        steps += _steps(context, chosen, settings.delimiter, is_heldout)
-
-    limit = settings.sampling.groups.max_new_tokens
-    unfinished = [step for step in steps if step["end_token"] + 1 < min(limit, len(step["completion_ids"]))]
-    completions = judge(
-        context, _complete(context, policy, unfinished, settings), table, settings.sampling.verifier
-    )
-    verdicts: dict[str, list[bool | None]] = {}
-    for row in completions:
-        verdicts.setdefault(row["group_id"], []).append(row["correct"])
-    for step in steps:  # A last step has nothing to complete, and takes the output's own verdict.
-        share = mean(verdicts.get(f"{step['rollout_id']}/{step['step']}", [step["correct"]]))
-        step |= {"soft_label": share, "hard_label": None if share is None else share > 0}
-    context.draft.write_table("completions", completions)
-    context.draft.write_table("labels", steps)
+    chosen = [
+        _some_distinct(each, settings.max_outputs, generator, context.draft.path)
+        for each in (samples, [heldout])
+    ]
+    batch, limit = Rollouts.concat(chosen), settings.sampling.groups.max_new_tokens
+    prefixes = _prefixes(context, batch, len(chosen[0]), settings.delimiter)
+    unfinished = [
+        each for each in prefixes if each.step.end + 1 < min(limit, len(batch.completion_ids[each.rollout]))
+    ]
+    completions = _complete(context, policy, batch, unfinished, settings)
+    judge(context, completions, table, settings.sampling.verifier)
+    verdicts = {group.group_id[0]: group.correct for group in completions.groups()}
+    labels: list[Row] = []
+    for index, number, step, is_heldout in prefixes:
+        # A last step has nothing to complete, and takes the rollout's own verdict.
+        share = mean(verdicts.get(f"{batch.rollout_id[index]}/{number}", [batch.correct[index]]))
+        labels.append(
+            {"rollout_id": batch.rollout_id[index], "prompt_id": batch.prompt_id[index]}
+            | {"step": number, "end_token": step.end, "prefix": step.prefix, "heldout": is_heldout}
+            | {"soft_label": share, "hard_label": None if share is None else share > 0}
+        )
+    completions.write(context.draft, "completions")
+    context.draft.write_table("labels", labels)
     return {
-        "steps": len(steps),
+        "steps": len(labels),
         "completions": len(completions),
-        "positive": mean(step["hard_label"] for step in steps),
+        "positive": mean(label["hard_label"] for label in labels),
     }
 
 
 STEP_LABELS = Stage(
-    "step_labels", run, settings, version=2, locations={"sampling": VERIFIER_LOCATIONS}, calls_functions=True
+    "step_labels",
+    run,
+    settings,
+    version=2,
+    locations={"sampling": VERIFIER_LOCATIONS},
+    needs=("sampler", "scorer"),
 )

@@ -1,17 +1,27 @@
 """Update the policy on one batch with the method's loss."""
 
 import logging
+import math
+from dataclasses import replace
 
+from ...storage.address import Address
 from ...storage.artifact import Artifact, Row
 from ...storage.errors import UserError
+from ..algorithms.means import mean
+from ..algorithms.schedule import learning_rate
 from ..config.root import Algorithm, Config, Optimizer, Section
 from ..core.errors import UnusableArtifactError
-from ..engines.sampling.sampler_check import max_gap
+from ..core.rollouts import Rollouts
+from ..engines.options import AdamWOptions
+from ..engines.protocols import Learner
+from ..engines.sampling.sampler_check import describe_gap, max_gap
 from ..rewards.functions.plugins import Plugin
-from .common.sampling import joined, mean
-from .stage import Stage, StageContext, Summary
+from .common.sampling import episodes
+from .stage import Stage, StageContext, Summary, require_finite
 
 log = logging.getLogger("grpo_flow")
+
+CRITIC_RATE_FACTOR = 5
 
 
 class Settings(Section):
@@ -21,6 +31,12 @@ class Settings(Section):
     steps_per_round: int
     max_new_tokens: int
     function: Plugin | None
+
+    @property
+    def critic_rate_factor(self) -> float:
+        """The critic's learning rate, as a multiple of the policy's."""
+        own = self.algorithm.critic_learning_rate
+        return CRITIC_RATE_FACTOR if own is None else own / (self.optimizer.learning_rate or math.inf)
 
 
 def settings(config: Config) -> Settings:
@@ -34,9 +50,72 @@ def settings(config: Config) -> Settings:
     )
 
 
-def batch_of(rollouts: Artifact, logprobs: Artifact, advantages: Artifact) -> list[Row]:
-    """The rollouts of a step, with their log-probs and advantages."""
-    return joined(rollouts.rows("rollouts"), logprobs.rows("logprobs"), advantages.rows("advantages"))
+def read_batch(rollouts: Artifact, logprobs: Artifact, advantages: Artifact) -> Rollouts:
+    """Read the rollouts of a step, with their log-probs and advantages."""
+    return Rollouts.read(rollouts).join(logprobs, "logprobs").join(advantages, "advantages")
+
+
+def _check_inputs(batch: Rollouts, address: Address, algorithm: Algorithm) -> None:
+    """A fork may bring settings that the stages before it did not prepare for."""
+    recipe = algorithm.recipe
+    needs = {
+        "sample": recipe.is_on_policy and batch.sampler_logprobs[0] is None,
+        "logprobs": algorithm.needs_reference and batch.reference_logprobs[0] is None,
+        "advantage": (recipe.has_critic and batch.returns[0] is None)
+        or (recipe.takes_pairs and not batch.pair_id[0]),
+    }
+    for stage, is_missing in needs.items():
+        if is_missing:
+            raise UserError(
+                f"With these settings {address} needs more than `{stage}` stored. Fork at "
+                f"{address._replace(stage=stage)}."
+            )
+
+
+def _check_gap(gap: float | None, address: Address, limit: float) -> None:
+    require_finite([gap or 0.0], address, "optimizer")
+    if gap is not None and gap > limit:
+        message = describe_gap(gap, limit, "No update was made.")
+        raise UnusableArtifactError(address._replace(stage="sample"), message)
+
+
+def optimise(
+    learner: Learner, batch: Rollouts, address: Address, settings: Settings, budget: int, gap_limit: float
+) -> list[Row]:
+    """Take the optimizer steps on one batch, and return a row of metrics for each."""
+    from ..algorithms.batch_losses import loss_of, value_loss_of, with_gradient
+    from .common.gradients import backward, users_loss
+
+    algorithm, function, adamw = settings.algorithm, settings.function, settings.optimizer.to(AdamWOptions)
+    rate = learning_rate(settings.optimizer, address.steps_before(settings.steps_per_round))
+    blank: Row = dict.fromkeys(address.facts.tables["metrics"]) | {
+        "update": 1,
+        "learning_rate": rate,
+        "skipped": True,
+    }
+    batch = batch.where(batch.kept)
+    if not (count := len(batch)):  # No group has a signal, or no pair has a winner.
+        return [blank | {"weights_digest": learner.weights_digest()}]
+    _check_inputs(batch, address, algorithm)
+    batch = batch if function else with_gradient(batch, algorithm)
+    loss, metrics = loss_of(batch, algorithm, count, settings.max_new_tokens), []
+    for update in range(1, algorithm.updates_per_batch + 1):
+        logprobs = backward(learner, batch, loss, function, settings.temperature, budget)
+        if update == 1:
+            loss = replace(loss, old_logprobs=logprobs)
+        row = blank | loss.metrics(logprobs)
+        if function:
+            row["loss"] = users_loss(function, loss, logprobs).item()
+        _check_gap(row["logprob_gap"], address, gap_limit)
+        grad_norm = learner.step(adamw, rate)
+        if algorithm.recipe.has_critic:
+            critic, value_loss = learner.critic(), value_loss_of(batch, loss)
+            values = critic.backward(episodes(batch), value_loss, 1.0, budget)
+            critic.step(adamw, rate * settings.critic_rate_factor)
+            row |= {"value_loss": value_loss(values).item(), "critic_digest": critic.weights_digest()}
+        row |= {"update": update, "grad_norm": grad_norm, "skipped": not math.isfinite(grad_norm)}
+        metrics.append(row | {"weights_digest": learner.weights_digest()})
+    return metrics
 
 
 def run(
@@ -48,23 +127,21 @@ def run(
     logprobs: Artifact,
     advantages: Artifact,
 ) -> Summary:
-    from .common.gradients import optimise
-
-    batch = batch_of(rollouts, logprobs, advantages)
-    context.resident.require_trust(settings.function)
+    """Check that the policy sampled the batch, update it, and write the metrics."""
+    batch = read_batch(rollouts, logprobs, advantages)
     if (made_for := advantages.manifest.settings["name"]) != settings.algorithm.name:
         raise UserError(
             f"{advantages.address} was made for {made_for}. To change the method, fork at {rollouts.address}."
         )
-    learner = context.resident.learner(policy, to_train=True)
+    learner = context.policies.learner(policy, to_train=True)
     # Weights that were rebuilt up to rounding, before the sampling or since, are the policy's too.
     digests = {
         learner.weights_digest(),
         policy.summary.get("weights_digest"),
         rollouts.manifest.runtime.get("rebuilt_digest"),
     } - {None}
-    is_checked = settings.algorithm.recipe.data == "live" and context.resident.trusts_digests
-    if is_checked and not {row["policy_digest"] for row in batch} <= digests:
+    is_checked = settings.algorithm.recipe.is_on_policy and context.policies.trusts_digests
+    if is_checked and not set(batch.policy_digest) <= digests:
         raise UnusableArtifactError(
             rollouts.address,
             f"The sampler held other weights than those of {policy.address}. No update was made. "
@@ -72,7 +149,7 @@ def run(
         )
     limit = max_gap(
         context.runtime.max_logprob_gap,
-        context.resident.host.describe()["precision"],
+        context.policies.precision,
         rollouts.manifest.runtime["precision"],
     )
     metrics = optimise(learner, batch, context.address, settings, context.runtime.learner.token_budget, limit)
@@ -88,4 +165,6 @@ def run(
     }
 
 
-UPDATE = Stage("update", run, settings, locations={"function": {"path"}})
+UPDATE = Stage(
+    "update", run, settings, needs=("policies",), locations={"function": {"path"}}, may_round=lambda *_: True
+)

@@ -90,7 +90,7 @@ class CausalModel:
     def _micro_batches(self, episodes: Sequence[Episode], token_budget: int) -> Iterator[Predictions]:
         device, ranks = self.compute.device, self.ranks
         lengths = [len(episode.completion_ids) for episode in episodes]
-        starts = [0, *accumulate(lengths)]
+        starts = [0, *accumulate(episode.length for episode in episodes)]
         mine = balance_groups([episode.prompt_ids for episode in episodes], lengths, ranks.count)[ranks.rank]
         sequences = [[*episodes[index].prompt_ids, *episodes[index].completion_ids[:-1]] for index in mine]
         is_tree = not self.obstacle_to_trees and prefers_trees(sequences, token_budget, self.compute)
@@ -106,8 +106,8 @@ class CausalModel:
             places: list[int] = []
             for number, path in batch.paths.items():
                 index = mine[number]
-                nodes += path[len(episodes[index].prompt_ids) - 1 :]
-                targets += episodes[index].completion_ids
+                nodes += episodes[index].counted(path[len(episodes[index].prompt_ids) - 1 :])
+                targets += episodes[index].counted(episodes[index].completion_ids)
                 places += range(starts[index], starts[index + 1])
             with self.compute.autocast():
                 hidden = ranks.forward(partial(self._hidden_states, **batch.inputs)).flatten(0, 1)
@@ -144,7 +144,7 @@ class CausalModel:
             yield logprobs, places
 
     def _blank(self, episodes: Sequence[Episode]) -> Tensor:
-        return torch.zeros(sum(len(each.completion_ids) for each in episodes), device=self.compute.device)
+        return torch.zeros(sum(each.length for each in episodes), device=self.compute.device)
 
     @torch.no_grad()
     def logprobs(self, episodes: Sequence[Episode], temperature: float, token_budget: int) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from ....storage.errors import UserError, first_line
 from ...config.root import Function, Section
+from ...core.errors import UntrustedCodeError
 from .function_host import import_file
 from .function_source import source_id
 
@@ -46,3 +47,9 @@ class Plugin(Section):
         return UserError(
             f"{self.path} {problem}. Mend it and run the same command again: nothing committed is lost."
         )
+
+
+def require_trust(is_trusted: bool, plugin: Plugin) -> None:
+    """Refuse to run a run's own code for a command that only reads the run, unless the user allows it."""
+    if not is_trusted:
+        raise UntrustedCodeError(f"That would run {plugin.path}, which needs --trust-code.")

@@ -57,8 +57,8 @@ def _verl_arguments(outputs: Sequence[RewardInput]) -> dict[str, list[Any]]:
         layout = output.columns.get("reward_model")
         if isinstance(layout, dict):
             return layout.get("ground_truth")
-        is_worked = output.gold is not None and ("####" in output.gold or "\\boxed" in output.gold)
-        return reference_answer(output.gold) if is_worked else output.gold
+        is_worked = output.answer is not None and ("####" in output.answer or "\\boxed" in output.answer)
+        return reference_answer(output.answer) if is_worked else output.answer
 
     return {
         "data_source": [output.columns.get("data_source") for output in outputs],

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from ....storage.artifact import Row
 from ...core.prompts import stored_prompt
+from ...core.rollouts import Rollouts
 from ...data.prompt_table import PromptTable
 from ...rewards.functions.user_function import RewardValue, TrainerState
 from ...rewards.outputs import RewardInput
@@ -19,20 +20,21 @@ FUNCTION_LOCATIONS = {"path": True, "timeout_seconds": True, "memory_mb": True}
 VERIFIER_LOCATIONS = {"verifier": {"judge": FUNCTION_LOCATIONS}}
 
 
-def outputs_of(rollouts: Sequence[Row], prompts: PromptTable) -> list[RewardInput]:
-    by_id = prompts.by_id(row["prompt_id"] for row in rollouts)
+def reward_inputs(batch: Rollouts, prompts: PromptTable) -> list[RewardInput]:
+    """Put each rollout together with its prompt's row."""
+    rows = prompts.by_id(batch.prompt_id)
     return [
         RewardInput(
-            rollout_id=row["rollout_id"],
-            prompt=stored_prompt(prompt := by_id[row["prompt_id"]]),
-            gold=prompt["answer"],
-            columns=prompts.columns(prompt),
-            text=row["completion"],
-            ids=row["completion_ids"],
-            finished=row["finish_reason"] == "stop",
-            opens_think=row["opens_think"],
+            rollout_id=batch.rollout_id[index],
+            prompt=stored_prompt(rows[prompt_id]),
+            answer=rows[prompt_id]["answer"],
+            columns=prompts.columns(rows[prompt_id]),
+            text=batch.completion[index],
+            ids=batch.completion_ids[index],
+            finished=batch.finish_reason[index] == "stop",
+            opens_think=batch.opens_think[index],
         )
-        for row in rollouts
+        for index, prompt_id in enumerate(batch.prompt_id)
     ]
 
 
@@ -54,22 +56,19 @@ def report_errors(source: str, outputs: Sequence[RewardInput], values: Sequence[
     return errors
 
 
-def with_labels(rollouts: Sequence[Row], labels: Sequence[RewardValue]) -> list[Row]:
-    return [
-        row
-        | {"label": label, "correct": None if label is None else label >= RIGHT_FROM, "label_error": error}
-        for row, (label, error, _) in zip(rollouts, labels, strict=True)
-    ]
+def set_labels(batch: Rollouts, labels: Sequence[RewardValue]) -> None:
+    """Set the batch's `label`, `correct` and `label_error` from the verifier's values."""
+    batch.label = [label.number for label in labels]
+    batch.correct = [None if label.number is None else label.number >= RIGHT_FROM for label in labels]
+    batch.label_error = [label.error for label in labels]
 
 
-def judge(
-    context: StageContext, rollouts: Sequence[Row], prompts: PromptTable, verifier: Verifier
-) -> list[Row]:
-    """Rollouts from outside the steps, with the verifier's `label` and `correct`."""
-    outputs = outputs_of(rollouts, prompts)
-    progress = TrainerState(
-        context.seed, context.address.round * verifier.steps_per_round, context.runtime.planned_steps
+def judge(context: StageContext, batch: Rollouts, prompts: PromptTable, verifier: Verifier) -> None:
+    """Label rollouts that were sampled outside the steps."""
+    inputs = reward_inputs(batch, prompts)
+    steps_done = context.address.round * verifier.steps_per_round
+    labels = context.scorer.labels(
+        verifier, inputs, TrainerState(context.seed, steps_done, context.runtime.planned_steps)
     )
-    labels = context.resident.scorer.labels(verifier, outputs, progress)
-    report_errors(verifier.kind, outputs, labels)
-    return with_labels(rollouts, labels)
+    report_errors(verifier.kind, inputs, labels)
+    set_labels(batch, labels)

@@ -3,18 +3,19 @@
 import math
 from collections.abc import Sequence
 
-from ....storage.artifact import Artifact, Row
+from ....storage.artifact import Artifact
+from ...core.rollouts import Rollouts
 from ...engines.protocols import ScoringModel
 from ...rewards.functions.user_function import NAN, RewardValue
 from ...rewards.outputs import RewardInput
 from ..stage import StageContext
-from .reasoning_steps import split_steps
+from .reasoning_steps import steps_of
 
 
 def model_values(
     context: StageContext, model: ScoringModel, outputs: Sequence[RewardInput], max_tokens: int, sigmoid: bool
 ) -> list[RewardValue]:
-    encoder = model.encoder.on(context.resident.today())
+    encoder = model.encoder.on(context.pinned.today())
     ids = [encoder.encode(output.prompt, output.text, max_tokens) for output in outputs]
     return [
         RewardValue((1 + math.tanh(score / 2)) / 2 if sigmoid else score) if math.isfinite(score) else NAN
@@ -25,20 +26,17 @@ def model_values(
 def learned_values(
     context: StageContext,
     trained: Artifact,
-    rollouts: Sequence[Row],
+    batch: Rollouts,
     outputs: Sequence[RewardInput],
     sigmoid: bool = False,
     delimiter: str | None = None,
 ) -> list[RewardValue]:
     """By the run's reward model, with the settings that it was trained with."""
-    model, settings = context.resident.reward_model(trained), trained.manifest.settings
+    model, settings = context.reward_models.learned(trained), trained.manifest.settings
     if settings["step_delimiter"] is None:
         return model_values(context, model, outputs, settings["max_tokens"], sigmoid)
     # A step's reward is the score of the output up to its end. A causal model computes them as one path.
-    steps = [
-        split_steps(context.resident.tokenizer, row, delimiter or settings["step_delimiter"])
-        for row in rollouts
-    ]
+    steps = steps_of(context.pinned.tokenizer, batch, delimiter or settings["step_delimiter"])
     prefixes = [
         output._replace(text=step.prefix) for output, own in zip(outputs, steps, strict=True) for step in own
     ]

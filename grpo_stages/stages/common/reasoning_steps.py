@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from ....storage.artifact import Row
+from ...core.rollouts import Rollouts
 from ...core.tokenizing import decode
 
 
@@ -26,14 +26,22 @@ def step_ends(tokenizer: Any, ids: Sequence[int], delimiter: str, keeps_special:
     return [*ends, len(ids) - 1]
 
 
-def split_steps(tokenizer: Any, rollout: Row, delimiter: str) -> list[ReasoningStep]:
-    ids = rollout["completion_ids"]
-    said = ids[:-1] if rollout["finish_reason"] == "stop" else ids
+def split_steps(
+    tokenizer: Any, ids: list[int], text: str, finished: bool, delimiter: str
+) -> list[ReasoningStep]:
+    """Split one rollout, given its tokens and its stored text. A finished one ends with an EOS."""
+    said = ids[:-1] if finished else ids
     # The steps must add up to the stored text, which from version 1 of a stage has no special tokens.
-    keeps_special = decode(tokenizer, said, keeps_special=False) != rollout["completion"]
+    keeps_special = decode(tokenizer, said, keeps_special=False) != text
     ends = step_ends(tokenizer, said, delimiter, keeps_special)[:-1]
-    prefixes = [*(decode(tokenizer, ids[: end + 1], keeps_special) for end in ends), rollout["completion"]]
+    prefixes = [*(decode(tokenizer, ids[: end + 1], keeps_special) for end in ends), text]
     return [
         ReasoningStep(end, prefix[len(before) :], prefix)
         for end, prefix, before in zip([*ends, len(ids) - 1], prefixes, ["", *prefixes], strict=False)
     ]
+
+
+def steps_of(tokenizer: Any, batch: Rollouts, delimiter: str) -> list[list[ReasoningStep]]:
+    """Split every rollout of a batch."""
+    rollouts = zip(batch.completion_ids, batch.completion, batch.finish_reason, strict=True)
+    return [split_steps(tokenizer, ids, text, reason == "stop", delimiter) for ids, text, reason in rollouts]

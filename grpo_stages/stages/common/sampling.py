@@ -1,15 +1,15 @@
-"""Sampling rollouts, and reading their rows."""
+"""Making groups of rollouts, by sampling them or from replies that came with the prompts."""
 
-from collections.abc import Iterable, Sequence
-from itertools import chain, repeat
+from collections.abc import Sequence
+from itertools import chain
 
 from ....storage.artifact import Artifact, Row
-from ....storage.errors import GrpoFlowError
+from ...algorithms.means import mean
 from ...config.root import Config, Section
 from ...core.prompts import stored_prompt
+from ...core.rollouts import Rollouts
 from ...core.seeds import derive_seed
-from ...engines.protocols import Completion, Decoding, Episode, Request
-from ...engines.sampling.sampler_check import describe_gap, max_gap, sampled_gap
+from ...engines.protocols import Decoding, Episode, Request
 from ..stage import StageContext, Summary
 
 
@@ -23,78 +23,61 @@ class GroupSettings(Section):
         return cls(**config.sampling.model_dump(include=set(cls.model_fields)))
 
 
-def _blank_rollouts(
-    context: StageContext, prompts: Sequence[Row], sizes: Iterable[int], tag: str
-) -> list[Row]:
-    renderer = context.resident.renderer
-    rollouts: list[Row] = []
-    for number, (row, size) in enumerate(zip(prompts, sizes, strict=False)):
-        group = {
-            "group_id": f"{context.address}:{tag}{number}",
-            "prompt_id": row["prompt_id"],
-            "prompt_ids": renderer.ids(stored_prompt(row)),
-            "opens_think": renderer.text(stored_prompt(row)).rstrip().endswith("<think>"),
-        }
-        rollouts += [group | {"rollout_id": f"{group['group_id']}.{member}"} for member in range(size)]
-    return rollouts
+def _blank_groups(context: StageContext, prompts: Sequence[Row], sizes: Sequence[int], tag: str) -> Rollouts:
+    renderer, groups = context.pinned.renderer, Rollouts()
+    groups.group_id = [f"{context.address}:{tag}{number}" for number in range(len(prompts))]
+    groups.prompt_id = [row["prompt_id"] for row in prompts]
+    groups.prompt_ids = [renderer.ids(stored_prompt(row)) for row in prompts]
+    groups.opens_think = [renderer.text(stored_prompt(row)).rstrip().endswith("<think>") for row in prompts]
+    members = [(group, member) for group, size in enumerate(sizes) for member in range(size)]
+    batch = groups.take(group for group, _ in members)
+    batch.rollout_id = [f"{groups.group_id[group]}.{member}" for group, member in members]
+    return batch
 
 
-def given_groups(context: StageContext, prompts: Sequence[Row], texts: Sequence[Sequence[str]]) -> list[Row]:
-    """Rows of a rollouts table for replies that no policy sampled, each with an EOS if there is room."""
-    model, rollouts = context.resident.model.summary, _blank_rollouts(context, prompts, map(len, texts), "g")
-    for row, text in zip(rollouts, chain.from_iterable(texts), strict=True):
-        whole = [*context.resident.tokenizer(text, add_special_tokens=False).input_ids, *model["eos_ids"][:1]]
-        ids = whole[: model["context_length"] - len(row["prompt_ids"])]
-        row |= {
-            "completion_ids": ids,
-            "completion": text,
-            "finish_reason": "stop" if ids == whole else "length",
-        }
-        row |= {"sampler_logprobs": None, "policy_digest": None}
-    return rollouts
+def given_groups(context: StageContext, prompts: Sequence[Row], texts: Sequence[Sequence[str]]) -> Rollouts:
+    """Make a group of each prompt's given replies. Each ends with an EOS if the context has room for one."""
+    model, tokenizer = context.pinned.model.summary, context.pinned.tokenizer
+    batch = _blank_groups(context, prompts, list(map(len, texts)), "g")
+    batch.completion = list(chain.from_iterable(texts))
+    whole = [
+        [*tokenizer(text, add_special_tokens=False).input_ids, *model["eos_ids"][:1]]
+        for text in batch.completion
+    ]
+    rooms = [model["context_length"] - len(ids) for ids in batch.prompt_ids]
+    batch.completion_ids = [ids[:room] for ids, room in zip(whole, rooms, strict=True)]
+    batch.finish_reason = [
+        "stop" if len(ids) <= room else "length" for ids, room in zip(whole, rooms, strict=True)
+    ]
+    return batch
 
 
 def complete(
     context: StageContext,
     policy: Artifact,
-    requests: Sequence[Request],
+    batch: Rollouts,
     groups: GroupSettings,
+    prefixes: Sequence[list[int]] = (),
     is_frozen: bool = False,
-) -> tuple[list[Completion], str | None]:
-    """Sample from a policy. Returns the completions, and the digest of the weights that the sampler held.
-
-    `update` checks the sampler on every step's batch. This checks it where that would come too late: on its
-    first use, and for the stages at a round's end.
-    """
-    resident = context.resident
-    sampler = resident.sampler(policy, is_frozen=is_frozen)
-    decoding = Decoding(groups.max_new_tokens, groups.temperature, tuple(resident.model.summary["eos_ids"]))
-    completions, digest = sampler.sample(requests, decoding), sampler.weights_digest()
-    is_due = resident.checked_digest is None or (
-        context.address.step is None and resident.checked_digest != digest
+) -> None:
+    """Sample a completion for each rollout, after its prefix if there are any, and set its columns."""
+    prefixes = prefixes or [[]] * len(batch)
+    requests = [
+        Request([*ids, *prefix], derive_seed(context.seed, rollout_id), groups.max_new_tokens - len(prefix))
+        for ids, rollout_id, prefix in zip(batch.prompt_ids, batch.rollout_id, prefixes, strict=True)
+    ]
+    decoding = Decoding(
+        groups.max_new_tokens, groups.temperature, tuple(context.pinned.model.summary["eos_ids"])
     )
-    if requests and is_due and (model := resident.sampled_model(policy, is_frozen=is_frozen)):
-        gap = sampled_gap(
-            model, requests, completions, groups.temperature, context.runtime.learner.token_budget
-        )
-        if gap > (limit := max_gap(context.runtime.max_logprob_gap, resident.host.describe()["precision"])):
-            raise GrpoFlowError(describe_gap(gap, limit, f"{context.address} was not committed."))
-        resident.checked_digest = digest
-    return completions, digest
-
-
-def sampled_columns(
-    context: StageContext, completion: Completion, digest: str | None, prefix: Sequence[int] = ()
-) -> Row:
-    """The columns of a rollout that sampling fills. The log-probs are of the tokens after any prefix."""
-    ids = [*prefix, *completion.ids]
-    return {
-        "completion_ids": ids,
-        "completion": context.resident.decode(ids[:-1] if completion.finish_reason == "stop" else ids),
-        "finish_reason": completion.finish_reason,
-        "sampler_logprobs": completion.logprobs,
-        "policy_digest": digest,
-    }
+    completions, digest = context.sampler.complete(context.address, policy, requests, decoding, is_frozen)
+    batch.completion_ids = [[*prefix, *each.ids] for prefix, each in zip(prefixes, completions, strict=True)]
+    batch.finish_reason = [each.finish_reason for each in completions]
+    batch.completion = [
+        context.pinned.decode(ids[:-1] if reason == "stop" else ids)
+        for ids, reason in zip(batch.completion_ids, batch.finish_reason, strict=True)
+    ]
+    batch.sampler_logprobs = [each.logprobs for each in completions]  # A prefix has none.
+    batch.policy_digest = [digest] * len(batch)
 
 
 def sample_groups(
@@ -104,46 +87,22 @@ def sample_groups(
     groups: GroupSettings,
     tag: str = "g",
     is_frozen: bool = False,
-) -> list[Row]:
-    """Rows of a rollouts table. Ids are unique in the run, given a `tag` that is unique in the stage."""
-    if not prompts:
-        return []
-    rollouts = _blank_rollouts(context, prompts, repeat(groups.group_size), tag)
-    requests = [Request(row["prompt_ids"], derive_seed(context.seed, row["rollout_id"])) for row in rollouts]
-    completions, digest = complete(context, policy, requests, groups, is_frozen)
-    return [
-        row | sampled_columns(context, each, digest) for row, each in zip(rollouts, completions, strict=True)
-    ]
+) -> Rollouts:
+    """Sample a group for each prompt. The `tag` must be unique in the stage, because it goes into ids."""
+    batch = _blank_groups(context, prompts, [groups.group_size] * len(prompts), tag)
+    if batch:
+        complete(context, policy, batch, groups, is_frozen=is_frozen)
+    return batch
 
 
-def by_group(rollouts: Iterable[Row]) -> dict[str, list[Row]]:
-    groups: dict[str, list[Row]] = {}
-    for row in rollouts:
-        groups.setdefault(row["group_id"], []).append(row)
-    return groups
+def episodes(batch: Rollouts) -> list[Episode]:
+    """Return the batch's tokens and masks, which are all that a model is given."""
+    return list(map(Episode, batch.prompt_ids, batch.completion_ids, batch.loss_mask))
 
 
-def joined(rollouts: Sequence[Row], *tables: Sequence[Row]) -> list[Row]:
-    """The rollouts with other tables' columns, by `rollout_id`. A reward's name never hides a rollout's."""
-    rows = {row["rollout_id"]: dict(row) for row in rollouts}
-    for table in tables:
-        for row in table:
-            rows[row["rollout_id"]] = row | rows[row["rollout_id"]]
-    return list(rows.values())
-
-
-def episodes(rollouts: Iterable[Row]) -> list[Episode]:
-    return [Episode(row["prompt_ids"], row["completion_ids"]) for row in rollouts]
-
-
-def mean(values: Iterable[float | None]) -> float | None:
-    """Of the values that are known."""
-    known = [value for value in values if value is not None]
-    return sum(known) / len(known) if known else None
-
-
-def length_summary(rollouts: Sequence[Row]) -> Summary:
+def length_summary(batch: Rollouts) -> Summary:
+    """Return the mean length of the completions, and the share that were cut off."""
     return {
-        "mean_length": mean(len(row["completion_ids"]) for row in rollouts),
-        "truncated": mean(row["finish_reason"] == "length" for row in rollouts),
+        "mean_length": mean(map(len, batch.completion_ids)),
+        "truncated": mean(reason == "length" for reason in batch.finish_reason),
     }

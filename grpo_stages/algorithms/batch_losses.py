@@ -1,0 +1,53 @@
+"""A method's loss for one batch. Only the tokens that the loss mask counts become entries of its tensors."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..config.root import Algorithm
+from ..core.rollouts import Rollouts
+from .losses import LOSSES, GrpoLoss, ValueLoss, token_weights
+
+
+def per_token(batch: Rollouts, column: Sequence[list[float] | None]) -> Tensor:
+    """Turn one of the batch's per-token columns into a tensor, rollout after rollout."""
+    return torch.tensor([value for values in batch.trained(column) for value in values], dtype=torch.float32)
+
+
+def with_gradient(batch: Rollouts, algorithm: Algorithm) -> Rollouts:
+    """Leave out the rollouts with no advantage, where they would add nothing to the method's gradient."""
+    recipe = algorithm.recipe
+    is_sum = LOSSES[recipe.loss].by_token and recipe.denominator != "batch"
+    if algorithm.kl_coef or recipe.has_critic or not is_sum:
+        return batch
+    return batch.where(map(any, batch.advantages)) or batch.take([0])  # One stays, so that AdamW steps.
+
+
+def loss_of(batch: Rollouts, algorithm: Algorithm, count: int, max_new_tokens: int) -> GrpoLoss:
+    """Build the loss of a batch's first update. `count` includes the rollouts that have been left out."""
+    recipe, lengths = algorithm.recipe, batch.trained_lengths
+    numbers: dict[str, int] = {}
+    groups = [pair_id or group_id for pair_id, group_id in zip(batch.pair_id, batch.group_id, strict=True)]
+    penalty: str = algorithm.kl_gradient
+    if recipe.has_critic:
+        penalty = "to_old" if algorithm.ppo_kl == "old_in_loss" else "none"
+    return LOSSES[recipe.loss](
+        weights=token_weights(lengths, count, recipe.denominator, max_new_tokens),
+        advantages=per_token(batch, batch.advantages),
+        reference_logprobs=per_token(batch, batch.reference_logprobs) if algorithm.needs_reference else None,
+        sampler_logprobs=per_token(batch, batch.sampler_logprobs) if recipe.is_on_policy else None,
+        old_logprobs=None,
+        clip=algorithm.clip,
+        clip_high=algorithm.clip_high,
+        kl_coef=algorithm.kl_coef or 0.0,
+        penalty=penalty,
+        beta=algorithm.beta,
+        lengths=lengths,
+        groups=[numbers.setdefault(group, len(numbers)) for group in groups],
+    )
+
+
+def value_loss_of(batch: Rollouts, loss: GrpoLoss) -> ValueLoss:
+    """Build the critic's loss, which weighs tokens as the policy's loss does."""
+    return ValueLoss(loss.weights, per_token(batch, batch.returns))

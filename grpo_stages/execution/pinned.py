@@ -1,0 +1,65 @@
+"""What round 0 pinned, read once: the tokenizer, the prompts and the date."""
+
+from collections.abc import Sequence
+from datetime import date
+from functools import cached_property
+from typing import Any
+
+from ...storage.address import PINNED_MODELS, PINNED_PROMPTS
+from ...storage.artifact import Artifact
+from ...storage.run_folder import RunFolder
+from ..config.root import Data
+from ..core.tokenizing import decode
+from ..data.prompt_table import PromptTable
+from ..data.rendering import Renderer
+
+
+class PinnedInputs:
+    """The `Pinned` service of a run folder."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._tables: dict[tuple[str, str], PromptTable] = {}
+
+    @cached_property
+    def model(self) -> Artifact:
+        """The artifact of the `model` stage."""
+        return self._folder.require(PINNED_MODELS)
+
+    @cached_property
+    def _prompts(self) -> Artifact:
+        return self._folder.require(PINNED_PROMPTS)
+
+    @property
+    def longest_prompt(self) -> int:
+        """The most tokens that any of the prompts has."""
+        return self._prompts.summary["longest_prompt"]
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """The policy's tokenizer."""
+        from ..engines.models.loading import ModelSource, load_tokenizer
+
+        return load_tokenizer(ModelSource(str(self.model.folder("tokenizer"))))
+
+    @cached_property
+    def renderer(self) -> Renderer:
+        """What turns a prompt into token ids, with the settings and the date of round 0."""
+        data = Data.model_validate(self._prompts.manifest.settings["data"])
+        return Renderer.of(self.tokenizer, data, date.fromisoformat(self._prompts.summary["date"]))
+
+    def today(self) -> date:
+        """Return the date on which the prompts were pinned."""
+        return date.fromisoformat(self._prompts.summary["date"])
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Return the text of sampled tokens, with any tags that are special tokens."""
+        return decode(self.tokenizer, ids)
+
+    def prompts(self, artifact: Artifact, split: str = "train") -> PromptTable:
+        """Return one of the prompt sets, which is read only once."""
+        if (artifact.id, split) not in self._tables:
+            self._tables[artifact.id, split] = PromptTable(
+                artifact.table(split), artifact.summary[split]["layout"]
+            )
+        return self._tables[artifact.id, split]

@@ -1,0 +1,47 @@
+"""The reward models in memory, as a cache. Any of them can be loaded again from the run folder."""
+
+from ...storage.artifact import Artifact
+from ..engines.protocols import ScoringModel
+from .hosting import Hosting
+
+
+class RewardModelCache:
+    """The `RewardModels` service. It keeps one learned reward model, and every classifier."""
+
+    def __init__(self, hosting: Hosting) -> None:
+        self._hosting = hosting
+        self._learned: ScoringModel | None = None
+        self._equals: tuple[str, bool] | None = None  # The id of its artifact, and whether it is frozen.
+        self._classifiers: dict[str, ScoringModel] = {}
+        self.is_in_training = False  # It becomes the running stage's artifact at the commit.
+
+    def classifier(self, column: str) -> ScoringModel:
+        """Return the frozen model of the reward that has this score column."""
+        host = self._hosting.host
+        host.make_room()
+        if column not in self._classifiers:
+            self._classifiers[column] = host.reward_model(
+                self._hosting.specs.classifier(f"classifier_{column}")
+            )
+        return self._classifiers[column]
+
+    def learned(self, artifact: Artifact, *, to_train: bool = False) -> ScoringModel:
+        """Return a trained reward model, or the pretrained model that the first one starts from."""
+        self._hosting.host.make_room()
+        # While it only scores, it takes half the memory. That is worth loading it again in each round.
+        is_frozen = not to_train and self._hosting.precision == "bfloat16"
+        if self._learned is None or self._equals != (artifact.id, is_frozen):
+            self._learned = None  # The old one goes before the new one comes.
+            spec = self._hosting.specs.reward_model(artifact)._replace(is_frozen=is_frozen)
+            self._learned = self._hosting.host.reward_model(spec)
+        self._equals, self.is_in_training = None if to_train else (artifact.id, is_frozen), to_train
+        return self._learned
+
+    def committed(self, artifact: Artifact) -> None:
+        """Note that the model which the stage trained, if any, is now this artifact."""
+        if self.is_in_training:
+            self._equals, self.is_in_training = (artifact.id, False), False
+
+    def unload(self) -> None:
+        """Unload every reward model."""
+        self._learned, self._classifiers = None, {}

@@ -1,0 +1,86 @@
+"""Sampling from the run's policies, with a check that the sampler really holds their weights."""
+
+import logging
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from ...storage.address import Address
+from ...storage.artifact import Artifact
+from ...storage.errors import GrpoFlowError
+from ..engines.protocols import Completion, Decoding, Request
+from ..engines.sampling.sampler_check import describe_gap, max_gap, sampled_gap
+from .hosting import Hosting
+from .pinned import PinnedInputs
+from .policies import PolicyCache
+
+if TYPE_CHECKING:
+    from ..engines.host import SamplerSpec
+
+log = logging.getLogger("grpo_flow")
+
+
+class CheckedSampler:
+    """The `PolicySampler` service.
+
+    `update` checks the sampler on every step's batch. This checks it where that would come too late: on its
+    first use, and for the stages at a round's end.
+    """
+
+    def __init__(self, hosting: Hosting, pinned: PinnedInputs, policies: PolicyCache) -> None:
+        self._hosting = hosting
+        self._pinned = pinned
+        self._policies = policies
+        self.checked_digest: str | None = None  # Of the weights with which it was last checked.
+        self.rebuilt_digest: str | None = None  # Of what this stage sampled from, if that is not on record.
+
+    @cached_property
+    def engine(self) -> str:
+        """The name of the engine that samples. The reason for the choice is logged once."""
+        engine, reason = self._hosting.host.choose_engine()
+        log.info("Sampling with %s, because %s.", engine, reason)
+        return engine
+
+    def _spec(self) -> "SamplerSpec":
+        from ..engines.host import SamplerSpec
+
+        model, runtime = self._pinned.model, self._hosting.runtime
+        source = self._hosting.specs.policy(model).source if runtime.uses_ray else None
+        longest = self._pinned.longest_prompt + runtime.max_new_tokens
+        return SamplerSpec(self.engine, source, model.folder("tokenizer"), longest)
+
+    def complete(
+        self,
+        address: Address,
+        policy: Artifact,
+        requests: Sequence[Request],
+        decoding: Decoding,
+        is_frozen: bool,
+    ) -> tuple[list[Completion], str | None]:
+        """Sync the sampler with the policy, and return its completions and the digest of its weights."""
+        host, runtime, recorded = (
+            self._hosting.host,
+            self._hosting.runtime,
+            policy.summary.get("weights_digest"),
+        )
+        if is_frozen:
+            model = self._policies.frozen(policy, "starting")
+            wanted = recorded or model.weights_digest()
+        else:
+            live = self._policies.live(policy)
+            model, wanted = live.model, live.learner.weights_digest()
+        if recorded not in (None, wanted):
+            self.rebuilt_digest = wanted
+        sampler = host.sampler(model, self._spec)
+        sampler.sync(wanted)
+        completions, digest = sampler.sample(requests, decoding), sampler.weights_digest()
+        is_due = self.checked_digest is None or (address.step is None and self.checked_digest != digest)
+        if requests and is_due:
+            host.make_room()
+            gap = sampled_gap(
+                model, requests, completions, decoding.temperature, runtime.learner.token_budget
+            )
+            if gap > (limit := max_gap(runtime.max_logprob_gap, self._hosting.precision)):
+                raise GrpoFlowError(describe_gap(gap, limit, f"{address} was not committed."))
+            self.checked_digest = digest
+        return completions, digest

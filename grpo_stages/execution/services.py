@@ -1,0 +1,70 @@
+"""Putting a run's services together, and giving each stage those that it needs."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ...storage.address import Address
+from ...storage.artifact import Artifact
+from ...storage.run_folder import RunFolder
+from ..config.runtime import Runtime
+from ..rewards.functions.plugins import Plugin
+from ..rewards.scorer import Scorer
+from ..stages.stage import Stage, StageContext
+from .hosting import Hosting
+from .pinned import PinnedInputs
+from .policies import PolicyCache
+from .reapplying import Reapplier
+from .reward_models import RewardModelCache
+from .sampler import CheckedSampler
+
+
+class Services:
+    """The services of one run folder. They are caches, so they can be unloaded between any two stages."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        runtime: Runtime,
+        check_code: Callable[[Plugin], None] = lambda _: None,
+        on_inexact: Callable[[Address, Address], None] = lambda *_: None,
+    ) -> None:
+        self.hosting = Hosting(folder, runtime)
+        self.reapplier = Reapplier(folder, check_code, on_inexact)
+        self.pinned = PinnedInputs(folder)
+        self.policies = PolicyCache(folder, self.hosting, self.reapplier)
+        self.reward_models = RewardModelCache(self.hosting)
+        self.sampler = CheckedSampler(self.hosting, self.pinned, self.policies)
+        self.scorer = Scorer()
+
+    def begin(self, stage: Stage, context: StageContext, **stand_ins: object) -> None:
+        """Give a stage that is about to run the services that it needs, or stand-ins for them."""
+        # What a failed stage trained stays unlike any artifact.
+        self.policies.in_training, self.reward_models.is_in_training = None, False
+        self.sampler.rebuilt_digest = None
+        for name in stage.needs:
+            setattr(context, name, stand_ins.get(name, getattr(self, name)))
+
+    def describe(self) -> dict[str, Any]:
+        """Describe how the stage that has just run was computed, for its manifest."""
+        rebuilt = self.sampler.rebuilt_digest
+        return self.hosting.describe() | ({"rebuilt_digest": rebuilt} if rebuilt else {})
+
+    def committed(self, artifact: Artifact) -> None:
+        """Note that the model which the stage trained, if any, is now this artifact."""
+        self.policies.committed(artifact)
+        self.reward_models.committed(artifact)
+        if artifact.address.facts.is_update:
+            self.hosting.memory.after_step()
+
+    def unload(self) -> None:
+        """Unload every model and stop Ray's workers. Later requests load from the run folder."""
+        self.policies.unload()
+        self.reward_models.unload()
+        self.sampler.checked_digest = None
+        self.hosting.stop_host()
+
+    def close(self) -> None:
+        """Stop every process that the services have started."""
+        self.scorer.close()
+        self.unload()
+        self.hosting.close()

@@ -1,0 +1,65 @@
+"""The labelled rollouts from which a reward model learns, and those on which it is measured."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from ....storage.artifact import Artifact
+from ...config.root import Config, Section
+from ...core.rollouts import Rollouts
+from ...data.prompt_table import PromptTable
+from ...rewards.verifier import Verifier
+from ..stage import StageContext
+from .judging import judge
+from .sampling import GroupSettings, sample_groups
+
+MAX_HELDOUT_SHARE = 0.25
+
+
+class SampleSettings(Section):
+    """How the outputs are sampled that no step provides: the held-out ones, and those of round 0."""
+
+    groups: GroupSettings
+    verifier: Verifier
+    initial_prompts: int
+    heldout_prompts: int
+
+    @classmethod
+    def of(cls, config: Config) -> "SampleSettings":
+        assert config.reward_model is not None
+        own = config.reward_model.model_dump(include=set(cls.model_fields))
+        return cls(groups=GroupSettings.of(config), verifier=Verifier.of(config), **own)
+
+
+def gather_samples(
+    context: StageContext,
+    settings: SampleSettings,
+    policy: Artifact,
+    table: PromptTable,
+    rollouts: Sequence[Artifact],
+    scores: Sequence[Artifact],
+    more_columns: Sequence[str] = (),
+) -> tuple[Iterator[Rollouts], Rollouts]:
+    """Return the labelled rollouts to train on, which are read a step at a time, and the held-out ones.
+
+    What it samples, it also stores. Of a step's rollouts it reads the text, and any `more_columns`.
+    """
+    is_labelled = table.has_answers or settings.verifier.kind == "judge"
+
+    def sample(start: int, stop: int, name: str, tag: str) -> Rollouts:
+        chosen = table.shuffled(start, stop) if is_labelled else []
+        batch = sample_groups(context, policy, chosen, settings.groups, tag)
+        judge(context, batch, table, settings.verifier)
+        batch.write(context.draft, name)
+        return batch
+
+    # The same prompts are held out in every round, so no reward model of the run has trained on them.
+    count = min(settings.heldout_prompts, int(MAX_HELDOUT_SHARE * len(table)))
+    heldout = sample(0, count, "heldout", "heldout")
+    columns = ["rollout_id", "group_id", "prompt_id", "completion", *more_columns]
+    steps: Iterable[Rollouts] = (
+        Rollouts.read(sampled, "rollouts", columns).join(scored, "scores", ["label", "correct"])
+        for sampled, scored in zip(rollouts, scores, strict=True)
+    )
+    if context.address.round == 0:
+        steps = [sample(count, count + settings.initial_prompts, "rollouts", "g")]
+    heldout_ids = set(heldout.prompt_id)
+    return (batch.where(each not in heldout_ids for each in batch.prompt_id) for batch in steps), heldout

@@ -1,0 +1,39 @@
+"""Adding reward sources up, and reading a step's stored scores."""
+
+from collections.abc import Sequence
+
+from ....storage.artifact import Artifact, Row
+from ...config.root import Reward
+from ...core.rollouts import Rollouts
+from ...rewards.functions.user_function import NAN, RewardValue
+
+
+def total_reward(rewards: Sequence[Reward], values: Sequence[RewardValue]) -> float | None:
+    """A source that does not apply is left out. One that failed leaves the output unscored."""
+    if any(value.number is None and value.error and value != NAN for value in values):
+        return None
+    terms = [
+        r.weight * value.number for r, value in zip(rewards, values, strict=True) if value.number is not None
+    ]
+    return sum(terms) if terms else None
+
+
+def weighted_sum(rewards: Sequence[Reward], scores: Row) -> float | None:
+    return total_reward(rewards, [RewardValue(scores[reward.column]) for reward in rewards])
+
+
+def learned_reward(rewards: Sequence[Reward], scores: Row) -> float | None:
+    """The part of an output's reward that comes from models."""
+    return weighted_sum([reward for reward in rewards if reward.is_learned], scores)
+
+
+def read_scored(rollouts: Artifact, scores: Artifact) -> Rollouts:
+    """Read a step's rollouts with their rewards, verdicts and any rewards for reasoning steps."""
+    batch = Rollouts.read(rollouts).join(scores, "scores", ["reward", "correct"])
+    if "steps" in scores.table_names:
+        steps: dict[str, list[Row]] = {rollout_id: [] for rollout_id in batch.rollout_id}
+        for step in scores.rows("steps"):
+            steps[step["rollout_id"]].append(step)
+        batch.step_ends = [[step["end_token"] for step in own] for own in steps.values()]
+        batch.step_rewards = [[step["reward"] for step in own] for own in steps.values()]
+    return batch

@@ -1,0 +1,83 @@
+"""The services that a stage may ask for. Models are asked for by the artifact that defines them."""
+
+from collections.abc import Sequence
+from datetime import date
+from typing import Any, Protocol
+
+from ...storage.address import Address
+from ...storage.artifact import Artifact
+from ..data.prompt_table import PromptTable
+from ..data.rendering import Renderer
+from ..engines.protocols import Completion, Decoding, Learner, Reference, Request, ScoringModel
+
+
+class Pinned(Protocol):
+    """What round 0 pinned: the tokenizer, the prompts and the date. It loads no weights."""
+
+    @property
+    def model(self) -> Artifact:
+        """The artifact of the `model` stage."""
+
+    @property
+    def tokenizer(self) -> Any:
+        """The policy's Hugging Face tokenizer."""
+
+    @property
+    def renderer(self) -> Renderer:
+        """What turns a prompt into token ids."""
+
+    def today(self) -> date:
+        """Return the date that the reward models' chat templates are given."""
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Return the text of sampled tokens."""
+
+    def prompts(self, artifact: Artifact, split: str = "train") -> PromptTable:
+        """Return one of the prompt sets in the artifact of the `prompts` stage."""
+
+
+class PolicySampler(Protocol):
+    """Samples from any of the run's policies."""
+
+    @property
+    def engine(self) -> str:
+        """The name of the engine that samples: `torch` or `vllm`."""
+
+    def complete(
+        self,
+        address: Address,
+        policy: Artifact,
+        requests: Sequence[Request],
+        decoding: Decoding,
+        is_frozen: bool,
+    ) -> tuple[list[Completion], str | None]:
+        """Return the completions for the stage at `address`, and the digest of the weights that made them.
+
+        A frozen policy is held apart from the learner's, as the starting policy is for offline methods.
+        """
+
+
+class Policies(Protocol):
+    """The policy with its optimizer, and the reference."""
+
+    trusts_digests: bool  # False in an audit of weights that repeat only up to rounding.
+
+    @property
+    def precision(self) -> str:
+        """The precision of the models' matrix products."""
+
+    def learner(self, policy: Artifact, *, to_train: bool = False, needs_room: bool = True) -> Learner:
+        """Return the policy's learner. With `to_train`, it becomes the policy of the stage's own artifact."""
+
+    def reference(self, reference: Artifact) -> Reference:
+        """Return the frozen policy of round 0, or the one that a `reset_reference` artifact points to."""
+
+
+class RewardModels(Protocol):
+    """The run's reward model, and its frozen classifiers."""
+
+    def learned(self, artifact: Artifact, *, to_train: bool = False) -> ScoringModel:
+        """Return a trained reward model, or the pretrained model that the first one starts from."""
+
+    def classifier(self, column: str) -> ScoringModel:
+        """Return the frozen model of the reward that has this score column."""

@@ -1,0 +1,178 @@
+"""Every stage as a run folder knows it: its place in the order, its tables, and what its artifact stands for.
+
+A released column keeps its name, type and meaning. Types are named as text, so that this file needs no Arrow.
+"""
+
+from typing import NamedTuple
+
+TEXT, INTEGER, NUMBER, FLAG = "string", "int64", "float64", "bool"
+TOKEN_IDS, LOGPROBS, NUMBERS = "list of int32", "list of float32", "list of float64"
+_columns = dict[str, str]
+
+
+class StoredStage(NamedTuple):
+    """What a reader of a run folder may know about one stage."""
+
+    tables: dict[str, dict[str, str]]  # The name of each table -> its columns and their types.
+    holds_policy: bool = False  # It has a policy's weights, or their hub id, and nothing can rebuild them.
+    is_update: bool = False  # It ends a step. Its policy is rebuilt by applying it again.
+    is_checkpoint: bool = False  # It has the weights of its input `policy`, which can be rebuilt.
+    points_to_policy: bool = False  # It stands for its input `policy`.
+    trains_reward_model: bool = False
+    is_evaluation: bool = False  # It measures held-out accuracy, in round 0 too.
+
+    @property
+    def makes_policy(self) -> bool:
+        """Whether its artifact stands for other weights than any before it."""
+        return self.holds_policy or self.is_update
+
+
+_PROMPTS = _columns(prompt_id=TEXT, prompt=TEXT, is_chat=FLAG, answer=TEXT, solution=TEXT, columns=TEXT)
+_PAIRS = _columns(prompt_id=TEXT, prompt=TEXT, is_chat=FLAG, chosen=TEXT, rejected=TEXT)
+_ROLLOUTS = _columns(
+    rollout_id=TEXT,
+    group_id=TEXT,
+    prompt_id=TEXT,
+    prompt_ids=TOKEN_IDS,
+    completion_ids=TOKEN_IDS,
+    completion=TEXT,
+    finish_reason=TEXT,
+    sampler_logprobs=LOGPROBS,
+    policy_digest=TEXT,
+    opens_think=FLAG,
+)
+_JUDGED_ROLLOUTS = _ROLLOUTS | _columns(correct=FLAG, label=NUMBER, label_error=TEXT)
+
+ROLLOUT_TABLES = ("rollouts", "heldout", "samples", "completions")
+
+# In the order in which they run within a step or a round.
+STAGES = {
+    "model": StoredStage({"sources": _columns(role=TEXT, name=TEXT, revision=TEXT)}, holds_policy=True),
+    "prompts": StoredStage({"train": _PROMPTS, "test": _PROMPTS, "pairs": _PAIRS}),
+    "sft": StoredStage(
+        {"metrics": _columns(step=INTEGER, loss=NUMBER, grad_norm=NUMBER, learning_rate=NUMBER)},
+        holds_policy=True,
+    ),
+    "sample": StoredStage({"rollouts": _ROLLOUTS}),
+    "score": StoredStage(
+        {
+            "scores": _columns(rollout_id=TEXT, reward=NUMBER, correct=FLAG, label=NUMBER),
+            "steps": _columns(rollout_id=TEXT, step=INTEGER, end_token=INTEGER, text=TEXT, reward=NUMBER),
+            "errors": _columns(rollout_id=TEXT, source=TEXT, error=TEXT),
+        }
+    ),
+    "logprobs": StoredStage(
+        {
+            "logprobs": _columns(
+                rollout_id=TEXT, reference_logprobs=LOGPROBS, old_logprobs=LOGPROBS, values=LOGPROBS
+            )
+        }
+    ),
+    "advantage": StoredStage(
+        {
+            "advantages": _columns(
+                rollout_id=TEXT, advantages=NUMBERS, kept=FLAG, pair_id=TEXT, returns=NUMBERS
+            ),
+            "groups": _columns(
+                group_id=TEXT,
+                scored=INTEGER,
+                accuracy=NUMBER,
+                has_signal=FLAG,
+                unverified_signal=FLAG,
+                kept=FLAG,
+            ),
+        }
+    ),
+    "update": StoredStage(
+        {
+            "metrics": _columns(
+                update=INTEGER,
+                loss=NUMBER,
+                kl=NUMBER,
+                clip_fraction=NUMBER,
+                grad_norm=NUMBER,
+                learning_rate=NUMBER,
+                skipped=FLAG,
+                logprob_gap=NUMBER,
+                logprob_gap_max=NUMBER,
+                weights_digest=TEXT,
+                value_loss=NUMBER,
+                critic_digest=TEXT,
+            )
+        },
+        is_update=True,
+    ),
+    "checkpoint": StoredStage({"checkpoint": _columns(policy=TEXT, weights_digest=TEXT)}, is_checkpoint=True),
+    "step_labels": StoredStage(
+        {
+            "labels": _columns(
+                rollout_id=TEXT,
+                prompt_id=TEXT,
+                step=INTEGER,
+                end_token=INTEGER,
+                prefix=TEXT,
+                hard_label=FLAG,
+                soft_label=NUMBER,
+                heldout=FLAG,
+            ),
+            "completions": _JUDGED_ROLLOUTS,
+            "rollouts": _JUDGED_ROLLOUTS,
+            "heldout": _JUDGED_ROLLOUTS,
+        }
+    ),
+    "reward_data": StoredStage(
+        {
+            "examples": _columns(
+                example_id=TEXT,
+                prompt_id=TEXT,
+                source_round=INTEGER,
+                replayed=FLAG,
+                prompt=TEXT,
+                is_chat=FLAG,
+                rollout_id=TEXT,
+                completion=TEXT,
+                correct=FLAG,
+                target=NUMBER,
+                rejected_rollout_id=TEXT,
+                rejected_completion=TEXT,
+            ),
+            "rollouts": _JUDGED_ROLLOUTS,
+            "heldout": _JUDGED_ROLLOUTS,
+        }
+    ),
+    "reward_train": StoredStage(
+        {
+            "metrics": _columns(
+                trained=FLAG,
+                examples=INTEGER,
+                replayed=INTEGER,
+                dropped_identical=INTEGER,
+                heldout_rollouts=INTEGER,
+                heldout_pairs=INTEGER,
+                accuracy_before=NUMBER,
+                accuracy_after=NUMBER,
+                auc_before=NUMBER,
+                auc_after=NUMBER,
+            ),
+            "losses": _columns(step=INTEGER, loss=NUMBER, grad_norm=NUMBER),
+            "heldout_scores": _columns(
+                rollout_id=TEXT, label=NUMBER, score_before=NUMBER, score_after=NUMBER
+            ),
+        },
+        trains_reward_model=True,
+    ),
+    "reset_reference": StoredStage(
+        {"reference": _columns(checkpoint=TEXT, weights_digest=TEXT)}, points_to_policy=True
+    ),
+    "evaluate": StoredStage(
+        {
+            "metrics": _columns(accuracy=NUMBER, prompts=INTEGER, mean_length=NUMBER, truncated=NUMBER),
+            "rates": _columns(
+                test_set=TEXT, metric=TEXT, k=INTEGER, value=NUMBER, low=NUMBER, high=NUMBER, prompts=INTEGER
+            ),
+            "rollouts": _JUDGED_ROLLOUTS | _columns(test_set=TEXT),
+            "samples": _JUDGED_ROLLOUTS | _columns(test_set=TEXT, score=NUMBER),
+        },
+        is_evaluation=True,
+    ),
+}
