@@ -13,6 +13,7 @@ from prefect.types.entrypoint import EntrypointType
 from pydantic import Field, PositiveInt
 from pydantic.json_schema import SkipJsonSchema
 
+from ..grpo_stages.config.lookup import fields_at
 from ..grpo_stages.operations.opening import open_to_advance
 from ..grpo_stages.operations.stopping import reason_to_stop
 from ..storage import Status
@@ -38,6 +39,10 @@ Overrides = Annotated[
         description="KEY=VALUE in YAML, with spaces between: seed=1 sampling.temperature=0.7",
     ),
 ]
+
+
+def _described(key: str) -> Any:
+    return Field(description=" ".join((fields_at(key)[0].description or "").split()))
 
 
 def split_overrides(text: str) -> list[str]:
@@ -76,10 +81,12 @@ def train(
     config: Annotated[
         str, Field(description="A bundled name, or a YAML file on the serving machine.")
     ] = "tiny",
-    rounds: Annotated[int, Field(ge=0)] | Empty = None,
-    learning_rate: Annotated[float, Field(ge=0)] | Empty = None,
-    group_size: Annotated[int, Field(ge=2)] | Empty = None,
-    kl_coef: Annotated[float, Field(ge=0)] | Empty = None,
+    rounds: Annotated[Annotated[int, Field(ge=0)] | Empty, _described("rounds")] = None,
+    learning_rate: Annotated[
+        Annotated[float, Field(ge=0)] | Empty, _described("optimizer.learning_rate")
+    ] = None,
+    group_size: Annotated[Annotated[int, Field(ge=2)] | Empty, _described("sampling.group_size")] = None,
+    kl_coef: Annotated[Annotated[float, Field(ge=0)] | Empty, _described("algorithm.kl_coef")] = None,
     overrides: Overrides = "",
 ) -> State[Any]:
     """Start a run, or resume the one of that name. A field left empty keeps the config's value."""

@@ -14,7 +14,7 @@ from grpo_flow.grpo_stages.algorithms.advantages import outcome_advantages
 from grpo_flow.grpo_stages.algorithms.losses import GrpoLoss, kl_estimate, per_output_mean_weights
 from grpo_flow.grpo_stages.algorithms.replay import draw_evenly, replay_count
 from grpo_flow.grpo_stages.algorithms.schedule import learning_rate
-from grpo_flow.grpo_stages.config.root import Optimizer
+from grpo_flow.grpo_stages.config.sections.optimizer import Optimizer
 
 
 @given(st.lists(st.floats(-100, 100) | st.sampled_from([None, math.nan, 0.0, 1.0]), min_size=1, max_size=12))

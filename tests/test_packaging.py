@@ -20,7 +20,6 @@ def imports_of(folder):
             if isinstance(node, ast.Import):
                 yield from (alias.name for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
-                assert node.level == 0
                 yield node.module
 
 

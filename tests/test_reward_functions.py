@@ -9,7 +9,7 @@ from processes import finish, start, wait_for
 from runs import manifest, manifests, table, tables, write_jsonl
 
 from grpo_flow.flows.api import check, train
-from grpo_flow.grpo_stages.config.root import Function
+from grpo_flow.grpo_stages.config.sections.rewards import Function
 from grpo_flow.grpo_stages.rewards import rules
 from grpo_flow.grpo_stages.rewards.functions.user_function import TrainerState, UserFunction
 from grpo_flow.grpo_stages.rewards.outputs import RewardInput

@@ -6,7 +6,7 @@ from runs import table, tables, write_jsonl
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from grpo_flow.flows.api import check, train
-from grpo_flow.grpo_stages.config.root import Source
+from grpo_flow.grpo_stages.config.sections.data import Source
 from grpo_flow.grpo_stages.core.prompts import as_text, stored_prompt
 from grpo_flow.grpo_stages.data.preference_pairs import read_pairs
 from grpo_flow.storage import UserError

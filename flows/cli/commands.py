@@ -1,135 +1,266 @@
-"""What each subcommand does. Each imports what it needs, so `status`, `audit` and `--help` are quick."""
+"""The subcommands. cyclopts reads their arguments from the signatures, and their help from the docstrings.
+
+Each imports what it needs, so that `status`, `audit` and `--help` answer at once.
+"""
 
 import json
-from argparse import Namespace
+from collections.abc import Callable
 from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
 
 from ...storage import UserError, open_run, read_status
 from ..reporting import display
-from ..reporting.display import describe_check, print_status, printable
+from ..reporting.display import print_status, printable
+
+Run = Annotated[str, Parameter(help="The run folder.")]
+ConfigName = Annotated[str, Parameter(help="A YAML file, or tiny, quickstart, gsm8k or deepseekmath.")]
+Overrides = Annotated[
+    tuple[str, ...],
+    Parameter(
+        name="--set",
+        consume_multiple=1,
+        allow_repeating=True,
+        json_list=False,
+        help="Settings to override, as KEY=VALUE in YAML.",
+    ),
+]
+Direct = Annotated[bool, Parameter(help="Run without Prefect.")]
+AsJson = Annotated[bool, Parameter(name="--json", help="Print JSON.")]
+Into = Annotated[str, Parameter(help="A new run folder.")]
+Processes = Annotated[int | None, Parameter(help="Apply updates again on this many ranks, on Ray.")]
+Port = Annotated[int | None, Parameter(help="The server's port. The default is 4200.")]
 
 
-def train(arguments: Namespace) -> None:
+def train(
+    config: ConfigName, /, *, run: str | None = None, overrides: Overrides = (), direct: Direct = False
+) -> None:
+    """Start a run, or resume it.
+
+    Args:
+        run: The run folder. The default is runs/ and the config's name.
+    """
     from .. import api
 
-    print_status(api.train(arguments.config, arguments.run, arguments.set, direct=arguments.direct))
+    print_status(api.train(config, run, overrides, direct=direct))
 
 
-def advance(arguments: Namespace) -> None:
+def advance(
+    run: Run, /, *, rounds: int | None = None, overrides: Overrides = (), direct: Direct = False
+) -> None:
+    """Train more rounds, with the run's own settings.
+
+    Args:
+        rounds: How many rounds to add. The default is to finish those that are planned.
+    """
     from .. import api
 
-    print_status(api.advance(arguments.run, arguments.rounds, arguments.set, direct=arguments.direct))
+    print_status(api.advance(run, rounds, overrides, direct=direct))
 
 
-def status(arguments: Namespace) -> None:
-    status = read_status(arguments.run)
-    if arguments.json:
-        print(status.model_dump_json(indent=2))
+def status(run: Run, /, *, as_json: AsJson = False) -> None:
+    """Show how far a run has got."""
+    if as_json:
+        print(read_status(run).model_dump_json(indent=2))
     else:
-        print_status(status)
+        print_status(read_status(run))
 
 
-def export(arguments: Namespace) -> None:
+def export(
+    run: Run,
+    out: str,
+    /,
+    *,
+    at: str | None = None,
+    adapter: bool = False,
+    trust_code: bool = False,
+    processes: Processes = None,
+) -> None:
+    """Write the policy as a Hugging Face model folder.
+
+    Args:
+        out: A new folder.
+        at: Export the weights after the stage at this address. The default is the newest.
+        adapter: Write LoRA's adapter alone, and do not merge it.
+        trust_code: Allow the run's own loss to run, if the weights must be rebuilt.
+    """
     from .. import api
 
-    address = api.export(
-        arguments.run,
-        arguments.out,
-        arguments.at,
-        adapter=arguments.adapter,
-        trust_code=arguments.trust_code,
-        processes=arguments.processes,
-    )
-    print(f"Exported the weights of {address} to {arguments.out}")
+    address = api.export(run, out, at, adapter=adapter, trust_code=trust_code, processes=processes)
+    print(f"Exported the weights of {address} to {out}")
 
 
-def check(arguments: Namespace) -> None:
+def rerun(
+    run: Run,
+    address: str,
+    /,
+    *,
+    into: Into,
+    overrides: Overrides = (),
+    direct: Direct = False,
+    as_json: AsJson = False,
+) -> None:
+    """Run one stage again, and show how its output differs.
+
+    Args:
+        address: The stage, such as round-001/step-0002/score.
+    """
     from .. import api
 
-    report = api.check(arguments.config, arguments.set)
-    print(json.dumps(report, indent=2) if arguments.json else describe_check(report))
+    comparison = api.rerun(run, address, into, overrides, direct=direct)
+    print(comparison.model_dump_json(indent=2) if as_json else display.describe_comparison(comparison))
 
 
-def grade(arguments: Namespace) -> None:
+def fork(run: Run, /, *, at: str, into: Into, overrides: Overrides = (), direct: Direct = False) -> None:
+    """Go on from any stage in a new run.
+
+    Args:
+        at: The address of the first stage to run again.
+    """
+    from .. import api
+
+    print_status(api.fork(run, at, into, overrides, direct=direct))
+
+
+def audit(
+    run: Run,
+    /,
+    *,
+    recompute: bool = False,
+    trust_code: bool = False,
+    processes: Processes = None,
+    as_json: AsJson = False,
+) -> int:
+    """Check a run's hashes, schemas and lineage.
+
+    Args:
+        recompute: Also compute scores, advantages and updates again.
+        trust_code: While recomputing, also run the run's own functions.
+    """
+    from .. import api
+
+    if not recompute and (trust_code or processes is not None):
+        flag = "--trust-code" if trust_code else "--processes"
+        raise UserError(f"{flag} acts only while recomputing. Add --recompute.")
+    result = api.audit(run, recompute=recompute, trust_code=trust_code, processes=processes)
+    print(result.model_dump_json(indent=2) if as_json else display.describe_audit(result))
+    return 0 if result.sound else 1
+
+
+def trace(run: Run, rollout_id: str, /, *, as_json: AsJson = False) -> None:
+    """Show what made a rollout, and what it trained.
+
+    Args:
+        rollout_id: The rollout, such as round-001/step-0002/sample:g0.3.
+    """
+    result = open_run(run).trace(rollout_id)
+    print(result.model_dump_json(indent=2) if as_json else display.describe_trace(result))
+
+
+def report(*runs: Run, out: str = "report.html") -> None:
+    """Write an HTML report on one run or several.
+
+    Args:
+        out: The file to write.
+    """
+    from ..reporting.report import write_report
+
+    print(printable(f"Wrote {write_report(runs, out)}"))
+
+
+def prune(run: Run, /, *, inexact: bool = False, dry_run: bool = False) -> None:
+    """Delete the checkpoints that can be rebuilt from the stored updates.
+
+    Args:
+        inexact: Also delete those that can be rebuilt only up to rounding.
+        dry_run: Only say what would be deleted.
+    """
+    from ...storage import pruning
+
+    print(display.describe_pruning(pruning.prune(run, inexact=inexact, dry_run=dry_run), dry_run))
+
+
+def serve(*, runs: str | None = None, host: str | None = None, port: Port = None, limit: int = 4) -> None:
+    """Start the Prefect UI, and run what it asks for.
+
+    Args:
+        runs: The folder in which runs are kept. The default is runs.
+        host: The address to listen on. Any but 127.0.0.1 needs PREFECT_SERVER_API_AUTH_STRING.
+        limit: The most flow runs at a time.
+    """
+    from . import serving
+
+    try:
+        serving.serve(runs, host, port, limit)
+    except KeyboardInterrupt:
+        print("Stopped. Retry resumes a run that was under way.")
+
+
+def schedule(
+    name: str,
+    /,
+    *,
+    cron: str | None = None,
+    every: str | None = None,
+    remove: bool = False,
+    timezone: str | None = None,
+    rounds: int = 1,
+    max_rounds: int | None = None,
+    patience: int | None = None,
+    port: Port = None,
+) -> None:
+    """Advance a served run on a schedule. Give one of --cron, --every and --remove.
+
+    Args:
+        name: The run's name under the served runs folder.
+        cron: A cron expression, such as "0 2 * * *".
+        every: An interval, such as 30m, 6h or 1d.
+        remove: Remove the run's schedule.
+        timezone: The time zone of the schedule. The default is UTC.
+        rounds: How many rounds each tick adds.
+        max_rounds: Stop once the run has this many rounds.
+        patience: Stop after this many rounds with no new best held-out accuracy.
+    """
+    if (cron is not None) + (every is not None) + remove != 1:
+        raise UserError("Give exactly one of --cron, --every and --remove.")
+    from ..server import schedules
+
+    limits = {"rounds": rounds, "max_rounds": max_rounds, "patience": patience}
+    if too_low := [key for key, value in limits.items() if value is not None and value < 1]:
+        raise UserError(f"--{too_low[0].replace('_', '-')} must be 1 or more.")
+    schedules.set_schedule(name, None if remove else schedules.timing(cron, every, timezone), limits, port)
+    print(printable(f"{'Removed' if remove else 'Set'} the schedule of {name}."))
+
+
+def check(config: ConfigName, /, *, overrides: Overrides = (), as_json: AsJson = False) -> None:
+    """Read a config and its data, and train nothing."""
+    from .. import api
+
+    result = api.check(config, overrides)
+    print(json.dumps(result, indent=2) if as_json else display.describe_check(result))
+
+
+def grade(file: str, /) -> None:
+    """Check answers, and print each row again with `correct`.
+
+    Args:
+        file: A JSONL file whose rows have `gold` and `completion`.
+    """
     from ...grpo_stages.operations.grading import grade_lines
 
-    for line in grade_lines(Path(arguments.file)):
+    for line in grade_lines(Path(file)):
         print(line)
 
 
-def schema(_: Namespace) -> None:
+def schema() -> None:
+    """Print the config's JSON Schema."""
     from ...grpo_stages.config.schema import json_schema
 
     print(json.dumps(json_schema(), indent=2))
 
 
-def rerun(arguments: Namespace) -> None:
-    from .. import api
-
-    comparison = api.rerun(
-        arguments.run, arguments.address, arguments.into, arguments.set, direct=arguments.direct
-    )
-    print(comparison.model_dump_json(indent=2) if arguments.json else display.describe_comparison(comparison))
-
-
-def fork(arguments: Namespace) -> None:
-    from .. import api
-
-    print_status(
-        api.fork(arguments.run, arguments.at, arguments.into, arguments.set, direct=arguments.direct)
-    )
-
-
-def audit(arguments: Namespace) -> int:
-    from .. import api
-
-    if arguments.trust_code and not arguments.recompute:
-        raise UserError("--trust-code acts only while recomputing. Add --recompute.")
-    if arguments.processes is not None and not arguments.recompute:
-        raise UserError("--processes acts only while recomputing. Add --recompute.")
-    result = api.audit(
-        arguments.run,
-        recompute=arguments.recompute,
-        trust_code=arguments.trust_code,
-        processes=arguments.processes,
-    )
-    print(result.model_dump_json(indent=2) if arguments.json else display.describe_audit(result))
-    return 0 if result.sound else 1
-
-
-def trace(arguments: Namespace) -> None:
-    result = open_run(arguments.run).trace(arguments.rollout)
-    print(result.model_dump_json(indent=2) if arguments.json else display.describe_trace(result))
-
-
-def prune(arguments: Namespace) -> None:
-    from ...storage import pruning
-
-    result = pruning.prune(arguments.run, inexact=arguments.inexact, dry_run=arguments.dry_run)
-    print(display.describe_pruning(result, arguments.dry_run))
-
-
-def report(arguments: Namespace) -> None:
-    from ..reporting.report import write_report
-
-    print(printable(f"Wrote {write_report(arguments.runs, arguments.out)}"))
-
-
-def serve(arguments: Namespace) -> None:
-    from . import serving
-
-    try:
-        serving.serve(arguments.runs, arguments.host, arguments.port, arguments.limit)
-    except KeyboardInterrupt:
-        print("Stopped. Retry resumes a run that was under way.")
-
-
-def schedule(arguments: Namespace) -> None:
-    from ..server import schedules
-
-    limits = {key: getattr(arguments, key) for key in ("rounds", "max_rounds", "patience")}
-    if too_low := [key for key, value in limits.items() if value is not None and value < 1]:
-        raise UserError(f"--{too_low[0].replace('_', '-')} must be 1 or more.")
-    when = None if arguments.remove else schedules.timing(arguments.cron, arguments.every, arguments.timezone)
-    schedules.set_schedule(arguments.name, when, limits, arguments.port)
-    print(printable(f"{'Removed' if arguments.remove else 'Set'} the schedule of {arguments.name}."))
+COMMANDS: list[Callable[..., int | None]] = [
+    *(train, advance, status, export, rerun, fork, audit, trace),
+    *(report, prune, serve, schedule, check, grade, schema),
+]

@@ -2,7 +2,7 @@
 
 import math
 
-from ..config.root import Optimizer
+from ..config.sections.optimizer import Optimizer
 
 
 def learning_rate(optimizer: Optimizer, steps_before: int) -> float:

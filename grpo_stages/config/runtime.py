@@ -4,7 +4,10 @@ import os
 from typing import Literal, Self
 
 from ...storage.errors import UserError
-from .root import Config, Learner, Ray, Section, Vllm
+from .fields import Section
+from .root import Config
+from .sections.hardware import Learner, Ray
+from .sections.sampling import Vllm
 
 
 class Runtime(Section):

@@ -9,5 +9,8 @@ def json_schema() -> dict[str, Any]:
     schema = Config.model_json_schema()
     for name in ("Model", "Source", "Function"):  # Each may be written as one string.
         schema["$defs"][name]["type"] = ["object", "string"]
+    for section in (schema, *schema["$defs"].values()):
+        for setting in section["properties"].values() if "properties" in section else ():
+            setting["description"] = " ".join(setting["description"].split())  # The source's line breaks go.
     schema["$defs"]["MathAnswerReward"]["required"] = ["kind"]
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "title": "grpo-flow config"}

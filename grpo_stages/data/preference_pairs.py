@@ -5,10 +5,10 @@ import os
 from typing import Any
 
 from ...storage.errors import UserError
-from ..config.root import Source
+from ..config.sections.data import Source
 from ..core.prompts import Prompt, prompt_id
-from .layout import PROMPT_NAMES, Row, RowError, as_prompt, lookup, reply_text
-from .prompt_sets import first_rows
+from .columns import PROMPT_NAMES, Row, RowError, as_prompt, lookup, reply_text
+from .first_rows import first_rows
 
 
 def _pair(prompt: Any, chosen: Prompt, rejected: Prompt) -> tuple[Prompt, str | None, str | None]:

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import islice
 from typing import Any, Literal, Self
 
 import pyarrow as pa
@@ -13,13 +13,16 @@ import pyarrow.compute as pc
 
 from ...storage.errors import UserError
 from ...storage.schemas import SCHEMAS
-from ..config.root import Config, Data, Section, Source
+from ..config.fields import Section
+from ..config.root import Config
+from ..config.sections.data import Data, Source
 from ..core.prompts import Prompt, as_messages, prompt_id
 from ..core.text_files import MAX_ROW_CHARACTERS
-from .layout import ColumnRoles, Columns, Row, RowError, is_column_name
+from .columns import ColumnRoles, Columns, Row, RowError
+from .first_rows import first_rows
 from .lengths import LengthCheck
 from .readers.json_rows import Rows, as_typed
-from .readers.sources import describe, read_rows
+from .readers.sources import describe
 from .rendering import Renderer
 
 AnswerCheck = Callable[[str | None], object]  # Its result is true if the reference answer can be read.
@@ -93,17 +96,6 @@ class PromptSet:
     def summary(self) -> dict[str, Any]:
         counts = {name: self.problems[name] for name in PROBLEMS}
         return {"rows": self.rows, "kept": self.table.num_rows, **counts, "layout": self.layout._asdict()}
-
-
-def first_rows(source: Source, split: str, *chosen: str | None) -> tuple[Columns, Rows]:
-    """The columns, going by the first rows, and then all rows."""
-    rows = read_rows(source, split, lambda text: is_column_name(text, *chosen))
-    first = list(islice(rows, 1000))
-    if not first:
-        raise UserError(
-            f"{describe(source)} has no rows. Give it a prompt a row, below a header if it is CSV."
-        )
-    return Columns([row for _, row in first], describe(source)), chain(first, rows)
 
 
 def _template(template: str | None, columns: Columns, gold: str | None) -> Callable[[Prompt, Row], Prompt]:

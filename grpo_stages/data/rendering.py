@@ -10,7 +10,7 @@ from typing import Any, Self
 from jinja2 import TemplateError
 
 from ...storage.errors import UserError, first_line
-from ..config.root import Data
+from ..config.sections.data import Data
 from ..core.prompts import Prompt, as_messages, as_text
 from ..core.tokenizing import dated_template
 

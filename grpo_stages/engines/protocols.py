@@ -1,11 +1,10 @@
 """What stages may ask of a model. Nothing here hands out an `nn.Module`."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -152,25 +151,13 @@ class ScoringModel(Protocol):
     def save(self, folder: Path) -> None: ...
 
 
-class FitsInBatches(ABC):
-    """The training part of `ScoringModel`. Only one batch at a time is read, or sent to the ranks."""
-
-    @abstractmethod
-    def begin_fit(self, learning_rate: float) -> None:
-        """Make a fresh AdamW."""
-
-    @abstractmethod
-    def fit_batch(self, batch: Sequence[Example], token_budget: int) -> tuple[float, float]:
-        """Take one optimizer step. Returns its loss and its gradient's norm."""
-
-    @abstractmethod
-    def end_fit(self) -> None:
-        """Free the optimizer."""
+class FitsInBatches:
+    """The training loop of a `ScoringModel`. Only one batch at a time is read, or sent to the ranks."""
 
     def fit(
-        self, batches: Iterable[Sequence[Example]], learning_rate: float, token_budget: int
+        self: Any, batches: Iterable[Sequence[Example]], learning_rate: float, token_budget: int
     ) -> list[tuple[float, float]]:
-        """One step of a fresh AdamW for each batch. Returns each step's loss and gradient norm."""
+        """Take one step of a fresh AdamW for each batch. Return each step's loss and gradient norm."""
         self.begin_fit(learning_rate)
         steps = [self.fit_batch(batch, token_budget) for batch in batches]
         self.end_fit()

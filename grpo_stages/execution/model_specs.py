@@ -5,7 +5,7 @@ from pathlib import Path
 from ...storage.address import PINNED_MODELS, Address
 from ...storage.artifact import Artifact
 from ...storage.run_folder import RunFolder
-from ..config.root import Lora
+from ..config.sections.models import Lora
 from ..engines.models.loading import ModelSource
 from ..engines.options import LoraOptions
 from ..engines.specs import PolicySpec, RewardModelSpec

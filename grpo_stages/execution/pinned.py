@@ -8,7 +8,7 @@ from typing import Any
 from ...storage.address import PINNED_MODELS, PINNED_PROMPTS
 from ...storage.artifact import Artifact
 from ...storage.run_folder import RunFolder
-from ..config.root import Data
+from ..config.sections.data import Data
 from ..core.tokenizing import decode
 from ..data.prompt_table import PromptTable
 from ..data.rendering import Renderer

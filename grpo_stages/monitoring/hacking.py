@@ -11,7 +11,7 @@ from ...storage.manifest import Event
 from ...storage.run_folder import RunFolder
 from ..algorithms.means import mean
 from ..algorithms.trend import trend
-from ..config.root import RewardHacking
+from ..config.sections.safeguards import RewardHacking
 from ..core.rollouts import Rollouts
 from ..execution.job import Job, RunJob
 from ..stages import score

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from ..config.root import Config, Lora
+from ..config.root import Config
 from ..config.runtime import Runtime
+from ..config.sections.models import Lora
 from ..engines.devices.frozen_weights import narrow_frozen_weights
 from ..engines.models.causal_model import GPU_CHUNK_FACTOR, LOGITS_PER_CHUNK
 from ..engines.sampling.torch_sampler import CACHED_PER_BUDGET_TOKEN, cached_numbers

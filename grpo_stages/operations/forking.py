@@ -1,6 +1,5 @@
 """Opening a fork: a run that reads all before an address from its parent. A rerun is a fork of one stage."""
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,19 +10,14 @@ from ...storage.comparison import Comparison, compare
 from ...storage.errors import UserError
 from ...storage.manifest import Event, RunRecord
 from ...storage.run_folder import RunFolder
+from ..config.fields import SettledAt
 from ..config.loading import build_config, stored_config
+from ..config.lookup import marks_along
 from ..config.root import Config
 from ..execution.job import Job, StopWalk, last_stage_of_round, walk
 from ..rewards.functions.function_source import functions_of, source_id
 from ..stages import model
 from .opening import OpenRun, adopt, differences
-
-# Settings that act once, at these addresses. A later fork would ignore them.
-_SETTLED_AT = {
-    r"model\..*|(reward_model\.)?lora.*": "round-000/model",
-    r"data\..*|reward_model\.pairs.*": "round-000/prompts",
-    r"sft.*": "round-000/sft",
-}
 
 
 def _too_late(what: str, at: Address, earlier: Address | str) -> UserError:
@@ -32,10 +26,10 @@ def _too_late(what: str, at: Address, earlier: Address | str) -> UserError:
 
 def _check_settings(parent: RunFolder, at: Address, old: Config, new: Config) -> None:
     changed = differences(old.model_dump(mode="json"), new.model_dump(mode="json"))
-    for pattern, settled_at in _SETTLED_AT.items():
-        for key in changed:
-            if re.fullmatch(pattern, key) and Address.parse(settled_at).order < at.order:
-                raise _too_late(key, at, settled_at)
+    settled = [(Address.parse(mark.address), key) for key in changed for mark in marks_along(key, SettledAt)]
+    for address, key in sorted(settled, key=lambda pair: pair[0].order):
+        if address.order < at.order:
+            raise _too_late(key, at, address)
     if "steps_per_round" in changed and at.position > (1, new.steps_per_round) and at.round > 0:
         raise _too_late("steps_per_round", at, "round-001/step-0001/sample")
 

@@ -1,6 +1,5 @@
 """Opening a run for writing: create it, or check that the settings let it resume."""
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,20 +10,14 @@ from ...storage.errors import UserError
 from ...storage.manifest import Event, RunRecord
 from ...storage.run_folder import RunFolder
 from ...storage.status import rounds_done
+from ..config.fields import FreeOnResume
 from ..config.loading import stored_config
+from ..config.lookup import marks_along
 from ..config.root import Config
 from ..data.local_files import contents_digest
 from ..execution.job import last_stage_of_round
 from ..rewards.functions.function_source import functions_of
 
-# Settings, and whole sections, that may change on resume.
-_FREE = re.compile(
-    r"""rounds | checkpoint\..+ | reward_hacking\..+ | trackers.* | ray\..+
-    | learner\.(processes|device|token_budget|activation_checkpointing|offload|deterministic|matmul|batching)
-    | sampling\.(engine|replicas|devices|max_logprob_gap|vllm\..+)
-    | (rewards\.\d+|judge)\.(timeout_seconds|memory_mb|on_error)""",
-    re.VERBOSE,
-)
 Changes = dict[str, tuple[Any, Any]]
 
 
@@ -60,7 +53,7 @@ def _check_resumable(folder: RunFolder, stored: Config, config: Config, changes:
     refused = {
         key: f"{old!r} in the run, {new!r} now"
         for key, (old, new) in changes.items()
-        if not _FREE.fullmatch(key)
+        if not marks_along(key, FreeOnResume)
     }
     # A function may be mended, in its file or in another.
     before = functions_of(stored)

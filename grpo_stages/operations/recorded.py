@@ -8,7 +8,7 @@ from ...storage.artifact import Artifact
 from ...storage.catalog import ROLLOUT_TABLES
 from ...storage.errors import UserError
 from ...storage.manifest import Manifest
-from ..config.root import Function, FunctionReward
+from ..config.sections.rewards import Function, FunctionReward
 from ..core.rollouts import Rollouts
 from ..core.seeds import derive_seed
 from ..core.tokenizing import decode

@@ -2,7 +2,9 @@
 
 from typing import Literal, Self
 
-from ..config.root import Config, ExactMatchReward, Function, MathAnswerReward, Section
+from ..config.fields import Section
+from ..config.root import Config
+from ..config.sections.rewards import ExactMatchReward, Function, MathAnswerReward
 from .functions.function_source import source_id
 
 

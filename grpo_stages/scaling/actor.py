@@ -1,5 +1,8 @@
 """The one kind of actor: it holds objects under numbers, and calls their methods.
 
+Ray's own calls return results by value, and a rank's shard of a model cannot leave its process. A rank also
+holds several models that share one process group, so they cannot be actors of their own.
+
 This file imports no torch, so that an actor's environment is set before any library reads it.
 """
 

@@ -7,97 +7,64 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from ..config.runtime import Runtime
 from ..engines.host import SamplerSpec
 from ..engines.options import AdamWOptions
-from ..engines.protocols import Episode, Example, FitsInBatches, Learner, Sampler, TokenLoss, WithCritic
-from ..engines.reward_text import Ids, RewardEncoder
+from ..engines.protocols import FitsInBatches, Learner, Sampler, WithCritic
+from ..engines.reward_text import RewardEncoder
 from ..engines.specs import PolicySpec, RewardModelSpec
 from .actor import ROOT, Call, Handle
 from .sampler_pool import SamplerPool
 from .workers import Workers
 
 
-class Held:
-    """An object that every rank holds its part of. They let go of it when this is dropped."""
+class Sharded:
+    """Stands for an object of which every rank holds a part. A call of any method goes to all of them.
+
+    The ranks let go of the object when this is dropped.
+    """
 
     def __init__(self, host: "RayHost", maker: str, *arguments: Any) -> None:
         self._host = host
         self.handle = host.keep(maker, arguments)
         weakref.finalize(self, host.dropped.append, self.handle.number)
 
-    def _call(self, name: str, *arguments: Any) -> Any:
-        return self._host.call(self.handle.number, name, arguments)
+    def __getattr__(self, name: str) -> Any:
+        return lambda *arguments: self._host.call(self.handle.number, name, arguments)
 
 
-class ShardedReference(Held):
-    def logprobs(self, episodes: Sequence[Episode], temperature: float, token_budget: int) -> Tensor:
-        return self._call("logprobs", episodes, temperature, token_budget)
+class ShardedPolicy(Sharded):
+    """A `Policy` on the ranks."""
 
-    def weights_digest(self) -> str:
-        return self._call("weights_digest")
-
-
-class ShardedPolicy(ShardedReference):
     @property
     def obstacle_to_trees(self) -> str | None:
-        return self._call("obstacle_to_trees")
-
-    def take_weights_of(self, other: "ShardedPolicy") -> None:
-        self._call("take_weights_of", other.handle)
-
-    def offload(self) -> None:
-        raise AssertionError("The config refuses learner.offload on Ray.")
+        """Why its batches must be padded, if they must."""
+        return self._host.call(self.handle.number, "obstacle_to_trees")
 
 
-class ShardedLearner(ShardedReference, WithCritic):
+class ShardedLearner(Sharded, WithCritic):
+    """A `Learner` on the ranks. Its steps are counted here, where the count outlives a lost worker."""
+
     def __init__(
         self, host: "RayHost", model: ShardedPolicy, stored: Path | None, critic: Callable[[], Learner] | None
     ) -> None:
-        ShardedReference.__init__(self, host, "learner", model.handle, stored)
+        Sharded.__init__(self, host, "learner", model, stored)
         WithCritic.__init__(self, critic)
         self.steps_begun = 0
 
-    def backward(
-        self, episodes: Sequence[Episode], loss: TokenLoss, temperature: float, token_budget: int
-    ) -> Tensor:
-        return self._call("backward", episodes, loss, temperature, token_budget)
-
     def step(self, optimizer: AdamWOptions, learning_rate: float) -> float:
+        """Apply the gradient on every rank, and return its norm."""
         self.steps_begun += 1
-        return self._call("step", optimizer, learning_rate)
-
-    def save_weights(self, folder: Path) -> None:
-        self._call("save_weights", folder)
-
-    def save_optimizer(self, folder: Path) -> None:
-        self._call("save_optimizer", folder)
-
-    def reset_optimizer(self) -> None:
-        self._call("reset_optimizer")
+        return self._host.call(self.handle.number, "step", (optimizer, learning_rate))
 
 
-class ShardedRewardModel(Held, FitsInBatches):
+class ShardedRewardModel(Sharded, FitsInBatches):
+    """A `ScoringModel` on the ranks."""
+
     @cached_property
     def encoder(self) -> RewardEncoder:
-        return self._call("encoder")
-
-    def score(self, sequences: Sequence[Ids], token_budget: int) -> list[float]:
-        return self._call("score", sequences, token_budget)
-
-    def begin_fit(self, learning_rate: float) -> None:
-        self._call("begin_fit", learning_rate)
-
-    def fit_batch(self, batch: Sequence[Example], token_budget: int) -> tuple[float, float]:
-        return self._call("fit_batch", batch, token_budget)
-
-    def end_fit(self) -> None:
-        self._call("end_fit")
-
-    def save(self, folder: Path) -> None:
-        self._call("save", folder)
+        """Its way from text to ids, which is fetched once."""
+        return self._host.call(self.handle.number, "encoder")
 
 
 class RayHost:
@@ -116,7 +83,8 @@ class RayHost:
 
     def call(self, target: int, name: str, arguments: Sequence[Any] = (), keep_as: int | None = None) -> Any:
         dropped = [self.dropped.pop() for _ in range(len(self.dropped))]
-        call = Call(target, name, arguments, keep_as, dropped, may_download=keep_as is not None)
+        sent = [each.handle if isinstance(each, Sharded) else each for each in arguments]
+        call = Call(target, name, sent, keep_as, dropped, may_download=keep_as is not None)
         return self.workers.gather(self.workers.ask_ranks(call))[0]
 
     def keep(self, maker: str, arguments: Sequence[Any]) -> Handle:

@@ -11,8 +11,10 @@ from ...storage.errors import UserError
 from ..algorithms.advantages import centred_advantages
 from ..algorithms.estimators import ESTIMATORS
 from ..algorithms.means import mean
+from ..config.fields import Section
 from ..config.recipes import RECIPES
-from ..config.root import Algorithm, Config, Section
+from ..config.root import Config
+from ..config.sections.algorithm import Algorithm
 from ..core.rollouts import Rollouts
 from ..rewards.functions.plugins import Plugin
 from .common.scores import read_scored

@@ -7,7 +7,8 @@ from ...storage.artifact import Artifact
 from ...storage.comparison import Difference
 from ..algorithms import pass_rates
 from ..algorithms.means import mean
-from ..config.root import Config, Section
+from ..config.fields import Section
+from ..config.root import Config
 from ..core.rollouts import Rollouts
 from ..data.prompt_table import PromptTable
 from ..rewards.math.extraction import comparable, final_answer, visible_part

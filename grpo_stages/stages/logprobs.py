@@ -1,7 +1,8 @@
 """Each sampled token's log-prob under the reference and, for PPO, under the old policy, with its value."""
 
 from ...storage.artifact import Artifact
-from ..config.root import Config, Section
+from ..config.fields import Section
+from ..config.root import Config
 from ..core.rollouts import Rollouts
 from ..engines.protocols import Reference
 from .common.sampling import episodes

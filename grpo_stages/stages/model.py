@@ -5,7 +5,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...storage.errors import UserError
-from ..config.root import ClassifierReward, Config, Lora, Model, Section
+from ..config.fields import Section
+from ..config.root import Config
+from ..config.sections.models import Lora, Model
+from ..config.sections.rewards import ClassifierReward
 from ..core.context_length import context_length
 from ..data.local_files import contents_digest
 from .stage import Stage, StageContext, Summary

@@ -6,7 +6,9 @@ from pathlib import Path
 
 from ...storage.artifact import Artifact
 from ...storage.errors import UserError
-from ..config.root import Config, Data, Section, Source
+from ..config.fields import Section
+from ..config.root import Config
+from ..config.sections.data import Data, Source
 from ..data.local_files import contents_digest
 from ..data.preference_pairs import read_pairs
 from ..data.prompt_sets import PromptNeeds, load_prompt_sets

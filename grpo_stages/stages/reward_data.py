@@ -8,7 +8,8 @@ from typing import Literal, NamedTuple
 from ...storage.artifact import Artifact, Row
 from ...storage.disk_list import DiskList
 from ..algorithms.replay import draw_evenly, replay_count
-from ..config.root import Config, Section
+from ..config.fields import Section
+from ..config.root import Config
 from ..core.rollouts import Rollouts
 from ..data.prompt_table import PromptTable
 from .common.judging import VERIFIER_LOCATIONS

@@ -8,7 +8,8 @@ from typing import cast
 from ...storage.artifact import Artifact, Row
 from ...storage.disk_list import DiskList
 from ..algorithms.ranking import Scored, auc, pair_accuracy
-from ..config.root import Config, Section
+from ..config.fields import Section
+from ..config.root import Config
 from ..core.prompts import stored_prompt
 from ..core.rollouts import Rollouts
 from ..engines.protocols import Example

@@ -5,8 +5,9 @@ from typing import Literal
 from ...storage.artifact import Artifact, Row
 from ...storage.errors import UserError
 from ..algorithms.means import mean
-from ..config.root import Config, Section
-from ..data.layout import reply_text
+from ..config.fields import Section
+from ..config.root import Config
+from ..data.columns import reply_text
 from ..data.order import batch_rows
 from .common.sampling import GroupSettings, given_groups, length_summary, sample_groups
 from .stage import Stage, StageContext, Summary

@@ -7,9 +7,10 @@ from functools import cache
 from ...storage.artifact import Artifact, Row
 from ...storage.comparison import Difference
 from ..algorithms.means import mean
-from ..config.root import (
+from ..config.fields import Section
+from ..config.root import Config
+from ..config.sections.rewards import (
     ClassifierReward,
-    Config,
     ExactMatchReward,
     FormatReward,
     FunctionReward,
@@ -17,7 +18,6 @@ from ..config.root import (
     LengthReward,
     MathAnswerReward,
     Reward,
-    Section,
 )
 from ..core.rollouts import Rollouts
 from ..rewards import rules

@@ -2,7 +2,7 @@
 
 from ...storage.artifact import Artifact
 from ..algorithms.schedule import learning_rate
-from ..config.root import Optimizer, Sft
+from ..config.sections.optimizer import Optimizer, Sft
 from ..data.order import batch_rows
 from ..engines.options import AdamWOptions
 from .common.sampling import episodes, given_groups

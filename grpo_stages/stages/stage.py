@@ -10,7 +10,8 @@ from ...storage.address import Address
 from ...storage.artifact import Artifact, Draft
 from ...storage.comparison import Difference
 from ...storage.errors import UserError
-from ..config.root import Config, Section
+from ..config.fields import Section
+from ..config.root import Config
 from ..config.runtime import Runtime
 from ..rewards.scorer import Scorer
 from .protocols import Pinned, Policies, PolicySampler, RewardModels

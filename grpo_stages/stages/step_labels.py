@@ -9,7 +9,8 @@ from typing import NamedTuple
 from ...storage.artifact import Artifact, Row
 from ...storage.disk_list import DiskList
 from ..algorithms.means import mean
-from ..config.root import Config, Section
+from ..config.fields import Section
+from ..config.root import Config
 from ..core.rollouts import Rollouts
 from .common.judging import VERIFIER_LOCATIONS, judge
 from .common.reasoning_steps import ReasoningStep, steps_of

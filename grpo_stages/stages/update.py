@@ -9,7 +9,10 @@ from ...storage.artifact import Artifact, Row
 from ...storage.errors import UserError
 from ..algorithms.means import mean
 from ..algorithms.schedule import learning_rate
-from ..config.root import Algorithm, Config, Optimizer, Section
+from ..config.fields import Section
+from ..config.root import Config
+from ..config.sections.algorithm import Algorithm
+from ..config.sections.optimizer import Optimizer
 from ..core.errors import UnusableArtifactError
 from ..core.rollouts import Rollouts
 from ..engines.options import AdamWOptions

@@ -1,4 +1,8 @@
-"""Rows from CSV and TSV, as spreadsheets and people save them."""
+"""Rows from CSV and TSV, as spreadsheets and people save them.
+
+Python's `csv` splits the cells. Finding the header is ours, because `csv.Sniffer` and pandas pass over no
+title rows. So is choosing the numeric columns, because the libraries would read 007 as 7.
+"""
 
 import csv
 import io

@@ -1,4 +1,8 @@
-"""Rows from JSON, told apart by content and not by name: lines of objects, an array, or one document."""
+"""Rows from JSON, told apart by content and not by name: lines of objects, an array, or one document.
+
+Python's `json` decodes each value. The loop around it is ours, because the readers of pandas, Arrow and
+`datasets` give a column one type, which turns 1.50 into 1.5 or refuses a late string, and name no row's line.
+"""
 
 import json
 import re

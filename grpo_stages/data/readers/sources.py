@@ -9,12 +9,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ....storage.errors import UserError, first_line, is_full_disk
-from ...config.root import Source
+from ...config.sections.data import Source
+from ...core.text_files import detect_encoding
 from .delimited_rows import IsKnown, delimited_rows
 from .json_rows import Rows, json_rows
 from .tasks import generate
 
 _BATCH_ROWS = 2048
+_JSON_SUFFIXES, _DELIMITED_SUFFIXES = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv", ".tab", ".txt")
 _FORMATS = "JSONL, JSON, CSV, TSV, Parquet or a `save_to_disk` folder"
 
 
@@ -80,6 +82,17 @@ def _folder_rows(source: Source, path: Path, split: str) -> Iterator[dict[str, A
     raise UserError(f"{path} is not a `save_to_disk` folder. It holds {names}: give one file.")
 
 
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def guess_encoding(source: Source) -> str | None:
+    """Return the detected encoding of a text file whose source names none, and otherwise None."""
+    path = Path(source.path or "")
+    is_text = _suffix(path) in (*_JSON_SUFFIXES, *_DELIMITED_SUFFIXES) and path.is_file()
+    return detect_encoding(path) if is_text and not source.encoding else None
+
+
 def read_rows(source: Source, split: str, is_known: IsKnown) -> Rows:
     """`is_known` tells a column's name from other text, which finds the header below title rows."""
     if source.task is not None:
@@ -95,10 +108,10 @@ def read_rows(source: Source, split: str, is_known: IsKnown) -> Rows:
         )
     if source.split is not None:
         raise UserError(f"{path} is one file, and has no splits. Remove `split`.")
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if suffix in (".jsonl", ".json", ".ndjson"):
+    suffix = _suffix(path)
+    if suffix in _JSON_SUFFIXES:
         return json_rows(path, source.encoding)
-    if suffix in (".csv", ".tsv", ".tab", ".txt"):
+    if suffix in _DELIMITED_SUFFIXES:
         return delimited_rows(path, is_known, source.encoding)
     if suffix in (".parquet", ".pq"):
         return _numbered(_parquet_rows(path))

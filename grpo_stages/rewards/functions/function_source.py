@@ -7,7 +7,8 @@ from pathlib import Path
 
 from ....storage.errors import UserError
 from ....storage.files import hash_file
-from ...config.root import Config, Function
+from ...config.root import Config
+from ...config.sections.rewards import Function
 
 
 def _module_file(name: str) -> Path | None:

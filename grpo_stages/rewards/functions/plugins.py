@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from ....storage.errors import UserError, first_line
-from ...config.root import Function, Section
+from ...config.fields import Section
+from ...config.sections.rewards import Function
 from ...core.errors import UntrustedCodeError
 from .function_host import import_file
 from .function_source import source_id

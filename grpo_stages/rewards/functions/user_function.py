@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from ....storage.errors import UserError
-from ...config.root import Function
+from ...config.sections.rewards import Function
 from ..math.extraction import reference_answer
 from ..outputs import RewardInput
 from ..worker import Worker, WorkerError

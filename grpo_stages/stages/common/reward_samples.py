@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from ....storage.artifact import Artifact
-from ...config.root import Config, Section
+from ...config.fields import Section
+from ...config.root import Config
 from ...core.rollouts import Rollouts
 from ...data.prompt_table import PromptTable
 from ...rewards.verifier import Verifier

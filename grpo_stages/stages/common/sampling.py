@@ -5,7 +5,8 @@ from itertools import chain
 
 from ....storage.artifact import Artifact, Row
 from ...algorithms.means import mean
-from ...config.root import Config, Section
+from ...config.fields import Section
+from ...config.root import Config
 from ...core.prompts import stored_prompt
 from ...core.rollouts import Rollouts
 from ...core.seeds import derive_seed

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ....storage.artifact import Artifact, Row
-from ...config.root import Reward
+from ...config.sections.rewards import Reward
 from ...core.rollouts import Rollouts
 from ...rewards.functions.user_function import NAN, RewardValue
 

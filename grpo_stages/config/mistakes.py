@@ -1,0 +1,54 @@
+"""Turning pydantic's errors into sentences that name the setting and the cure."""
+
+import difflib
+from collections.abc import Iterator, Sequence
+from typing import get_args
+
+from pydantic import ValidationError
+
+from .fields import Section
+from .lookup import sections_of
+from .root import Config
+
+
+def _known_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        yield prefix + name
+        for inner in sections_of(field):
+            kind = get_args(inner.model_fields["kind"].annotation) if name == "rewards" else ()
+            yield from _known_keys(inner, ".".join((prefix + name, *kind, "")))
+
+
+def _suggest(location: Sequence[str | int]) -> str:
+    """The nearest key in the same section, or else the same key in another section."""
+    parent = ".".join(part for part in location[:-1] if isinstance(part, str))
+    keys = [key.rpartition(".") for key in _known_keys()]
+    siblings = list(dict.fromkeys(name for section, _, name in keys if section == parent))
+    elsewhere = ["".join(key) for key in keys if key[2] == location[-1]]
+    if (
+        close := difflib.get_close_matches(str(location[-1]).lower(), siblings, 1, 0.8 if elsewhere else 0.6)
+        or elsewhere
+    ):
+        return f"Did you mean {' or '.join(f'`{key}`' for key in close)}?"
+    return f"The keys here are: {', '.join(siblings)}."
+
+
+def explain_mistakes(error: ValidationError) -> Iterator[str]:
+    problems = error.errors()
+    for problem in problems:
+        key = ".".join(map(str, problem["loc"]))
+        match problem["type"]:
+            case "extra_forbidden":
+                yield f"{key}: unknown key. {_suggest(problem['loc'])}"
+            case "missing":
+                yield f"{key}: required, but not given."
+            case "value_error":
+                yield f"{key + ': ' if key else ''}{problem['ctx']['error']}."
+            case "too_short" if len(problems) > 1 and problem["input"]:
+                pass  # Pydantic counts a list's bad entries as absent.
+            case "string_pattern_mismatch" if problem["loc"][-1] in ("path", "advantage", "loss"):
+                yield f"{key}: write it as file.py:name or module:name, not {problem['input']!r}."
+            case "model_type":
+                yield f"{key}: expected a section of keys, got {problem['input']!r}."
+            case _:
+                yield f"{key}: {problem['msg']} (got {problem['input']!r})."

@@ -1,0 +1,107 @@
+"""The settings that say where prompts come from, and how they are shown to the model."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, JsonValue, field_validator, model_validator
+
+from ..fields import Count, Location, Name, Section, Shorthand
+from ..paths import file_path, path_or_name
+
+_HUB_DATASET = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_DATA_SUFFIXES = {".jsonl", ".json", ".csv", ".tsv", ".parquet", ".txt", ".gz"}
+_NOT_TEMPLATE_VARIABLES = {
+    *("messages", "conversation", "chat_template", "add_generation_prompt", "continue_final_message"),
+    *("tokenize", "return_assistant_tokens_mask", "strftime_now"),
+}
+
+
+class Source(Shorthand):
+    """Where rows come from: a `path`, a `dataset` or a `task`. One string stands for a path or a hub id."""
+
+    path: Annotated[Name, Location(file_path)] | None = None
+    """A JSONL, JSON, CSV, TSV or Parquet file, or a folder that `save_to_disk` wrote."""
+    dataset: Name | None = None
+    """The id of a data set on the Hugging Face hub."""
+    subset: str | None = None
+    """The name of one of that data set's configurations."""
+    split: str | None = None
+    """The split of a data set or folder. The default is `train` or `test`, by what it is used for."""
+    revision: str | None = None
+    """A branch, tag or commit of the data set."""
+    encoding: str | None = None
+    """The encoding of a text file, such as `utf-8` or `cp932`. By default it is detected."""
+    task: Literal["sums", "sums_with_slips", "word_problems"] | None = None
+    """A generated task: `sums`, `sums_with_slips` or `word_problems`."""
+    size: Count | None = None
+    """How many of the task's problems to use. The default is all of them."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_known(cls, value: str | None) -> str | None:
+        try:
+            "a".encode(value or "utf-8")
+        except LookupError as error:
+            raise ValueError(f"{value!r} is no text encoding; write it as in `utf-8` or `cp932`") from error
+        return value
+
+    @classmethod
+    def expand(cls, text: str) -> dict[str, str]:
+        """Take `owner/name` for a data set on the hub, and anything else for a path."""
+        on_hub = _HUB_DATASET.fullmatch(text) and Path(text).suffix.lower() not in _DATA_SUFFIXES
+        return {"dataset" if on_hub else "path": text}
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if [self.path, self.dataset, self.task].count(None) != 2:
+            raise ValueError("give exactly one of `path`, `dataset` and `task`")
+        if self.dataset is None and (self.subset or self.revision):
+            raise ValueError("`subset` and `revision` go only with `dataset`")
+        if self.task is not None and (self.split or self.encoding):
+            raise ValueError("a `task` takes only a `size`")
+        if self.task is None and self.size is not None:
+            raise ValueError("`size` goes only with `task`")
+        return self
+
+
+def _source_path(text: str, base: Path) -> str:
+    return (file_path if "path" in Source.expand(text) else path_or_name)(text, base)
+
+
+SourceOrName = Annotated[Source, Location(_source_path)]
+
+
+class Data(Section):
+    """The prompts. See docs/data.md."""
+
+    train: SourceOrName
+    """The prompts to train on."""
+    test: SourceOrName | None = None
+    """The prompts to evaluate on. By default, some of the training prompts are held out."""
+    test_sets: dict[Annotated[str, Field(pattern=r"^[a-z0-9_]+$")], SourceOrName] = {}
+    """More test sets, under names of lower-case letters, digits and `_`."""
+    prompt_column: str | None = None
+    """The column that holds the prompt. By default it is found by its name."""
+    answer_column: str | None = None
+    """The column that holds the reference answer. By default it is found by its name. In both settings, a
+    dot reaches into a column, as in `extra_info.answer`."""
+    system_prompt: str | None = None
+    """A system message for the prompts that have none."""
+    prompt_template: str | None = None
+    """Text with `{prompt}` and any `{column}`, which replaces the last user message."""
+    chat_template: bool = True
+    """Whether plain-text prompts go through the model's chat template."""
+    # It is left out where it is empty, so that it changes no fingerprint of a run that does not use it.
+    chat_template_kwargs: dict[str, JsonValue] = Field(default={}, exclude_if=lambda value: not value)
+    """Options of the chat template, such as Qwen3's `{enable_thinking: false}`. An option that the template
+    never reads gets a warning."""
+    max_prompt_tokens: Count = 1024
+    """The most tokens that a prompt may have after templating. Longer prompts are left out."""
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _only_variables(cls, value: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        if taken := sorted(value.keys() & _NOT_TEMPLATE_VARIABLES):
+            raise ValueError(f"`{taken[0]}` is set by grpo-flow, and is no option of a template; remove it")
+        return value

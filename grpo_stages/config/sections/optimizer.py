@@ -1,0 +1,45 @@
+"""The settings of the policy's optimizer, and of its warm start."""
+
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from ..fields import BelowOne, Count, CountOrZero, NonNegative, Positive, Section, Share
+
+
+class Optimizer(Section):
+    """The policy's AdamW, and the schedule of its learning rate."""
+
+    learning_rate: NonNegative = 1e-6
+    """The learning rate at its peak."""
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
+    """The decay rates of AdamW's two moments."""
+    weight_decay: NonNegative = 0.0
+    """AdamW's weight decay."""
+    max_grad_norm: Positive = 1.0
+    """A gradient with a larger norm is scaled down to this one."""
+    warmup_steps: CountOrZero = 0
+    """How many steps the learning rate takes to rise to its peak."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls after the warm-up: `constant`, or `linear` or `cosine`, which need `decay_steps`."""
+    decay_steps: Count | None = None
+    """How many steps the rate takes to fall. It does not follow `rounds`, so that a run can be extended."""
+    final_fraction: Share = 0.1
+    """The share of the peak at which the rate then stays."""
+
+    @model_validator(mode="after")
+    def _horizon(self) -> Self:
+        if (self.schedule == "constant") != (self.decay_steps is None):
+            raise ValueError("set `decay_steps` together with a linear or cosine `schedule`")
+        return self
+
+
+class Sft(Section):
+    """A warm start, by supervised fine-tuning on the training prompts' solutions."""
+
+    steps: Count = 100
+    """How many optimizer steps it takes."""
+    batch_size: Count = 16
+    """How many solutions each step learns from."""
+    learning_rate: Positive = 2e-5
+    """The peak learning rate. It warms up for a tenth of the steps, and then falls along a cosine."""

@@ -1,0 +1,61 @@
+"""The settings of the learned reward model."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from ..fields import BelowOne, Count, CountOrZero, Name, Positive, Section, SettledAt
+from ..paths import ModelName
+from .data import SourceOrName
+from .models import Lora
+
+
+class RewardModel(Section):
+    """The reward model, which learns from the rollouts. It steers the policy only if `rewards` lists it."""
+
+    name: ModelName | None = None
+    """Any model that takes a score head, or a trained sequence classifier. The default is the policy of
+    round 0."""
+    revision: str | None = None
+    """A branch, tag or commit of that model on the hub."""
+    label: str | None = None
+    """The class to reward, for a classifier with more than two."""
+    pairs: Annotated[SourceOrName | None, SettledAt("round-000/prompts")] = None
+    """Chosen and rejected replies to train on in round 0."""
+    supervision: Literal["outcome", "process"] = "outcome"
+    """Whether it scores a rollout's `outcome`, or each reasoning step of its `process`."""
+    retrain: bool = True
+    """Whether it is trained again after each round. If not, the model of round 0 stays."""
+    lora: Annotated[Lora | None, SettledAt("round-000/model")] = None
+    """Adapters to train in place of the whole reward model."""
+    loss: Literal["pairwise", "pointwise"] = "pairwise"
+    """The loss: `pairwise` for Bradley-Terry, or `pointwise` for cross-entropy."""
+    learning_rate: Positive = 2e-5
+    """The learning rate. Each round starts a fresh AdamW."""
+    epochs: Count = 1
+    """How many times it goes through a round's examples."""
+    batch_size: Count = 16
+    """How many examples each optimizer step learns from."""
+    max_tokens: Annotated[int, Field(ge=8)] = 2048
+    """The most tokens that it reads. A longer input loses its start."""
+    initial_prompts: CountOrZero = 64
+    """How many prompts are sampled for the examples of round 0."""
+    heldout_prompts: CountOrZero = 16
+    """How many training prompts it is measured on and never trained on. At most a quarter of them are."""
+    replay_fraction: BelowOne = 0.1
+    """The share of examples that are replayed from earlier rounds."""
+    replay_of: Literal["mix", "history"] = "mix"
+    """Whether that is a share of the round's training `mix`, or of the whole `history`."""
+
+
+class Process(Section):
+    """How rollouts are split into reasoning steps, and how those are labelled. See docs/methods.md."""
+
+    delimiter: Name = "\n"
+    """The text that ends a reasoning step."""
+    completions: Count = 8
+    """How many times the policy completes a rollout from each step, to label that step."""
+    labels: Literal["hard", "soft"] = "hard"
+    """A `hard` label says whether any completion was right, and a `soft` one is the share that were."""
+    max_outputs: Count = 256
+    """The most rollouts whose steps are labelled for training in one round."""

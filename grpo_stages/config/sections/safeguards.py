@@ -1,0 +1,29 @@
+"""The settings that protect a run's progress: checkpoints, and the reward-hacking check."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from ..fields import CountOrZero, MayChange, Positive, Section
+
+
+class Checkpoint(Section):
+    """When weights are stored, besides at each round's end and when the run stops. See docs/runs.md."""
+
+    every_steps: MayChange[CountOrZero] = 25
+    """A checkpoint is written after this many steps of a round. 0 turns those off."""
+
+    def is_due(self, step: int) -> bool:
+        """Say whether a checkpoint follows this step of a round."""
+        return self.every_steps > 0 and step % self.every_steps == 0
+
+
+class RewardHacking(Section):
+    """The check for a learned reward that rises while the verifier's accuracy falls. See docs/watching.md."""
+
+    action: MayChange[Literal["warn", "stop", "ignore"]] = "warn"
+    """What the run does then: `warn`, `stop` or `ignore`."""
+    window_steps: MayChange[Annotated[int, Field(ge=3)]] = 32
+    """How many of the latest steps it looks at."""
+    threshold: MayChange[Positive] = 3.0
+    """How strong each of the two trends must be, in standard errors."""

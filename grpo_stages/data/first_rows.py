@@ -1,0 +1,34 @@
+"""Opening a source of rows, and learning its columns from the first of them."""
+
+import logging
+from itertools import chain, islice
+from pathlib import Path
+
+from ...storage.errors import UserError
+from ..config.sections.data import Source
+from ..core.text_files import name_guess
+from .columns import PROMPT_NAMES, Columns, is_column_name, lookup
+from .readers.json_rows import Rows
+from .readers.sources import describe, guess_encoding, read_rows
+
+log = logging.getLogger("grpo_flow")
+
+
+def first_rows(source: Source, split: str, *chosen: str | None) -> tuple[Columns, Rows]:
+    """Return the columns, going by the first rows, and then all rows. A guessed code page is reported."""
+    guess = guess_encoding(source)
+    source = source.model_copy(update={"encoding": guess or source.encoding})
+    rows = read_rows(source, split, lambda text: is_column_name(text, *chosen))
+    first = list(islice(rows, 1000))
+    if not first:
+        raise UserError(
+            f"{describe(source)} has no rows. Give it a prompt a row, below a header if it is CSV."
+        )
+    columns = Columns([row for _, row in first], describe(source))
+    if guess and not guess.startswith("utf"):
+        prompt = lookup(columns.first, chosen[0]) or lookup(columns.first, columns.pick(PROMPT_NAMES))
+        shown = f"Its first prompt then reads {repr(prompt or columns.first)[:200]}."
+        log.warning(
+            "%s", name_guess(Path(describe(source)), guess, shown, "set `encoding` beside its `path`, or ")
+        )
+    return columns, chain(first, rows)
