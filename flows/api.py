@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..grpo_stages.config.loading import load_config
+from ..grpo_stages.config import load_config
 from ..grpo_stages.operations.check import check_config
 from ..grpo_stages.operations.export import export
 from ..grpo_stages.operations.forking import compare_with_parent, open_fork
 from ..grpo_stages.operations.opening import OpenRun, open_to_advance, open_to_train
-from ..storage import Status, read_status
-from ..storage.audit import Audit, check_files
-from ..storage.comparison import Comparison
+from ..storage import Audit, Comparison, Status, read_status
+from ..storage.audit import check_files
 from ..storage.pruning import prune
 from .interrupts import noting_interrupts
 from .running import drive

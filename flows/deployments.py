@@ -1,6 +1,5 @@
 """The flows behind the UI's forms. They take runs by name, under the runs folder."""
 
-import logging
 import re
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -10,15 +9,15 @@ from prefect.deployments.runner import RunnerDeployment
 from prefect.runtime import flow_run
 from prefect.states import Completed, Failed, State
 from prefect.types.entrypoint import EntrypointType
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from pydantic.json_schema import SkipJsonSchema
 
 from ..grpo_stages.config.lookup import fields_at
+from ..grpo_stages.core.log import log
 from ..grpo_stages.operations.opening import open_to_advance
 from ..grpo_stages.operations.stopping import reason_to_stop
-from ..storage import Status
-from ..storage.errors import GrpoFlowError, RunInUseError
-from ..storage.run_folder import RunFolder
+from ..storage import GrpoFlowError, RunFolder, Status
+from ..storage.errors import RunInUseError
 from . import api, training
 from .reporting.display import describe_audit
 from .reporting.ui_artifacts import show_audit
@@ -26,23 +25,22 @@ from .server.dead_runs import HEARTBEAT_SECONDS, TAG, mark_dead_runs_crashed
 from .server.run_names import RUNS_VARIABLE, run_path
 from .server.schedules import pause_own_schedule
 
-log = logging.getLogger("grpo_flow")
-
-
 Empty = SkipJsonSchema[None]  # Shown as a plain field, where `| None` would get a pair of tabs.
 Run = Annotated[str, Field(description="The run's name: its folder under the runs folder.")]
 Into = Annotated[str, Field(description="The name of the new run.")]
 Address = Annotated[str, Field(description="Such as round-001/step-0002/score.")]
 Overrides = Annotated[
-    str,
-    Field(
-        description="KEY=VALUE in YAML, with spaces between: seed=1 sampling.temperature=0.7",
-    ),
+    str, Field(description="KEY=VALUE in YAML, with spaces between: seed=1 sampling.temperature=0.7")
 ]
 
 
 def _described(key: str) -> Any:
     return Field(description=" ".join((fields_at(key)[0].description or "").split()))
+
+
+ConfigName = Annotated[str, Field(description="A bundled name, or a YAML file on the serving machine.")]
+Limit = PositiveInt | Empty
+Rate = NonNegativeFloat | Empty
 
 
 def split_overrides(text: str) -> list[str]:
@@ -78,15 +76,11 @@ def _named_after(parameter: str) -> Callable[[], str]:
 @flow(name="train", flow_run_name=_named_after("run"), persist_result=False)
 def train(
     run: Run,
-    config: Annotated[
-        str, Field(description="A bundled name, or a YAML file on the serving machine.")
-    ] = "tiny",
-    rounds: Annotated[Annotated[int, Field(ge=0)] | Empty, _described("rounds")] = None,
-    learning_rate: Annotated[
-        Annotated[float, Field(ge=0)] | Empty, _described("optimizer.learning_rate")
-    ] = None,
+    config: ConfigName = "tiny",
+    rounds: Annotated[NonNegativeInt | Empty, _described("rounds")] = None,
+    learning_rate: Annotated[Rate, _described("optimizer.learning_rate")] = None,
     group_size: Annotated[Annotated[int, Field(ge=2)] | Empty, _described("sampling.group_size")] = None,
-    kl_coef: Annotated[Annotated[float, Field(ge=0)] | Empty, _described("algorithm.kl_coef")] = None,
+    kl_coef: Annotated[Rate, _described("algorithm.kl_coef")] = None,
     overrides: Overrides = "",
 ) -> State[Any]:
     """Start a run, or resume the one of that name. A field left empty keeps the config's value."""
@@ -127,12 +121,9 @@ def _tick(
 def advance(
     run: Run,
     rounds: Annotated[int, Field(description="How many rounds to add.", ge=1)] = 1,
-    max_rounds: Annotated[
-        PositiveInt | Empty, Field(description="Stop once the run has this many rounds.")
-    ] = None,
+    max_rounds: Annotated[Limit, Field(description="Stop once the run has this many rounds.")] = None,
     patience: Annotated[
-        PositiveInt | Empty,
-        Field(description="Stop after this many rounds with no new best held-out accuracy."),
+        Limit, Field(description="Stop after this many rounds with no new best held-out accuracy.")
     ] = None,
     overrides: Overrides = "",
 ) -> State[Any]:
@@ -182,12 +173,8 @@ def audit(
 
 def deployments(**options: Any) -> list[RunnerDeployment]:
     flows: list[Flow[..., Any]] = [train, advance, rerun, fork, audit]
-    made = [
-        RunnerDeployment.from_flow(
-            each, each.name, tags=[TAG], entrypoint_type=EntrypointType.MODULE_PATH, **options
-        )
-        for each in flows
-    ]
+    options |= {"tags": [TAG], "entrypoint_type": EntrypointType.MODULE_PATH}
+    made = [RunnerDeployment.from_flow(each, each.name, **options) for each in flows]
     for deployment in made:
         deployment.model_fields_set.discard("schedules")  # Or registering it again would delete them.
         # The server takes a field that was left empty only if its schema names no default.

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..grpo_stages.execution.job import Job, RunJob
-from ..storage.artifact import Artifact
+from ..storage import Artifact
 
 
 class _State(threading.local):
@@ -69,11 +69,8 @@ def noting_interrupts() -> Iterator[None]:
     if _state.is_noting or threading.current_thread() is not threading.main_thread():
         yield
         return
-    numbers = [
-        number
-        for number in (signal.SIGINT, signal.SIGTERM)
-        if signal.getsignal(number) is signal.default_int_handler
-    ]
+    watched = (signal.SIGINT, signal.SIGTERM)
+    numbers = [number for number in watched if signal.getsignal(number) is signal.default_int_handler]
     report = sys.unraisablehook
 
     def on_swallowed(swallowed: Any) -> None:
@@ -93,9 +90,6 @@ def noting_interrupts() -> Iterator[None]:
         _state.is_noting, _state.interrupt, sys.unraisablehook = False, None, report
 
 
-def interruptible(perform: RunJob) -> RunJob:
-    def perform_until_interrupted(job: Job) -> Artifact:
-        with interrupts(held=False):
-            return perform(job)
-
-    return perform_until_interrupted
+def interruptible(perform: RunJob, job: Job) -> Artifact:
+    with interrupts(held=False):
+        return perform(job)

@@ -10,19 +10,16 @@ from prefect import flow, get_run_logger, task
 from prefect.cache_policies import NO_CACHE
 from prefect.runtime import flow_run
 
-from ..grpo_stages.config.loading import load_config
+from ..grpo_stages.config import load_config
+from ..grpo_stages.core.log import log
 from ..grpo_stages.execution.job import Job, RunJob
 from ..grpo_stages.operations.forking import compare_with_parent, open_fork
 from ..grpo_stages.operations.opening import OpenRun, open_to_advance, open_to_train
-from ..storage import Status, read_status
-from ..storage.artifact import Artifact
-from ..storage.comparison import Comparison
+from ..storage import Artifact, Comparison, Status, read_status
 from .interrupts import interruptible, interrupts
 from .reporting.ui_artifacts import run_in_view, show_comparison
 from .running import drive
 from .server.backend import tasks_started
-
-log = logging.getLogger("grpo_flow")
 
 
 class _ToRunLog(logging.Handler):
@@ -56,27 +53,20 @@ def notices_in_run_log() -> Iterator[None]:
         log.setLevel(level)
 
 
-def _as_tasks(perform: RunJob) -> RunJob:
-    run_id = str(flow_run.id)
+def _as_task(perform: RunJob, job: Job) -> Artifact:
+    # Only the run folder says what is done, so Prefect neither caches nor stores a result.
+    @task(name=job.stage.name, task_run_name=str(job.address), cache_policy=NO_CACHE, persist_result=False)
+    def stage(inputs: dict[str, Any]) -> Artifact:
+        tasks_started[str(flow_run.id)] += 1
+        return interruptible(perform, job)
 
-    def perform_as_task(job: Job) -> Artifact:
-        # Only the run folder says what is done, so Prefect neither caches nor stores a result.
-        @task(
-            name=job.stage.name, task_run_name=str(job.address), cache_policy=NO_CACHE, persist_result=False
-        )
-        def stage(inputs: dict[str, Any]) -> Artifact:
-            tasks_started[run_id] = tasks_started.get(run_id, 0) + 1
-            return interruptible(perform)(job)
-
-        with interrupts(held=True):
-            return stage(job.inputs)
-
-    return perform_as_task
+    with interrupts(held=True):
+        return stage(job.inputs)
 
 
 def run_as_tasks(opened: OpenRun) -> Status:
     with notices_in_run_log(), run_in_view(opened) as show:
-        drive(opened, _as_tasks, show)
+        drive(opened, _as_task, show)
     return read_status(opened.folder.path)
 
 
@@ -102,7 +92,7 @@ def advance_flow(run: str, rounds: int | None = None, overrides: list[str] | Non
 def rerun_flow(run: str, address: str, into: str, overrides: list[str] | None = None) -> Comparison:
     """Run one stage of `run` again, into the folder `into`."""
     with open_fork(run, address, into, overrides or (), is_rerun=True) as opened, notices_in_run_log():
-        drive(opened, _as_tasks)
+        drive(opened, _as_task)
     comparison = compare_with_parent(opened.folder)
     show_comparison(comparison, into)
     return comparison

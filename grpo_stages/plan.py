@@ -7,8 +7,8 @@ given. Each name below is an artifact, and each argument an edge of the graph.
 
 from typing import Protocol
 
-from ..storage.artifact import Artifact
-from .config.root import Config
+from ..storage import Artifact
+from .config import Config
 from .stages.advantage import ADVANTAGE
 from .stages.checkpoint import CHECKPOINT
 from .stages.evaluate import EVALUATE
@@ -37,11 +37,9 @@ def iterative_grpo(config: Config, rounds: int, run: Run) -> None:
     history: list[Artifact] = []
 
     def train_reward_model(round: int, previous: Artifact | None, **samples: list[Artifact]) -> Artifact:
-        labels = (
-            run(STEP_LABELS, round, policy=policy, prompts=prompts, **samples)
-            if config.has_process_model
-            else None
-        )
+        labels = None
+        if config.has_process_model:
+            labels = run(STEP_LABELS, round, policy=policy, prompts=prompts, **samples)
         examples = run(
             REWARD_DATA, round, policy=policy, prompts=prompts, labels=labels, history=[*history], **samples
         )

@@ -1,7 +1,16 @@
-"""Run folders: addresses, manifests, atomic commits and table schemas. Imports no torch."""
+"""Run folders: addresses, manifests, atomic commits and table schemas. This package imports no torch.
 
-from .errors import GrpoFlowError, UserError
+The names in `__all__` are public. The others here are what the rest of grpo-flow uses most.
+"""
+
+from .address import PINNED_MODELS, PINNED_PROMPTS, Address
+from .artifact import Artifact, Draft, Row
+from .audit import Audit
+from .comparison import Comparison, Difference
+from .errors import DamagedRunError, GrpoFlowError, UserError, first_line
 from .frames import open_run
-from .status import Status, read_status
+from .manifest import Event, Manifest, RunRecord, flatten
+from .run_folder import RunFolder
+from .status import Status, read_status, rounds_done
 
 __all__ = ["GrpoFlowError", "Status", "UserError", "open_run", "read_status"]

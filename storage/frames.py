@@ -51,11 +51,8 @@ class StoredRun:
         if table not in SCHEMAS.get(stage, ()):
             known = ", ".join(f"{stage}/{table}" for stage, tables in SCHEMAS.items() for table in tables)
             raise UserError(f"There is no table {name!r}. The tables are: {known}.")
-        parts = [
-            (each.address, each.table(table))
-            for each in self._folder.artifacts(stage)
-            if table in each.table_names
-        ]
+        artifacts = self._folder.artifacts(stage)
+        parts = [(each.address, each.table(table)) for each in artifacts if table in each.table_names]
         frames = []
         for address, part in parts or [(Address(0, None, stage), SCHEMAS[stage][table].empty_table())]:
             frame = part.to_pandas()

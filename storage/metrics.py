@@ -27,11 +27,8 @@ def step_rows(artifacts: Iterable[Artifact], steps_per_round: int) -> list[Row]:
         address, summary = artifact.address, artifact.summary
         if address.step is None or address.facts.is_checkpoint:
             continue
-        place = {
-            "round": address.round,
-            "step": address.step,
-            "global_step": address.steps_before(steps_per_round) + 1,
-        }
+        done_so_far = address.steps_before(steps_per_round) + 1
+        place = {"round": address.round, "step": address.step, "global_step": done_so_far}
         row = rows.setdefault(address.position, place | blank | {"seconds": 0.0})
         row |= {key: summary.get(key) for key in STEP_FIGURES.get(address.stage, ())}
         row |= {f"reward/{name}": value for name, value in summary.get("sources", {}).items()}

@@ -133,13 +133,10 @@ def test_a_retry_after_a_failed_commit_never_trains_twice(small, unbroken, tmp_p
             raise TimeoutError
         return commit(self, draft, content)
 
-    def with_retry(perform):
-        def attempt(job):
-            with pytest.raises(TimeoutError):
-                perform(job)
-            return perform(job)
-
-        return attempt
+    def with_retry(perform, job):
+        with pytest.raises(TimeoutError):
+            perform(job)
+        return perform(job)
 
     monkeypatch.setattr(RunFolder, "commit", failing_once)
     with open_to_train(tmp_path, load_config("tiny", small)) as opened:
@@ -234,16 +231,13 @@ def test_a_run_from_a_newer_release_asks_for_an_upgrade(tiny_copy):
 def test_tensor_memory_is_flat_over_rounds(small, tmp_path):
     sizes = []
 
-    def measuring(perform):
-        def measured(job):
-            artifact = perform(job)
-            if job.stage.name == "evaluate":
-                gc.collect()
-                tensors = [thing for thing in gc.get_objects() if issubclass(type(thing), torch.Tensor)]
-                sizes.append(sum(tensor.numel() for tensor in tensors))
-            return artifact
-
-        return measured
+    def measuring(perform, job):
+        artifact = perform(job)
+        if job.stage.name == "evaluate":
+            gc.collect()
+            tensors = [thing for thing in gc.get_objects() if issubclass(type(thing), torch.Tensor)]
+            sizes.append(sum(tensor.numel() for tensor in tensors))
+        return artifact
 
     with open_to_train(tmp_path, load_config("tiny", [*small, "rounds=5", "steps_per_round=1"])) as opened:
         Executor(opened.folder, opened.config).run(opened.rounds, measuring)

@@ -10,8 +10,7 @@ from importlib.metadata import version
 
 from cyclopts import App, CycloptsError, Parameter
 
-from ...storage import GrpoFlowError
-from ...storage.errors import UserError
+from ...storage import GrpoFlowError, UserError
 from ..reporting.display import NoticeHandler, console, printable
 from . import commands
 

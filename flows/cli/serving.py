@@ -2,7 +2,6 @@
 
 import asyncio
 import ipaddress
-import logging
 import os
 import socket
 import threading
@@ -20,14 +19,13 @@ from prefect.settings import (
     temporary_settings,
 )
 
-from ...storage.errors import GrpoFlowError, UserError, first_line
+from ...grpo_stages.core.log import log
+from ...storage import GrpoFlowError, UserError, first_line
 from ..deployments import deployments
 from ..server.backend import DEFAULT_PORT, require_server
 from ..server.dead_runs import TAG, mark_dead_runs_crashed
 from ..server.run_names import RUNS_VARIABLE, runs_folder
 from ..server.server_handle import ServerHandle
-
-log = logging.getLogger("grpo_flow")
 
 POLL_SECONDS = 2
 

@@ -9,12 +9,12 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from ...storage.address import Address
-from ...storage.audit import Audit
-from ...storage.comparison import Comparison
+from ...storage import Address, Audit, Comparison, Status
+from ...storage.artifact import Artifact
 from ...storage.frames import Trace
 from ...storage.pruning import Pruning
-from ...storage.status import RoundSummary, Status
+from ...storage.run_folder import RunFolder
+from ...storage.status import RoundSummary
 
 # Without markup, so that brackets in a path or a prompt stay text.
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -133,28 +133,21 @@ def describe_audit(audit: Audit) -> str:
     if len(audit.broken) > 20:
         lines.append(f"And {len(audit.broken) - 20} more, which --json lists.")
     if audit.dependents:
-        shown = (
-            audit.dependents
-            if len(audit.dependents) <= 6
-            else [*audit.dependents[:5], "...", audit.dependents[-1]]
-        )
+        names = audit.dependents
+        shown = names if len(names) <= 6 else [*names[:5], "...", names[-1]]
         lines.append(f"{len(audit.dependents)} artifact(s) depend on it: {', '.join(shown)}.")
     if audit.broken:
         lines.append("Restore it from a copy of the run, or fork at that address to make it again.")
-    if (
-        audit.broken
-        and Address.is_valid(first := audit.broken[0].address)
-        and Address.parse(first).facts.is_checkpoint
-    ):
+    first = audit.broken[0].address if audit.broken else ""
+    if Address.is_valid(first) and Address.parse(first).facts.is_checkpoint:
         lines.append(
             "`advance` rebuilds the newest checkpoint's files, and `prune --inexact` drops older ones."
         )
     if inexact := audit.not_reproducible_here:
         lines.append(
-            f"Not reproducible here bit for bit: {len(inexact)} artifact(s), from "
-            f"{inexact[0].address} on, agree "
-            "only up to rounding. Hardware, threads, ranks (see --processes), "
-            "library versions or kernels differ."
+            f"Not reproducible here bit for bit: {len(inexact)} artifact(s), from {inexact[0].address} on, "
+            "agree only up to rounding. Hardware, threads, ranks (see --processes), library versions or "
+            "kernels differ."
         )
     return printable("\n".join([*lines, *audit.notes]))
 
@@ -184,3 +177,12 @@ def describe_trace(trace: Trace) -> str:
         f"Trained the reward models: {', '.join(trained) or 'none'}.",
     ]
     return printable("\n".join(lines))
+
+
+def describe_step(folder: RunFolder, update: Artifact, separator: str) -> str:
+    """Give the reward, the accuracy and the KL of a step that has its update."""
+    scores = folder.require(update.address._replace(stage="score")).summary
+    reward, accuracy = figure(scores["reward"], ".2f"), figure(scores["accuracy"], ".0%")
+    return separator.join(
+        [f"reward {reward}", f"accuracy {accuracy}", f"KL {figure(update.summary['kl'], '.4f')}"]
+    )

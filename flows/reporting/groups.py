@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from ...grpo_stages.core.prompts import as_text, stored_prompt
 from ...grpo_stages.core.rollouts import Rollouts
-from ...storage.artifact import Artifact, Row
-from ...storage.run_folder import RunFolder
+from ...grpo_stages.stages.pinned import PinnedInputs
+from ...storage import PINNED_PROMPTS, Artifact, Row, RunFolder
 
 Item = TypeVar("Item")
 
@@ -64,16 +64,11 @@ def read_groups(
     folder: RunFolder, advantages: Sequence[Artifact], per_step: int, characters: int
 ) -> list[Row]:
     """The first groups of the steps whose `advantage` artifacts are given."""
-    import pyarrow.compute as pc
-
     groups = [group for step in advantages for group in _step_groups(folder, step, per_step, characters)]
     if not groups:
         return []
-    wanted = pc.field("prompt_id").isin([group["prompt_id"] for group in groups])
-    prompts = {
-        row["prompt_id"]: row
-        for row in folder.artifacts("prompts")[0].table("train").filter(wanted).to_pylist()
-    }
+    table = PinnedInputs(folder).prompts(folder.require(PINNED_PROMPTS))
+    prompts = table.by_id(group["prompt_id"] for group in groups)
     for group in groups:
         row = prompts[group["prompt_id"]]
         group["prompt"] = shorten(as_text(stored_prompt(row)), characters)

@@ -12,10 +12,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from ...storage.artifact import Row
+from ...storage import Row, RunFolder
 from ...storage.catalog import STAGES
 from ...storage.metrics import round_rows, step_rows
-from ...storage.run_folder import RunFolder
 
 COLOURS = ["#2563eb", "#ea580c", "#059669", "#9333ea", "#db2777", "#0891b2", "#a16207", "#475569"]
 GREY = "#94a3b8"

@@ -9,8 +9,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from ...grpo_stages.execution.job import Job, JobWrapper, RunJob
 from ...grpo_stages.operations.opening import OpenRun
-from ...storage.artifact import Artifact
-from .display import console, figure
+from ...storage import Artifact
+from .display import console, describe_step
 
 
 class _Tracker:
@@ -43,13 +43,8 @@ class _Tracker:
     def after(self, artifact: Artifact) -> None:
         address, summary = artifact.address, artifact.summary
         if address.facts.is_update:
-            scores = self._folder.require(address._replace(stage="score")).summary
             done = address.steps_before(self._steps_per_round) + 1
-            note = (
-                f"reward {figure(scores['reward'], '.2f')}  "
-                f"accuracy {figure(scores['accuracy'], '.0%')}  "
-                f"KL {figure(summary['kl'], '.4f')}  {self._time_left(done)}"
-            )
+            note = f"{describe_step(self._folder, artifact, '  ')}  {self._time_left(done)}"
             self._progress.update(self._steps_bar, completed=done, note=note)
             if not console.is_terminal:
                 console.print(f"step {done}/{self._total}  {note}")
@@ -59,14 +54,11 @@ class _Tracker:
                 f"Round {address.round}: held-out {accuracy}mean length {summary['mean_length']:.1f}."
             )
 
-    def wrap(self, perform: RunJob) -> RunJob:
-        def perform_in_view(job: Job) -> Artifact:
-            self.before(job)
-            artifact = perform(job)
-            self.after(artifact)
-            return artifact
-
-        return perform_in_view
+    def wrap(self, perform: RunJob, job: Job) -> Artifact:
+        self.before(job)
+        artifact = perform(job)
+        self.after(artifact)
+        return artifact
 
 
 @contextmanager

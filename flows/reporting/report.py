@@ -10,10 +10,8 @@ from typing import Any
 
 import jinja2
 
-from ...grpo_stages.config.loading import stored_config
-from ...storage import UserError, read_status
-from ...storage.manifest import flatten
-from ...storage.run_folder import RunFolder
+from ...grpo_stages.config import stored_config
+from ...storage import RunFolder, UserError, flatten, read_status
 from .display import ROUND_HEADINGS, round_cells
 from .groups import read_groups, spread
 from .plots import COLOURS, PANELS, Curves, plot

@@ -4,7 +4,6 @@ Prefect renders markdown unescaped, descriptions too, so those hold only our own
 a user or a model goes into tables, which are literal.
 """
 
-import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,18 +13,12 @@ from typing import Any
 
 from prefect import artifacts, get_run_logger
 
+from ...grpo_stages.core.log import log
 from ...grpo_stages.execution.job import Job, JobWrapper, RunJob
 from ...grpo_stages.operations.opening import OpenRun
-from ...storage import read_status
-from ...storage.artifact import Artifact, Row
-from ...storage.audit import Audit
-from ...storage.comparison import Comparison
-from ...storage.errors import first_line
-from ...storage.run_folder import RunFolder
-from .display import ROUND_HEADINGS, figure, round_cells
+from ...storage import Artifact, Audit, Comparison, Row, RunFolder, first_line, read_status
+from .display import ROUND_HEADINGS, describe_step, figure, round_cells
 from .groups import read_groups, shorten, spread
-
-log = logging.getLogger("grpo_flow")
 
 SHOWN_STEPS, SHOWN_OUTPUTS, SHOWN_CHARACTERS = 3, 8, 600
 SHOWN_PANELS = 6
@@ -72,11 +65,7 @@ class _RunView:
     def _show_progress(self, update: Artifact) -> None:
         per_round = self._opened.config.steps_per_round
         done, total = update.address.steps_before(per_round) + 1, self._opened.rounds * per_round
-        scores = self._folder.require(update.address._replace(stage="score")).summary
-        note = (
-            f"Step {done} of {total}: reward {figure(scores['reward'], '.2f')}, "
-            f"accuracy {figure(scores['accuracy'], '.0%')}, KL {figure(update.summary['kl'], '.4f')}"
-        )
+        note = f"Step {done} of {total}: {describe_step(self._folder, update, ', ')}"
         get_run_logger().info("%s", note)
         if self._progress is None:
             self._progress = artifacts.create_progress_artifact(
@@ -129,21 +118,18 @@ class _RunView:
                 _table(rows, self._run, "reward-hacking", event.details["message"])
         self._events_seen = len(events)
 
-    def wrap(self, perform: RunJob) -> RunJob:
-        def perform_in_view(job: Job) -> Artifact:
-            try:
-                artifact = perform(job)
-            finally:
-                if job.address.facts.is_update:
-                    self._later(self._show_warnings)
+    def wrap(self, perform: RunJob, job: Job) -> Artifact:
+        try:
+            artifact = perform(job)
+        finally:
             if job.address.facts.is_update:
-                self._later(self._show_progress, artifact)
-            if job.stage.name == self._round_ends_with and job.address.round > 0 and job.address.step is None:
-                self._later(self._show_summary, job.address.round)
-                self._later(self._show_groups, job.address.round)
-            return artifact
-
-        return perform_in_view
+                self._later(self._show_warnings)
+        if job.address.facts.is_update:
+            self._later(self._show_progress, artifact)
+        if job.stage.name == self._round_ends_with and job.address.round > 0 and job.address.step is None:
+            self._later(self._show_summary, job.address.round)
+            self._later(self._show_groups, job.address.round)
+        return artifact
 
 
 @contextmanager
@@ -158,33 +144,22 @@ def run_in_view(opened: OpenRun) -> Iterator[JobWrapper]:
 
 
 def show_comparison(comparison: Comparison, into: str) -> None:
-    rows = [
-        *(
-            {"what": f"setting {key}", "change": f"{old!r} -> {new!r}"}
-            for key, (old, new) in comparison.settings.items()
-        ),
-        *({"what": each.place, "change": each.description} for each in comparison.differences),
-        *([{"what": "every file", "change": "identical"}] if comparison.identical else []),
-    ]
+    changes = [(f"setting {key}", f"{old!r} -> {new!r}") for key, (old, new) in comparison.settings.items()]
+    changes += [(each.place, each.description) for each in comparison.differences]
+    if comparison.identical:
+        changes.append(("every file", "identical"))
+    rows = [{"what": what, "change": change} for what, change in changes]
     _table(rows, into, "difference", "How the rerun differs from the original")
 
 
 def show_audit(audit: Audit) -> None:
-    rows = [
-        {
-            "finding": "sound" if audit.sound else "broken",
-            "where": "the run",
-            "detail": f"{audit.artifacts} artifacts checked, {audit.recomputed} recomputed",
-        },
-        *({"finding": "broken", "where": each.address, "detail": each.message} for each in audit.broken),
-        *(
-            {"finding": "made from a broken artifact", "where": address, "detail": ""}
-            for address in audit.dependents
-        ),
-        *(
-            {"finding": "not reproducible here", "where": each.address, "detail": each.message}
-            for each in audit.not_reproducible_here
-        ),
-        *({"finding": "note", "where": "", "detail": note} for note in audit.notes),
+    counts = f"{audit.artifacts} artifacts checked, {audit.recomputed} recomputed"
+    findings = [
+        ("sound" if audit.sound else "broken", "the run", counts),
+        *(("broken", each.address, each.message) for each in audit.broken),
+        *(("made from a broken artifact", address, "") for address in audit.dependents),
+        *(("not reproducible here", each.address, each.message) for each in audit.not_reproducible_here),
+        *(("note", "", note) for note in audit.notes),
     ]
+    rows = [{"finding": finding, "where": where, "detail": detail} for finding, where, detail in findings]
     _table(rows[:200], audit.run, "audit", "The audit's findings")

@@ -4,9 +4,9 @@ Prefect's own temporary server drops task records at exit and outlives a `kill -
 It uses the same database, so its runs show in any server started later.
 """
 
-import logging
 import socket
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from importlib import import_module
@@ -17,10 +17,9 @@ from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
-from ...storage.errors import UserError, first_line
+from ...grpo_stages.core.log import log
+from ...storage import UserError, first_line
 from .server_handle import ServerHandle
-
-log = logging.getLogger("grpo_flow")
 
 DEFAULT_PORT = 4200
 RECORD_SECONDS = 60
@@ -86,4 +85,4 @@ def prefect_backend() -> Iterator[None]:
 
 
 # Id of a flow run -> how many tasks it has started. The embedded server stays until it has them all.
-tasks_started: dict[str, int] = {}
+tasks_started: Counter[str] = Counter()

@@ -27,11 +27,8 @@ def mark_dead_runs_crashed() -> None:
         within=timedelta(seconds=seconds),
     )
     message = f"No heartbeat for {seconds} seconds. Retry resumes the run."
-    automation = AutomationCore(
-        name=AUTOMATION,
-        trigger=trigger,
-        actions=[ChangeFlowRunState(state=StateType.CRASHED, message=message)],
-    )
+    crash = ChangeFlowRunState(state=StateType.CRASHED, message=message)
+    automation = AutomationCore(name=AUTOMATION, trigger=trigger, actions=[crash])
     with get_client(sync_client=True) as client:
         # Left alone once it exists: an update would forget the runs that it is waiting on.
         if not client.read_automations_by_name(AUTOMATION):

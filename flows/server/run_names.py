@@ -4,8 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from ...storage.errors import UserError
-from ...storage.run_folder import RunFolder
+from ...storage import RunFolder, UserError
 
 RUNS_VARIABLE = "GRPO_FLOW_RUNS"
 RUN_NAME = re.compile(r"\w[\w.-]{0,79}(/\w[\w.-]{0,79}){0,3}")

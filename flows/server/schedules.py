@@ -1,6 +1,5 @@
 """Schedules on the `advance` deployment: one for each run."""
 
-import logging
 import re
 from datetime import timedelta
 
@@ -12,19 +11,18 @@ from prefect.exceptions import ObjectNotFound
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 from pydantic import ValidationError
 
-from ...storage.errors import UserError
+from ...grpo_stages.core.log import log
+from ...storage import RunFolder, UserError
 from ...storage.files import hash_value
-from ...storage.run_folder import RunFolder
 from .backend import DEFAULT_PORT, require_server
 from .run_names import RUN_NAME, runs_folder
 
-log = logging.getLogger("grpo_flow")
-
+Timing = CronSchedule | IntervalSchedule
 ADVANCE = "advance/advance"
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
-def timing(cron: str | None, every: str | None, timezone: str | None) -> CronSchedule | IntervalSchedule:
+def timing(cron: str | None, every: str | None, timezone: str | None) -> Timing:
     try:
         if cron is not None:
             return CronSchedule(cron=cron, timezone=timezone)
@@ -41,12 +39,7 @@ def timing(cron: str | None, every: str | None, timezone: str | None) -> CronSch
     raise UserError(f"{every!r} is not an interval. Write it as 90s, 30m, 6h or 1d.")
 
 
-def set_schedule(
-    run: str,
-    when: CronSchedule | IntervalSchedule | None,
-    parameters: dict[str, int | None],
-    port: int | None,
-) -> None:
+def set_schedule(run: str, when: Timing | None, parameters: dict[str, int | None], port: int | None) -> None:
     """Replace the run's schedule. None removes it."""
     slug = f"{re.sub(r'[^a-z0-9]+', '-', run.lower()).strip('-')}-{hash_value(run)[:6]}".lstrip("-")
     if not RUN_NAME.fullmatch(run):
@@ -80,16 +73,11 @@ def pause_own_schedule() -> None:
     """That which started the current flow run, if one did."""
     context = FlowRunContext.get()
     run = context.flow_run if context else None
-    if (
-        run
-        and run.deployment_id
-        and run.created_by
-        and run.created_by.type == "SCHEDULE"
-        and run.created_by.id
-    ):
+    creator = run.created_by if run else None
+    if run and run.deployment_id and creator and creator.type == "SCHEDULE" and creator.id:
         with get_client(sync_client=True) as client:
             try:
-                client.update_deployment_schedule(run.deployment_id, run.created_by.id, active=False)
+                client.update_deployment_schedule(run.deployment_id, creator.id, active=False)
             except ObjectNotFound:
                 return
         log.info("Its schedule is paused.")

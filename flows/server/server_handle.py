@@ -12,7 +12,7 @@ from contextlib import suppress
 import httpx
 from prefect.settings import get_current_settings
 
-from ...storage.errors import GrpoFlowError
+from ...storage import GrpoFlowError
 
 START_SECONDS = 300
 
@@ -43,15 +43,9 @@ class ServerHandle:
 
     def start(self) -> None:
         descriptor = self._listener.fileno()
+        arguments = [str(descriptor), "--ui"] if self._ui else [str(descriptor)]
         self._process = subprocess.Popen(
-            [
-                sys.executable,
-                "-P",
-                "-m",
-                "grpo_flow.flows.server.server_process",
-                str(descriptor),
-                *["--ui"] * self._ui,
-            ],
+            [sys.executable, "-P", "-m", f"{__package__}.server_process", *arguments],
             stdin=subprocess.PIPE,
             stdout=self._output,
             stderr=self._output,

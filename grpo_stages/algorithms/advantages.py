@@ -60,8 +60,5 @@ def generalised_advantages(
 def preference_pairs(rewards: Rewards) -> list[tuple[int, int]]:
     """(better, worse) within a group: the best with the worst, and inwards while their rewards differ."""
     ranked = sorted((reward, index) for index, reward in enumerate(rewards) if reward is not None)
-    return [
-        (better, worse)
-        for (high, better), (low, worse) in zip(ranked[::-1], ranked, strict=True)
-        if high > low
-    ]
+    pairs = zip(ranked[::-1], ranked, strict=True)
+    return [(better, worse) for (high, better), (low, worse) in pairs if high > low]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..config.sections.algorithm import Algorithm
+from ..config import Algorithm
 from ..core.rollouts import Rollouts
 from .losses import LOSSES, GrpoLoss, ValueLoss, token_weights
 

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 
-from ..config.sections.algorithm import Algorithm
+from ..config import Algorithm
 from ..core.rollouts import Rollouts
 from . import advantages as formulas
 

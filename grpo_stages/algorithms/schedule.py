@@ -2,7 +2,7 @@
 
 import math
 
-from ..config.sections.optimizer import Optimizer
+from ..config import Optimizer
 
 
 def learning_rate(optimizer: Optimizer, steps_before: int) -> float:

@@ -6,7 +6,7 @@ A setting's description is the string below its field. `grpo-flow schema` and th
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, model_validator
 
@@ -17,6 +17,12 @@ class Section(BaseModel):
     """A group of settings. It cannot be changed, and it refuses keys that it does not know."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @classmethod
+    def pick(cls, *sections: "Section | None", **given: Any) -> Self:
+        """Make this section from the given values, and from other sections' settings of the same names."""
+        found = {name: value for each in sections for name, value in each or () if name in cls.model_fields}
+        return cls(**found | given)
 
     def to(self, kind: type[T]) -> T:
         """Copy these settings into a plain dataclass, whose fields have the same names."""

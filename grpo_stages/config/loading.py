@@ -8,8 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from ...storage.errors import UserError
-from ...storage.run_folder import RunFolder
+from ...storage import RunFolder, UserError
 from ..core.text_files import open_text
 from .fields import Location, Shorthand
 from .lookup import fields_at, marks, sections_of

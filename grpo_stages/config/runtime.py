@@ -3,7 +3,7 @@
 import os
 from typing import Literal, Self
 
-from ...storage.errors import UserError
+from ...storage import UserError
 from .fields import Section
 from .root import Config
 from .sections.hardware import Learner, Ray
@@ -82,13 +82,13 @@ class Runtime(Section):
             "device": "cpu" if self.learner.device == "cpu" else "auto",  # This machine may have no GPU.
             "offload": self.learner.offload and processes is None,
         }
-        return self.model_copy(
-            update={
-                "learner": self.learner.model_copy(update=learner),
-                "engine": "torch",
-                "vllm": Vllm(),
-                "replicas": processes,
-                "sampler_devices": "auto",
-                "ray": Ray(cpus_per_worker=min(self.ray.cpus_per_worker, os.cpu_count() or 1)),
-            }
+        return type(self)(
+            **self.model_dump(
+                include={"max_logprob_gap", "planned_steps", "max_new_tokens", "max_temperature"}
+            ),
+            learner=self.learner.model_copy(update=learner),
+            engine="torch",
+            vllm=Vllm(),
+            replicas=processes,
+            ray=Ray(cpus_per_worker=min(self.ray.cpus_per_worker, os.cpu_count() or 1)),
         )

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from ...storage.errors import UserError
+from ...storage import UserError
 
 
 class _Loader(yaml.SafeLoader):

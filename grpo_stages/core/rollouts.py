@@ -6,11 +6,15 @@ from typing import Any, Generic, Literal, TypeVar
 
 import pyarrow as pa
 
-from ...storage.artifact import Artifact, Draft, Row
+from ...storage.artifact import Artifact, Draft
 from ...storage.catalog import FLAG, LOGPROBS, NUMBER, NUMBERS, TEXT, TOKEN_IDS
 from ...storage.schemas import SCHEMAS, arrow_type
 
 T = TypeVar("T")
+
+
+def _by_name(table: pa.Table) -> dict[str, pa.ChunkedArray]:
+    return dict(zip(table.column_names, table.columns, strict=True))
 
 
 class Column(Generic[T]):
@@ -26,15 +30,15 @@ class Column(Generic[T]):
 
     def __get__(self, batch: "Rollouts", _: type) -> list[T]:
         if self._name not in batch._lists:
-            if len(batch) and not (self.is_optional or self._name in batch._arrays):
+            if len(batch) and not (self.is_optional or self._name in batch.table.column_names):
                 raise AttributeError(f"This batch has no column `{self._name}` yet.")
             batch._lists[self._name] = batch._array(self._name, self._type).to_pylist()
         return batch._lists[self._name]
 
     def __set__(self, batch: "Rollouts", values: Sequence[T]) -> None:
-        if batch._arrays and len(values) != len(batch):
+        if batch.table.num_columns and len(values) != len(batch):
             raise ValueError(f"`{self._name}` has {len(values)} values for {len(batch)} rollouts.")
-        batch._arrays[self._name] = pa.table({"": pa.array(values, self._type)})[0]
+        batch.table = pa.table(_by_name(batch.table) | {self._name: pa.array(values, self._type)})
         batch._lists.pop(self._name, None)
 
 
@@ -82,22 +86,21 @@ class Rollouts:
     pair_id = OptionalColumn[str](TEXT)
     returns = OptionalColumn[list[float]](NUMBERS)
 
-    def __init__(self, arrays: dict[str, pa.ChunkedArray] | None = None) -> None:
-        self._arrays = arrays or {}
+    def __init__(self, table: pa.Table | None = None) -> None:
+        self.table = pa.table({}) if table is None else table
         self._lists: dict[str, list[Any]] = {}  # The columns that have been read.
 
     def __len__(self) -> int:
-        return len(next(iter(self._arrays.values()), ()))
+        return self.table.num_rows
 
     def _array(self, name: str, kind: pa.DataType) -> pa.ChunkedArray:
-        array = self._arrays.get(name)
-        return pa.chunked_array([pa.nulls(len(self), kind)]) if array is None else array.cast(kind)
+        array = self.table[name] if name in self.table.column_names else pa.nulls(len(self))
+        return array.cast(kind)
 
     @staticmethod
     def read(artifact: Artifact, name: str = "rollouts", columns: Sequence[str] | None = None) -> "Rollouts":
         """Read one of an artifact's tables of rollouts, or some of its columns."""
-        table = artifact.table(name, columns)
-        return Rollouts(dict(zip(table.column_names, table.columns, strict=True)))
+        return Rollouts(artifact.table(name, columns))
 
     def write(self, draft: Draft, name: str) -> None:
         """Write the columns that the catalog lists for this table."""
@@ -108,14 +111,12 @@ class Rollouts:
     @staticmethod
     def concat(batches: Sequence["Rollouts"]) -> "Rollouts":
         """Put batches one after another. A column that one of them lacks is None there."""
-        tables = [pa.table(batch._arrays) for batch in batches] or [pa.table({})]
-        table = pa.concat_tables(tables, promote_options="default")
-        return Rollouts(dict(zip(table.column_names, table.columns, strict=True)))
+        tables = [batch.table for batch in batches] or [pa.table({})]
+        return Rollouts(pa.concat_tables(tables, promote_options="default"))
 
     def take(self, indices: Iterable[int]) -> "Rollouts":
         """Return the rollouts at these indices, in that order."""
-        chosen = pa.array(indices, pa.int64())
-        return Rollouts({name: array.take(chosen) for name, array in self._arrays.items()})
+        return Rollouts(self.table.take(pa.array(indices, pa.int64())))
 
     def where(self, flags: Iterable[object]) -> "Rollouts":
         """Return the rollouts whose flag is true."""
@@ -129,7 +130,7 @@ class Rollouts:
     def join(self, artifact: Artifact, name: str, columns: Sequence[str] | None = None) -> "Rollouts":
         """Return this batch with the columns of a table that has a row for each of its rollouts."""
         other = Rollouts.read(artifact, name, columns and ["rollout_id", *columns])
-        return Rollouts(self._arrays | other.by_id(self.rollout_id)._arrays)
+        return Rollouts(pa.table(_by_name(self.table) | _by_name(other.by_id(self.rollout_id).table)))
 
     def groups(self) -> list["Rollouts"]:
         """Split the batch into its groups, in the order in which they first appear."""
@@ -137,10 +138,6 @@ class Rollouts:
         for index, group_id in enumerate(self.group_id):
             members.setdefault(group_id, []).append(index)
         return [self.take(indices) for indices in members.values()]
-
-    def rows(self) -> list[Row]:
-        """Return a dict for each rollout. This is for users' code, which is given plain values."""
-        return pa.table(self._arrays).to_pylist()
 
     @property
     def masks(self) -> list[list[bool]]:

@@ -2,7 +2,6 @@
 
 import gzip
 import io
-import logging
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,8 +11,7 @@ from typing import Any, TextIO
 import chardet
 
 from ...storage.errors import UserError
-
-log = logging.getLogger("grpo_flow")
+from .log import log
 
 MAX_ROW_CHARACTERS = 2**24
 EXAMINED_BYTES = 2**25

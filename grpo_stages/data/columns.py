@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from ...storage.errors import UserError
+from ...storage import UserError
 from ..core.prompts import Prompt
-from .readers.json_rows import as_typed
+from .readers.rows import as_typed
 
 # A later tier counts only when no earlier one is present. Two names of one tier are an ambiguity.
 PROMPT_NAMES = [("prompt", "question", "problem"), ("messages", "query", "instruction", "input", "text")]
@@ -80,13 +80,8 @@ class Columns:
     def __init__(self, rows: Sequence[Row], where: str) -> None:
         self.where, self.first = where, rows[0]
         self.names = list(dict.fromkeys(name for row in rows for name in row))
-        fields = (
-            f"{n}.{field}"
-            for row in rows
-            for n, value in row.items()
-            if isinstance(value, dict)
-            for field in value
-        )
+        nested = ((name, value) for row in rows for name, value in row.items() if isinstance(value, dict))
+        fields = (f"{name}.{field}" for name, value in nested for field in value)
         self._folded = {name: _folded(name) for name in (*self.names, *fields)}
 
     def __str__(self) -> str:
@@ -149,17 +144,10 @@ class ColumnRoles(NamedTuple):
             raise RowError(
                 f"has no {self.prompt!r}, only {', '.join(map(repr, row))}. Give every row the same keys"
             )
-        prompt, answer, solution = (
-            as_prompt(value),
-            as_typed(lookup(row, self.answer)),
-            lookup(row, self.solution),
-        )
-        if (
-            isinstance(prompt, list)
-            and prompt
-            and prompt[-1]["role"] == "assistant"
-            and _folded(self.prompt) != "prompt"
-        ):
+        prompt, answer = as_prompt(value), as_typed(lookup(row, self.answer))
+        solution = lookup(row, self.solution)
+        may_have_reply = _folded(self.prompt) != "prompt"
+        if may_have_reply and isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant":
             prompt, solution = prompt[:-1], prompt[-1:]  # A whole conversation, whose reply is no prompt.
         return prompt, answer, None if self.solution == self.answer is not None else reply_text(solution)
 

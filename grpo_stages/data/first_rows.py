@@ -1,17 +1,15 @@
 """Opening a source of rows, and learning its columns from the first of them."""
 
-import logging
 from itertools import chain, islice
 from pathlib import Path
 
-from ...storage.errors import UserError
-from ..config.sections.data import Source
+from ...storage import UserError
+from ..config import Source
+from ..core.log import log
 from ..core.text_files import name_guess
 from .columns import PROMPT_NAMES, Columns, is_column_name, lookup
-from .readers.json_rows import Rows
+from .readers.rows import Rows
 from .readers.sources import describe, guess_encoding, read_rows
-
-log = logging.getLogger("grpo_flow")
 
 
 def first_rows(source: Source, split: str, *chosen: str | None) -> tuple[Columns, Rows]:

@@ -4,8 +4,8 @@ import json
 import os
 from typing import Any
 
-from ...storage.errors import UserError
-from ..config.sections.data import Source
+from ...storage import UserError
+from ..config import Source
 from ..core.prompts import Prompt, prompt_id
 from .columns import PROMPT_NAMES, Row, RowError, as_prompt, lookup, reply_text
 from .first_rows import first_rows
@@ -39,13 +39,6 @@ def read_pairs(source: Source) -> list[Row]:
             raise UserError(f"{columns.where}, {place} {error}.") from error
         is_chat = not isinstance(prompt, str)
         text = json.dumps(prompt) if is_chat else prompt
-        pairs.append(
-            {
-                "prompt_id": prompt_id(prompt),
-                "prompt": text,
-                "is_chat": is_chat,
-                "chosen": chosen or "",
-                "rejected": rejected or "",
-            }
-        )
+        stored = {"prompt_id": prompt_id(prompt), "prompt": text, "is_chat": is_chat}
+        pairs.append(stored | {"chosen": chosen or "", "rejected": rejected or ""})
     return pairs

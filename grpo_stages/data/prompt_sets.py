@@ -11,17 +11,15 @@ from typing import Any, Literal, Self
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...storage.errors import UserError
+from ...storage import UserError
 from ...storage.schemas import SCHEMAS
-from ..config.fields import Section
-from ..config.root import Config
-from ..config.sections.data import Data, Source
+from ..config import Config, Data, Section, Source
 from ..core.prompts import Prompt, as_messages, prompt_id
 from ..core.text_files import MAX_ROW_CHARACTERS
 from .columns import ColumnRoles, Columns, Row, RowError
 from .first_rows import first_rows
 from .lengths import LengthCheck
-from .readers.json_rows import Rows, as_typed
+from .readers.rows import Rows, as_typed
 from .readers.sources import describe
 from .rendering import Renderer
 
@@ -45,7 +43,7 @@ PROBLEMS = {
 class PromptNeeds(Section):
     """What the rest of the config asks of the prompts."""
 
-    gold: Literal["math_answer", "exact_match"]  # How golds are read.
+    gold: Literal["math_answer", "exact_match"]  # The reward whose check reads the reference answers.
     needs_gold: bool  # Whether there must be a column of them.
     keeps_unreadable: bool  # Whether some reward may still score a prompt without one.
     needs_solutions: bool
@@ -151,13 +149,8 @@ class _Reader:
                 identity = prompt_id(prompt)
                 # What has a column of its own is not stored twice. `PromptTable` puts it back.
                 stored = {layout.prompt: prompt, layout.answer: answer}
-                others = _ENCODE(
-                    {
-                        k: v
-                        for k, v in row.items()
-                        if k != "prompt" and (k not in stored or stored[k] != v or v is None)
-                    }
-                )
+                rest = {k: v for k, v in row.items() if k != "prompt" and (v is None or stored.get(k) != v)}
+                others = _ENCODE(rest)
                 text = prompt if isinstance(prompt, str) else _ENCODE(prompt)
                 if len(text) + len(others) + len(f"{answer}{solution}".encode()) > 6 * MAX_ROW_CHARACTERS:
                     raise RowError("is too large. Shorten or remove the row")

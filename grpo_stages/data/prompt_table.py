@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...storage.artifact import Row
+from ...storage import Row
 from ..core.prompts import stored_prompt
 
 

@@ -9,8 +9,8 @@ from typing import Any, Self
 
 from jinja2 import TemplateError
 
-from ...storage.errors import UserError, first_line
-from ..config.sections.data import Data
+from ...storage import UserError, first_line
+from ..config import Data
 from ..core.prompts import Prompt, as_messages, as_text
 from ..core.tokenizing import dated_template
 

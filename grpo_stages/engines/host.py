@@ -10,7 +10,7 @@ from .devices.compute import Compute
 from .models.causal_model import CausalModel
 from .models.loading import ModelSource
 from .options import HostOptions
-from .protocols import Learner, Reference, Sampler, ScoringModel
+from .protocols import Learner, MakeCritic, Reference, Sampler, ScoringModel
 from .sampling.engine_choice import engine_for
 from .sampling.torch_sampler import TorchSampler
 from .sampling.vllm_sampler import VllmSampler
@@ -49,9 +49,7 @@ class Host(Protocol[P]):
 
     def policy(self, spec: PolicySpec, beside: P | None) -> P: ...
 
-    def learner(
-        self, model: P, stored_optimizer: Path | None, make_critic: Callable[[], Learner] | None
-    ) -> Learner: ...
+    def learner(self, model: P, stored_optimizer: Path | None, make_critic: MakeCritic) -> Learner: ...
 
     def reward_model(self, spec: RewardModelSpec) -> ScoringModel: ...
 
@@ -69,7 +67,7 @@ class LocalHost:
         self._options = options
         self._compute = compute = Compute.choose(options.learner)
         self._torch_samplers: weakref.WeakKeyDictionary[CausalModel, Sampler] = weakref.WeakKeyDictionary()
-        self._vllm: Sampler | None = None
+        self._vllm: VllmSampler | None = None
         if compute.device.type == "cpu":
             keep_freed_memory()
 
@@ -82,9 +80,7 @@ class LocalHost:
     def policy(self, spec: PolicySpec, beside: CausalModel | None) -> CausalModel:
         return spec.build(self._compute, beside)
 
-    def learner(
-        self, model: CausalModel, stored_optimizer: Path | None, make_critic: Callable[[], Learner] | None
-    ) -> Learner:
+    def learner(self, model: CausalModel, stored_optimizer: Path | None, make_critic: MakeCritic) -> Learner:
         return TorchLearner(model, stored_optimizer, make_critic)
 
     def reward_model(self, spec: RewardModelSpec) -> ScoringModel:

@@ -70,8 +70,6 @@ class Completion(NamedTuple):
 
 
 class Sampler(Protocol):
-    name: str
-
     def sync(self, digest: str) -> None:
         """Wake up, and take the learner's current weights, whose digest is given."""
 
@@ -79,11 +77,6 @@ class Sampler(Protocol):
         """The digest of the last sync that completed."""
 
     def sample(self, requests: Sequence[Request], decoding: Decoding) -> list[Completion]: ...
-
-    def sleep(self) -> None:
-        """Give up device memory until the next sync."""
-
-    def close(self) -> None: ...
 
 
 class Reference(Protocol):
@@ -118,10 +111,13 @@ class Learner(Reference, Protocol):
     def reset_optimizer(self) -> None: ...
 
 
+MakeCritic = Callable[[], Learner] | None  # None for a learner that has no critic.
+
+
 class WithCritic:
     """The critic's part of `Learner`."""
 
-    def __init__(self, make_critic: Callable[[], Learner] | None) -> None:
+    def __init__(self, make_critic: MakeCritic) -> None:
         self._make_critic = make_critic
         self._critic: Learner | None = None
 

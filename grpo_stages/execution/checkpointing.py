@@ -1,19 +1,14 @@
 """A run's checkpoints outside the plan: dropping old ones, saving one at a stop, and mending damaged ones."""
 
-import logging
 from collections.abc import Callable
 
-from ...storage.artifact import Artifact
-from ...storage.errors import DamagedRunError, first_line
+from ...storage import Artifact, DamagedRunError, Event, RunFolder, first_line
 from ...storage.files import move
-from ...storage.manifest import Event
-from ...storage.run_folder import RunFolder
 from ..core.errors import NotReproducibleError
+from ..core.log import log
 from ..stages.checkpoint import CHECKPOINT
 from .job import Job
 from .policies import PolicyCache
-
-log = logging.getLogger("grpo_flow")
 
 TABLE = "checkpoint.parquet"
 

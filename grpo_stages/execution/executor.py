@@ -1,46 +1,43 @@
 """Running one stage: skip it if it is committed, otherwise run it and commit."""
 
-import logging
 import platform
 import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import PackageNotFoundError, version
 
-from ...storage.address import PINNED_MODELS, Address
-from ...storage.artifact import Artifact
-from ...storage.errors import DamagedRunError, GrpoFlowError, UserError, first_line
+from ...storage import (
+    PINNED_MODELS,
+    Address,
+    Artifact,
+    DamagedRunError,
+    GrpoFlowError,
+    RunFolder,
+    UserError,
+    first_line,
+)
 from ...storage.manifest import Event, Manifest, fingerprint_of, flatten, id_of, now
-from ...storage.run_folder import RunFolder
-from ..config.root import Config
-from ..config.runtime import Runtime
+from ..config import Config, Runtime
 from ..core.errors import NotReproducibleError, UnusableArtifactError, WorkerLostError
+from ..core.log import log
 from ..core.seeds import derive_seed
 from ..rewards.functions.function_source import functions_of, source_id
 from ..rewards.functions.plugins import Plugin
 from ..stages.stage import StageContext
 from .checkpointing import Checkpoints
 from .job import Job, JobWrapper, RunJob, StopWalk, walk
+from .reapplying import Reapplier
 from .services import Services
 
-log = logging.getLogger("grpo_flow")
+_RECORDED_PACKAGES = ("torch", "transformers", "tokenizers", "numpy", "pyarrow", "prefect", "vllm")
 
 
 @cache
 def library_versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
-    for package in (
-        "grpo-flow",
-        "torch",
-        "transformers",
-        "tokenizers",
-        "numpy",
-        "pyarrow",
-        "prefect",
-        "vllm",
-    ):
+    for package in ("grpo-flow", *_RECORDED_PACKAGES):
         with suppress(PackageNotFoundError):
             versions[package] = version(package)
     return versions
@@ -77,16 +74,13 @@ class Executor:
         self._sources: dict[str, str] = {}
         self._losses: Counter[Address] = Counter()  # Of workers, by the stage that they failed.
         self._performing = PINNED_MODELS
-        self.services = Services(folder, self._runtime, on_inexact=self._record_inexact)
+        self.services = Services(folder, self._runtime, Reapplier(folder, on_inexact=self._record_inexact))
         self._checkpoints = Checkpoints(folder, self.services.policies, self._run_and_commit)
 
     def _record_inexact(self, first: Address, last: Address) -> None:
         # Before any stage has begun, the weights are for a damaged checkpoint of that round.
-        at = (
-            self._performing
-            if self._performing.order > last.order
-            else Address(last.round, None, "checkpoint")
-        )
+        has_begun = self._performing.order > last.order
+        at = self._performing if has_begun else Address(last.round, None, "checkpoint")
         details = {"first": str(first), "last": str(last), "at": str(at)}
         self._folder.amend_record(Event(kind="inexact_replay", details=details))
 
@@ -218,16 +212,13 @@ class Executor:
         """Bring the run to the end of round `rounds`, and record how that went."""
         perform: RunJob = self.perform
         for wrap in wrappers:
-            perform = wrap(perform)
+            perform = partial(wrap, perform)
         try:
             self._checkpoints.drop_superseded()
             self._walk_until_done(rounds, perform)
         except Exception as error:
-            message = (
-                str(error)
-                if isinstance(error, GrpoFlowError)
-                else f"{type(error).__name__}: {first_line(error)}"
-            )
+            is_ours = isinstance(error, GrpoFlowError)
+            message = str(error) if is_ours else f"{type(error).__name__}: {first_line(error)}"
             with suppress(GrpoFlowError):  # A full disk may not even take this.
                 self._folder.amend_record(outcome="failed", error=message)
             self._checkpoints.save_before_stopping()

@@ -4,8 +4,8 @@ from contextlib import ExitStack
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from ...storage.run_folder import RunFolder
-from ..config.runtime import Runtime
+from ...storage import RunFolder
+from ..config import Runtime
 from ..engines.cpu.allocator import MemoryTrimmer
 from ..engines.options import HostOptions
 from ..scaling.cluster import connected

@@ -5,10 +5,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import cast
 
-from ...storage.address import Address
-from ...storage.artifact import Artifact
+from ...storage import Address, Artifact
 from ...storage.manifest import Link
-from ..config.root import Config
+from ..config import Config
 from ..plan import iterative_grpo
 from ..stages.stage import Inputs, Stage
 
@@ -36,7 +35,7 @@ class Job:
 
 # How a job that is not yet committed gets run: directly, as a Prefect task, under a progress bar.
 RunJob = Callable[[Job], Artifact]
-JobWrapper = Callable[[RunJob], RunJob]
+JobWrapper = Callable[[RunJob, Job], Artifact]  # It does something around one run of a job.
 
 
 class StopWalk(Exception):

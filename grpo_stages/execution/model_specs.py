@@ -2,10 +2,8 @@
 
 from pathlib import Path
 
-from ...storage.address import PINNED_MODELS, Address
-from ...storage.artifact import Artifact
-from ...storage.run_folder import RunFolder
-from ..config.sections.models import Lora
+from ...storage import PINNED_MODELS, Address, Artifact, RunFolder
+from ..config import Lora
 from ..engines.models.loading import ModelSource
 from ..engines.options import LoraOptions
 from ..engines.specs import PolicySpec, RewardModelSpec

@@ -1,13 +1,10 @@
 """The policies in memory, as a cache. Any of them can be rebuilt from the run folder."""
 
-import logging
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ...storage.address import PINNED_MODELS
-from ...storage.artifact import Artifact
-from ...storage.errors import DamagedRunError
-from ...storage.run_folder import RunFolder
+from ...storage import PINNED_MODELS, Artifact, DamagedRunError, RunFolder
+from ..core.log import log
 from ..engines.protocols import Learner, Reference
 from .hosting import Hosting
 from .reapplying import Reapplier
@@ -15,8 +12,6 @@ from .stored_weights import StoredWeights
 
 if TYPE_CHECKING:
     from ..engines.host import Policy
-
-log = logging.getLogger("grpo_flow")
 
 
 @dataclass

@@ -1,20 +1,16 @@
 """Applying a committed update again, which is how a policy is rebuilt from an earlier checkpoint."""
 
-import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ...storage.address import Address
-from ...storage.artifact import Artifact, Row
-from ...storage.run_folder import RunFolder
+from ...storage import Address, Artifact, Row, RunFolder
 from ..core.errors import NotReproducibleError
+from ..core.log import log
 from ..engines.protocols import Learner
 from ..engines.sampling.sampler_check import DEFAULT_MAX_GAP
 from ..rewards.functions.plugins import Plugin
 from ..stages.update import Settings, optimise, read_batch
-
-log = logging.getLogger("grpo_flow")
 
 # How far a model's numbers may lie from the stored ones through rounding, relative to 1 + their size.
 TOLERANCE = {"float32": 5e-3, "bfloat16": 0.5}
@@ -65,8 +61,8 @@ class Reapplier:
     """Brings a learner from a checkpoint to a later policy, and notes whether that was exact."""
 
     folder: RunFolder
-    check_code: Callable[[Plugin], None]  # It raises if the user's own loss may not run.
-    on_inexact: Callable[[Address, Address], None]  # It is told the first and last inexact update.
+    check_code: Callable[[Plugin], None] = lambda _: None  # It raises if the user's own loss may not run.
+    on_inexact: Callable[[Address, Address], None] = lambda *_: None  # It is told which updates those were.
     is_inexact: bool = False  # The newest rebuilt policy equals the recorded one only up to rounding.
 
     def apply(self, learner: Learner, start: Artifact, updates: Sequence[Artifact], precision: str) -> None:

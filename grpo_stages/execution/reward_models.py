@@ -1,6 +1,6 @@
 """The reward models in memory, as a cache. Any of them can be loaded again from the run folder."""
 
-from ...storage.artifact import Artifact
+from ...storage import Artifact
 from ..engines.protocols import ScoringModel
 from .hosting import Hosting
 

@@ -1,23 +1,18 @@
 """Sampling from the run's policies, with a check that the sampler really holds their weights."""
 
-import logging
-from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from ...storage.address import Address
-from ...storage.artifact import Artifact
-from ...storage.errors import GrpoFlowError
+from ...storage import Address, Artifact, GrpoFlowError
+from ..core.log import log
 from ..engines.protocols import Completion, Decoding, Request
 from ..engines.sampling.sampler_check import describe_gap, max_gap, sampled_gap
+from ..stages.pinned import PinnedInputs
 from .hosting import Hosting
-from .pinned import PinnedInputs
 from .policies import PolicyCache
 
 if TYPE_CHECKING:
     from ..engines.host import SamplerSpec
-
-log = logging.getLogger("grpo_flow")
 
 
 class CheckedSampler:
@@ -50,19 +45,11 @@ class CheckedSampler:
         return SamplerSpec(self.engine, source, model.folder("tokenizer"), longest)
 
     def complete(
-        self,
-        address: Address,
-        policy: Artifact,
-        requests: Sequence[Request],
-        decoding: Decoding,
-        is_frozen: bool,
+        self, address: Address, policy: Artifact, requests: list[Request], decoding: Decoding, is_frozen: bool
     ) -> tuple[list[Completion], str | None]:
         """Sync the sampler with the policy, and return its completions and the digest of its weights."""
-        host, runtime, recorded = (
-            self._hosting.host,
-            self._hosting.runtime,
-            policy.summary.get("weights_digest"),
-        )
+        host, runtime = self._hosting.host, self._hosting.runtime
+        recorded = policy.summary.get("weights_digest")
         if is_frozen:
             model = self._policies.frozen(policy, "starting")
             wanted = recorded or model.weights_digest()

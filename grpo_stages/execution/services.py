@@ -1,17 +1,13 @@
 """Putting a run's services together, and giving each stage those that it needs."""
 
-from collections.abc import Callable
 from typing import Any
 
-from ...storage.address import Address
-from ...storage.artifact import Artifact
-from ...storage.run_folder import RunFolder
-from ..config.runtime import Runtime
-from ..rewards.functions.plugins import Plugin
+from ...storage import Artifact, RunFolder
+from ..config import Runtime
 from ..rewards.scorer import Scorer
+from ..stages.pinned import PinnedInputs
 from ..stages.stage import Stage, StageContext
 from .hosting import Hosting
-from .pinned import PinnedInputs
 from .policies import PolicyCache
 from .reapplying import Reapplier
 from .reward_models import RewardModelCache
@@ -21,17 +17,10 @@ from .sampler import CheckedSampler
 class Services:
     """The services of one run folder. They are caches, so they can be unloaded between any two stages."""
 
-    def __init__(
-        self,
-        folder: RunFolder,
-        runtime: Runtime,
-        check_code: Callable[[Plugin], None] = lambda _: None,
-        on_inexact: Callable[[Address, Address], None] = lambda *_: None,
-    ) -> None:
+    def __init__(self, folder: RunFolder, runtime: Runtime, reapplier: Reapplier) -> None:
         self.hosting = Hosting(folder, runtime)
-        self.reapplier = Reapplier(folder, check_code, on_inexact)
         self.pinned = PinnedInputs(folder)
-        self.policies = PolicyCache(folder, self.hosting, self.reapplier)
+        self.policies = PolicyCache(folder, self.hosting, reapplier)
         self.reward_models = RewardModelCache(self.hosting)
         self.sampler = CheckedSampler(self.hosting, self.pinned, self.policies)
         self.scorer = Scorer()

@@ -1,12 +1,9 @@
 """Which artifact holds a policy's weights, if any does and is undamaged."""
 
-import logging
 from pathlib import Path
 
-from ...storage.artifact import Artifact
-from ...storage.run_folder import RunFolder
-
-log = logging.getLogger("grpo_flow")
+from ...storage import Artifact, RunFolder
+from ..core.log import log
 
 
 class StoredWeights:
@@ -22,11 +19,8 @@ class StoredWeights:
         addresses = (
             update.address._replace(step=step, stage="checkpoint") for step in (None, update.address.step)
         )
-        return [
-            checkpoint
-            for checkpoint in filter(None, map(self._folder.find, addresses))
-            if not checkpoint.is_pruned and checkpoint.manifest.inputs["policy"].id == update.id
-        ]
+        found = (each for each in map(self._folder.find, addresses) if each and not each.is_pruned)
+        return [each for each in found if each.manifest.inputs["policy"].id == update.id]
 
     def damaged_files(self, checkpoint: Artifact, prefix: str = "") -> list[str]:
         """Those that are missing or have changed, among the files whose names begin so."""

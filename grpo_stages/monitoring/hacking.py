@@ -1,23 +1,18 @@
 """The reward-hacking warning: the learned reward is rising while the verifier's accuracy falls."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...storage.artifact import Artifact, Row
-from ...storage.errors import GrpoFlowError
-from ...storage.manifest import Event
-from ...storage.run_folder import RunFolder
+from ...storage import Artifact, Event, GrpoFlowError, Row, RunFolder
 from ..algorithms.means import mean
 from ..algorithms.trend import trend
-from ..config.sections.safeguards import RewardHacking
+from ..config import RewardHacking
+from ..core.log import log
 from ..core.rollouts import Rollouts
 from ..execution.job import Job, RunJob
 from ..stages import score
 from ..stages.common.scores import learned_reward
-
-log = logging.getLogger("grpo_flow")
 
 MIN_STEPS = 3
 SHOWN_ROLLOUTS = 8
@@ -108,11 +103,8 @@ class HackingWatch:
             ]
         self._steps = [*self._steps, _read_step(self._folder, newest)][-self._settings.window_steps :]
         rewards = newest.manifest.settings["rewards"]  # A fork with other rewards starts with a clean slate.
-        return [
-            step
-            for step in self._steps
-            if step.groups and step.scores.manifest.settings["rewards"] == rewards
-        ]
+        alike = (step for step in self._steps if step.scores.manifest.settings["rewards"] == rewards)
+        return [step for step in alike if step.groups]
 
     def _look(self, job: Job) -> None:
         steps = self._window(job)
@@ -123,14 +115,10 @@ class HackingWatch:
         warned = {
             event.details["round"] for event in self._folder.record().events if event.kind == "reward_hacking"
         }
-        if job.address.round not in warned:
+        round, step, _ = job.address
+        if round not in warned:
             rollouts = _responsible(self._folder, steps)
-            details = {
-                "round": job.address.round,
-                "step": job.address.step,
-                "message": message,
-                "rollouts": rollouts,
-            }
+            details = {"round": round, "step": step, "message": message, "rollouts": rollouts}
             self._folder.amend_record(Event(kind="reward_hacking", details=details))
             shown = "".join(f"\n  {row['rollout_id']}: {row['completion'][:100]!r}" for row in rollouts[:3])
             log.warning("%s Wrong outputs with the highest learned reward:%s", message, shown)
@@ -140,10 +128,7 @@ class HackingWatch:
                 "Fork from before that with other rewards, or resume with reward_hacking.action=warn."
             )
 
-    def wrap(self, perform: RunJob) -> RunJob:
-        def perform_under_watch(job: Job) -> Artifact:
-            if job.address.facts.is_update and self._settings.action != "ignore":
-                self._look(job)
-            return perform(job)
-
-        return perform_under_watch
+    def wrap(self, perform: RunJob, job: Job) -> Artifact:
+        if job.address.facts.is_update and self._settings.action != "ignore":
+            self._look(job)
+        return perform(job)

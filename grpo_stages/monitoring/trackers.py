@@ -1,6 +1,5 @@
 """Sending a run's figures to TensorBoard, Weights & Biases or MLflow. The run folder stays the record."""
 
-import logging
 import os
 import time
 from collections.abc import Iterator
@@ -8,17 +7,13 @@ from contextlib import closing, contextmanager
 from importlib.util import find_spec
 from typing import Any, Protocol
 
-from ...storage.artifact import Artifact, Row
+from ...storage import Artifact, Row, RunFolder, UserError, first_line, flatten
 from ...storage.catalog import STAGES
-from ...storage.errors import UserError, first_line
 from ...storage.files import hash_value
-from ...storage.manifest import flatten
 from ...storage.metrics import round_rows, step_rows
-from ...storage.run_folder import RunFolder
-from ..config.root import Config
+from ..config import Config
+from ..core.log import log
 from ..execution.job import Job, JobWrapper, RunJob
-
-log = logging.getLogger("grpo_flow")
 
 PROJECT = "grpo-flow"
 
@@ -150,24 +145,18 @@ class _Tracking:
             step = (self._folder.find(address._replace(stage=stage)) for stage in STAGES)
             rows = step_rows(filter(None, step), self._steps_per_round)
         for row in rows:
-            figures = {
-                key: float(value)
-                for key, value in row.items()
-                if value is not None and key not in ("round", "step", "global_step")
-            }
+            names = [name for name in row if name not in ("round", "step", "global_step")]
+            figures = {name: float(row[name]) for name in names if row[name] is not None}
             for name, tracker in list(self._trackers.items()):
                 with self._dropped_on_failure(name):
                     if not is_history or row["global_step"] > tracker.last_step:
                         tracker.log(row["global_step"], figures)
 
-    def wrap(self, perform: RunJob) -> RunJob:
-        def perform_and_send(job: Job) -> Artifact:
-            artifact = perform(job)
-            if self._trackers:
-                self._send(artifact)
-            return artifact
-
-        return perform_and_send
+    def wrap(self, perform: RunJob, job: Job) -> Artifact:
+        artifact = perform(job)
+        if self._trackers:
+            self._send(artifact)
+        return artifact
 
     def close(self) -> None:
         for name, tracker in list(self._trackers.items()):

@@ -7,9 +7,8 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from ...storage.errors import UserError
-from ..config.root import Config
-from ..config.runtime import Runtime
+from ...storage import UserError
+from ..config import Config, Runtime
 from ..core.context_length import context_length, longrope_limit
 from ..core.prompts import stored_prompt
 from ..data.preference_pairs import read_pairs

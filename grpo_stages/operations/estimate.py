@@ -7,9 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from ..config.root import Config
-from ..config.runtime import Runtime
-from ..config.sections.models import Lora
+from ..config import Config, Lora, Runtime
 from ..engines.devices.frozen_weights import narrow_frozen_weights
 from ..engines.models.causal_model import GPU_CHUNK_FACTOR, LOGITS_PER_CHUNK
 from ..engines.sampling.torch_sampler import CACHED_PER_BUDGET_TOKEN, cached_numbers
@@ -148,17 +146,15 @@ def estimate(config: Config, model_configs: dict[str, Any], longest_prompt: int)
         "reward_models": reward_trained * (config.rounds + 1),
         "tables": TABLE_BYTES_PER_TOKEN * rollouts * config.sampling.max_new_tokens,
     }
+    beside_vllm = {"models": resting, "vllm": vllm, "libraries": LIBRARY_BYTES}
+    sampler = _sampler_bytes(config, shape, sizes["policy"], sequence)
     return {
         "parameters": parameters,
         "ranks": ranks,
         "samplers": runtime.samplers,
         "memory_gb": _in_gb(memory),
-        "sampling_gb": _in_gb({"models": resting, "vllm": vllm, "libraries": LIBRARY_BYTES})
-        if shares_gpu
-        else None,
-        "sampler_gb": _in_gb(_sampler_bytes(config, shape, sizes["policy"], sequence))
-        if runtime.uses_ray or _uses_vllm(config)
-        else None,
+        "sampling_gb": _in_gb(beside_vllm) if shares_gpu else None,
+        "sampler_gb": _in_gb(sampler) if runtime.uses_ray or _uses_vllm(config) else None,
         "gpu_gb": round(_gpu_bytes() / 1e9, 3) if _is_for_gpus(config) else None,
         "host_gb": _in_gb({"weights": FLOAT * max(parameters.values())}) if runtime.uses_ray else None,
         "disk_gb": _in_gb(disk),

@@ -6,13 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...storage.address import Address
-from ...storage.artifact import Artifact
-from ...storage.errors import GrpoFlowError, UserError, explain_full_disk
-from ...storage.run_folder import RunFolder
-from ..config.loading import stored_config
-from ..config.runtime import Runtime
+from ...storage import Address, Artifact, GrpoFlowError, RunFolder, UserError
+from ...storage.errors import explain_full_disk
+from ..config import Runtime, stored_config
 from ..core.errors import NotReproducibleError
+from ..execution.reapplying import Reapplier
 from ..execution.services import Services
 from ..rewards.functions.plugins import require_trust
 
@@ -99,7 +97,8 @@ def export(
         raise UserError(
             f"{folder.path} was trained without `lora`, so it has no adapter. Leave --adapter out."
         )
-    services = Services(folder, Runtime.of(config).for_reading(processes), partial(require_trust, trust_code))
+    reapplier = Reapplier(folder, partial(require_trust, trust_code))
+    services = Services(folder, Runtime.of(config).for_reading(processes), reapplier)
     try:
         with explain_full_disk(out):
             if out.exists() and (not out.is_dir() or any(out.iterdir())):

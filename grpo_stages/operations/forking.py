@@ -4,20 +4,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from ...storage import Artifact, Comparison, Event, RunFolder, UserError
 from ...storage.address import PINNED_MODELS, PINNED_PROMPTS, Address
-from ...storage.artifact import Artifact
-from ...storage.comparison import Comparison, compare
-from ...storage.errors import UserError
-from ...storage.manifest import Event, RunRecord
-from ...storage.run_folder import RunFolder
+from ...storage.comparison import compare
+from ..config import Config, build_config, stored_config
 from ..config.fields import SettledAt
-from ..config.loading import build_config, stored_config
 from ..config.lookup import marks_along
-from ..config.root import Config
-from ..execution.job import Job, StopWalk, last_stage_of_round, walk
+from ..execution.job import Job, StopWalk, walk
 from ..rewards.functions.function_source import functions_of, source_id
 from ..stages import model
-from .opening import OpenRun, adopt, differences
+from .opening import OpenRun, adopt, changed_settings, new_record
 
 
 def _too_late(what: str, at: Address, earlier: Address | str) -> UserError:
@@ -25,7 +21,7 @@ def _too_late(what: str, at: Address, earlier: Address | str) -> UserError:
 
 
 def _check_settings(parent: RunFolder, at: Address, old: Config, new: Config) -> None:
-    changed = differences(old.model_dump(mode="json"), new.model_dump(mode="json"))
+    changed = changed_settings(old, new)
     settled = [(Address.parse(mark.address), key) for key in changed for mark in marks_along(key, SettledAt)]
     for address, key in sorted(settled, key=lambda pair: pair[0].order):
         if address.order < at.order:
@@ -43,11 +39,8 @@ def _check_settings(parent: RunFolder, at: Address, old: Config, new: Config) ->
     for key, value in iterates(new).items():  # Turned off later, it would go back to the model of round 0.
         if value is False and iterates(old)[key] and at.order > Address(1, None, "checkpoint").order:
             is_default = key.startswith("algorithm") and new.algorithm.reset_reference is None
-            raise _too_late(
-                f"{key}=false, which is {new.algorithm.name}'s default," if is_default else key,
-                at,
-                "round-001/checkpoint",
-            )
+            what = f"{key}=false, which is {new.algorithm.name}'s default," if is_default else key
+            raise _too_late(what, at, "round-001/checkpoint")
     if at == PINNED_MODELS:
         return
     pinned = model.settings(old).models
@@ -81,11 +74,8 @@ def _check_reachable(parent: RunFolder, at: Address, config: Config, rounds: int
 
     walk(config, rounds, visit)
     if reached != [at]:
-        cure = (
-            f"The next stage there is {reached[0]}."
-            if reached
-            else f"It ends with round {rounds}: raise `rounds`."
-        )
+        cure = f"It ends with round {rounds}: raise `rounds`."
+        cure = f"The next stage there is {reached[0]}." if reached else cure
         raise UserError(f"With these settings the run has no stage {at}. {cure}")
 
 
@@ -111,19 +101,12 @@ def _config_as_run(parent: RunFolder, at: Address, overrides: Sequence[str]) -> 
 
 def _resume(folder: RunFolder, parent: RunFolder, at: Address, config: Config, is_rerun: bool) -> None:
     origin, record = folder.inheritance, folder.record()
-    if not (
-        origin
-        and origin.parent.path.samefile(parent.path)
-        and origin.at == at
-        and record.is_rerun == is_rerun
-    ):
+    is_child = origin and origin.parent.path.samefile(parent.path) and origin.at == at
+    if not is_child or record.is_rerun != is_rerun:
         raise UserError(f"{folder.path} holds another run. Give a new folder.")
     if is_rerun:
-        sources = {
-            key: source_id(function)
-            for key, function in functions_of(config).items()
-            if key in record.functions
-        }
+        functions = functions_of(config).items()
+        sources = {key: source_id(function) for key, function in functions if key in record.functions}
         if config != stored_config(folder) or sources != record.functions:
             raise UserError(f"{folder.path} holds a rerun with other settings or code. Give a new folder.")
     adopt(folder, config)
@@ -141,11 +124,10 @@ def open_fork(
     if folder.path.resolve().is_relative_to(parent.path.resolve()):
         raise UserError(f"{folder.path} is inside the run itself, which is never changed. Give a new folder.")
     parent.check_lineage(before=at)
-    old, config = (
-        _config_as_run(parent, at, overrides)
-        if is_rerun
-        else (stored_config(parent), stored_config(parent, overrides))
-    )
+    if is_rerun:
+        old, config = _config_as_run(parent, at, overrides)
+    else:
+        old, config = stored_config(parent), stored_config(parent, overrides)
     sets_rounds = any(override.partition("=")[0].strip() == "rounds" for override in overrides)
     rounds = config.rounds if sets_rounds else planned
     _check_settings(parent, at, old, config)
@@ -158,17 +140,9 @@ def open_fork(
             if rounds > folder.record().rounds:
                 folder.amend_record(rounds=rounds, outcome=None)
         else:
-            changes = differences(old.model_dump(mode="json"), config.model_dump(mode="json"))
-            folder.write_record(
-                RunRecord(
-                    config=config.model_dump(mode="json"),
-                    rounds=rounds,
-                    round_ends_with=last_stage_of_round(config).name,
-                    parent=parent.as_parent_of(folder, at),
-                    is_rerun=is_rerun,
-                    events=[Event(kind="settings_changed", details=changes)] if changes else [],
-                )
-            )
+            changes, origin = changed_settings(old, config), parent.as_parent_of(folder, at)
+            events = [Event(kind="settings_changed", details=changes)] if changes else []
+            folder.write_record(new_record(config, rounds, parent=origin, is_rerun=is_rerun, events=events))
         yield OpenRun(folder, config, folder.record().rounds)
 
 

@@ -1,17 +1,16 @@
 """The answer checker on a JSONL file of golds and completions."""
 
 import json
-import logging
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from ...storage.errors import UserError
-from ..data.readers.json_rows import as_typed, json_rows
+from ...storage import UserError
+from ..core.log import log
+from ..data.readers.json_rows import json_rows
+from ..data.readers.rows import as_typed
 from ..rewards.math.checker import AnswerChecker
-
-log = logging.getLogger("grpo_flow")
 
 
 def _rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:

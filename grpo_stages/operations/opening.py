@@ -5,15 +5,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...storage.address import PINNED_MODELS
-from ...storage.errors import UserError
-from ...storage.manifest import Event, RunRecord
-from ...storage.run_folder import RunFolder
-from ...storage.status import rounds_done
+from ...storage import PINNED_MODELS, Event, RunFolder, RunRecord, UserError, flatten, rounds_done
+from ..config import Config, stored_config
 from ..config.fields import FreeOnResume
-from ..config.loading import stored_config
 from ..config.lookup import marks_along
-from ..config.root import Config
 from ..data.local_files import contents_digest
 from ..execution.job import last_stage_of_round
 from ..rewards.functions.function_source import functions_of
@@ -27,34 +22,24 @@ class OpenRun(NamedTuple):
     rounds: int  # The round at whose end to stop.
 
 
-def differences(old: Any, new: Any, key: str = "") -> Changes:
+def changed_settings(old: Config, new: Config) -> Changes:
+    """Return the old and the new value of each setting that differs, by its dotted key."""
+    return dict(_differences(old.model_dump(mode="json"), new.model_dump(mode="json"), ""))
+
+
+def _differences(old: Any, new: Any, key: str) -> Iterator[tuple[str, tuple[Any, Any]]]:
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         old, new = dict(enumerate(old)), dict(enumerate(new))
-    if not (isinstance(old, dict) and isinstance(new, dict)):
-        return {} if old == new else {key: (old, new)}
-    return {
-        inner: change
-        for name in old | new
-        for inner, change in differences(old.get(name), new.get(name), f"{key}.{name}".lstrip(".")).items()
-    }
-
-
-def _setting(value: Any, key: str) -> Any:
-    """None where the config has no such place."""
-    for part in key.split("."):
-        if isinstance(value, dict):
-            value = value.get(part)
-        else:
-            value = dict(enumerate(value)).get(int(part)) if part.isdigit() else getattr(value, part, None)
-    return value
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in old | new:
+            yield from _differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
+    elif old != new:
+        yield key, (old, new)
 
 
 def _check_resumable(folder: RunFolder, stored: Config, config: Config, changes: Changes) -> None:
-    refused = {
-        key: f"{old!r} in the run, {new!r} now"
-        for key, (old, new) in changes.items()
-        if not marks_along(key, FreeOnResume)
-    }
+    fixed = {key: change for key, change in changes.items() if not marks_along(key, FreeOnResume)}
+    refused = {key: f"{old!r} in the run, {new!r} now" for key, (old, new) in fixed.items()}
     # A function may be mended, in its file or in another.
     before = functions_of(stored)
     for key, function in functions_of(config).items():
@@ -63,7 +48,7 @@ def _check_resumable(folder: RunFolder, stored: Config, config: Config, changes:
     # A file or folder is known by its contents: it may move or go, for the run has its own copy.
     for artifact in [*folder.artifacts("model"), *folder.artifacts("prompts")]:
         for key, pinned in artifact.summary["local_sources"].items():
-            path = Path(_setting(config, key) or "")
+            path = Path(dict(flatten(config.model_dump(mode="json"))).get(key) or "")
             if key in changes and changes[key][0] == str(path.absolute()):
                 refused.pop(key, None)  # A folder that has gone, whose bare name now reads as a hub id.
             elif path.is_absolute() and path.exists():
@@ -79,6 +64,14 @@ def _check_resumable(folder: RunFolder, stored: Config, config: Config, changes:
         )
 
 
+def new_record(config: Config, rounds: int, **fields: Any) -> RunRecord:
+    """Make the record of a run that has not begun."""
+    last_stage = last_stage_of_round(config).name
+    return RunRecord(
+        config=config.model_dump(mode="json"), rounds=rounds, round_ends_with=last_stage, **fields
+    )
+
+
 def _set_target(folder: RunFolder, rounds: int) -> None:
     """A rerun that is trained further becomes a fork."""
     record = folder.record()
@@ -90,7 +83,7 @@ def adopt(folder: RunFolder, config: Config) -> None:
     """Make `config` the run's, if it may be, and record what changed."""
     folder.check_lineage()
     stored, settings = stored_config(folder), config.model_dump(mode="json")
-    changes = differences(stored.model_dump(mode="json"), settings)
+    changes = changed_settings(stored, config)
     _check_resumable(folder, stored, config, changes)
     if changes:
         folder.amend_record(Event(kind="settings_changed", details=changes), config=settings)
@@ -104,8 +97,7 @@ def open_to_train(run: str | Path, config: Config) -> Iterator[OpenRun]:
         if not folder.inheritance and set(folder.addresses()) <= {PINNED_MODELS}:
             for address in folder.addresses():
                 folder.remove(address)
-            settings, last_stage = config.model_dump(mode="json"), last_stage_of_round(config).name
-            folder.write_record(RunRecord(config=settings, rounds=config.rounds, round_ends_with=last_stage))
+            folder.write_record(new_record(config, config.rounds))
         record = folder.record()
         adopt(folder, config)
         # A round that has begun is completed, and rounds that `advance` added stay planned.

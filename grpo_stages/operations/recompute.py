@@ -3,7 +3,6 @@
 Sampled tokens, the warm start and the reward models' weights are taken as stored. All else follows from them.
 """
 
-import logging
 import math
 import tempfile
 from collections.abc import Iterator
@@ -11,24 +10,19 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from ...storage.address import Address
-from ...storage.artifact import Artifact, Draft
+from ...storage import Address, Artifact, Draft, GrpoFlowError, RunFolder, UserError, first_line, flatten
 from ...storage.audit import Audit, Finding, add_findings
 from ...storage.comparison import Difference, differences
-from ...storage.errors import GrpoFlowError, UserError, first_line
-from ...storage.manifest import flatten
-from ...storage.run_folder import RunFolder
-from ..config.runtime import Runtime
+from ..config import Runtime
 from ..core.errors import UntrustedCodeError, WorkerLostError
+from ..core.log import log
 from ..execution.executor import library_versions
-from ..execution.reapplying import TOLERANCE
+from ..execution.reapplying import TOLERANCE, Reapplier
 from ..execution.services import Services
 from ..plan import STAGES_BY_NAME
 from ..rewards.functions.plugins import Plugin, require_trust
 from ..stages.stage import Stage, StageContext, Summary
 from .recorded import RecordedInputs, RecordedSampler, RecordedScorer
-
-log = logging.getLogger("grpo_flow")
 
 ARITHMETIC_TOLERANCE = 1e-6  # A summary is of numbers that the table then holds as float32.
 
@@ -58,11 +52,8 @@ def _summary_differences(stored: Summary, summary: Summary) -> Iterator[Differen
         if isinstance(new, float) and isinstance(old[key], float):
             if math.isclose(new, old[key], rel_tol=ARITHMETIC_TOLERANCE):
                 continue
-            difference.largest, difference.mean_before, difference.mean_after = (
-                abs(new - old[key]),
-                old[key],
-                new,
-            )
+            difference.largest = abs(new - old[key])
+            difference.mean_before, difference.mean_after = old[key], new
         yield difference
 
 
@@ -81,8 +72,9 @@ class _Recomputation:
         self._folder = folder
         self._audit = audit
         self._trust_code = trust_code
-        self._services = Services(folder, runtime, self._check_code)
-        self._policies, self._reapplier = self._services.policies, self._services.reapplier
+        self._reapplier = Reapplier(folder, self._check_code)
+        self._services = Services(folder, runtime, self._reapplier)
+        self._policies = self._services.policies
         self._pinned = RecordedInputs(folder)
         self.scorer = RecordedScorer(trust_code)
         self.problems: list[tuple[Address, str]] = []

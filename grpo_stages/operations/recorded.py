@@ -3,21 +3,19 @@
 from collections.abc import Sequence
 from datetime import date
 
-from ...storage.address import Address
-from ...storage.artifact import Artifact
+from ...storage import Address, Artifact, Manifest, UserError
 from ...storage.catalog import ROLLOUT_TABLES
-from ...storage.errors import UserError
-from ...storage.manifest import Manifest
-from ..config.sections.rewards import Function, FunctionReward
+from ..config import Function
+from ..config.sections.rewards import FunctionReward
 from ..core.rollouts import Rollouts
 from ..core.seeds import derive_seed
 from ..core.tokenizing import decode
 from ..engines.protocols import Completion, Decoding, Request
-from ..execution.pinned import PinnedInputs
 from ..rewards.functions.function_source import source_id
 from ..rewards.functions.user_function import RewardValue, TrainerState
 from ..rewards.outputs import RewardInput
 from ..rewards.scorer import Scorer
+from ..stages.pinned import PinnedInputs
 
 
 def _rollouts(artifact: Artifact) -> Rollouts:
@@ -54,12 +52,7 @@ class RecordedSampler:
         self._trusts_digests = trusts_digests
 
     def complete(
-        self,
-        address: Address,
-        policy: Artifact,
-        requests: Sequence[Request],
-        decoding: Decoding,
-        is_frozen: bool,
+        self, address: Address, policy: Artifact, requests: list[Request], decoding: Decoding, is_frozen: bool
     ) -> tuple[list[Completion], str | None]:
         """Return the stored completions, and the policy's digest if the run recorded one."""
         completions = []
@@ -103,11 +96,9 @@ class RecordedScorer(Scorer):
         if getattr(settings, "per_step", False) and "steps" in self.artifact.table_names:
             for step in self.artifact.rows("steps"):
                 steps[step["rollout_id"]] = (*steps.get(step["rollout_id"], ()), step[column])
+        numbers = {row["rollout_id"]: row[column] for row in self.artifact.rows("scores")}
         return {
-            row["rollout_id"]: RewardValue(
-                row[column], errors.get(row["rollout_id"]), steps.get(row["rollout_id"])
-            )
-            for row in self.artifact.rows("scores")
+            name: RewardValue(value, errors.get(name), steps.get(name)) for name, value in numbers.items()
         }
 
     def call(

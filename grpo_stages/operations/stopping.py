@@ -1,8 +1,6 @@
 """When a schedule should stop advancing a run."""
 
-from ...storage.errors import UserError
-from ...storage.run_folder import RunFolder
-from ...storage.status import rounds_done
+from ...storage import RunFolder, UserError, rounds_done
 
 
 def reason_to_stop(folder: RunFolder, max_rounds: int | None, patience: int | None) -> str | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..config.sections.rewards import Function
+from ..config import Function
 from .functions.user_function import RewardValue, TrainerState, UserFunction
 from .math.checker import AnswerChecker
 from .outputs import RewardInput

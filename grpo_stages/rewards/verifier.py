@@ -2,9 +2,8 @@
 
 from typing import Literal, Self
 
-from ..config.fields import Section
-from ..config.root import Config
-from ..config.sections.rewards import ExactMatchReward, Function, MathAnswerReward
+from ..config import Config, Function, Section
+from ..config.sections.rewards import ExactMatchReward, MathAnswerReward
 from .functions.function_source import source_id
 
 

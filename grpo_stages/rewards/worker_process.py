@@ -23,11 +23,8 @@ def _die_with_parent(connection: Connection) -> None:
 def _describe(error: BaseException) -> str:
     if isinstance(error, SystemExit):
         return f"exited with code {error.code}"
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith((_OURS, "<"))
-    ]
+    frames = traceback.extract_tb(error.__traceback__)[:]
+    frames = [frame for frame in frames if not frame.filename.startswith((_OURS, "<"))]
     own = [
         frame for frame in frames if not frame.filename.startswith((sys.prefix, sys.base_prefix))
     ] or frames

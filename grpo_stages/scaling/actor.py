@@ -28,12 +28,11 @@ class Handle(NamedTuple):
 
 
 class Call(NamedTuple):
-    target: int
     name: str  # Of a method, or an attribute.
     arguments: Sequence[Any] = ()
+    target: int = ROOT
     keep_as: int | None = None  # The result stays in the actor, under this number.
     dropped: Sequence[int] = ()
-    may_download: bool = False  # It may then wait for any time, and does not count as hung.
 
 
 class Place(NamedTuple):
@@ -72,7 +71,7 @@ class Actor:
             self._objects[each.number] if isinstance(each, Handle) else each for each in call.arguments
         ]
         found = getattr(self._objects[call.target], call.name)
-        with self._heartbeat.watching(not call.may_download):
+        with self._heartbeat.watching(call.keep_as is None):  # Making a model may wait long for a download.
             result = found(*arguments) if callable(found) else found
         if call.keep_as is not None:
             self._objects[call.keep_as] = result

@@ -18,11 +18,9 @@ COLLECTIVE_TIMEOUT = timedelta(hours=2)
 
 def open_store(rendezvous: Rendezvous) -> Any:
     """The key-value store at which the members of a group find each other."""
-    return (
-        distributed.FileStore(str(rendezvous))
-        if isinstance(rendezvous, Path)
-        else distributed.TCPStore(*rendezvous)
-    )
+    if isinstance(rendezvous, Path):
+        return distributed.FileStore(str(rendezvous))
+    return distributed.TCPStore(*rendezvous)
 
 
 class GroupAddress(NamedTuple):

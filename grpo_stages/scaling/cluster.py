@@ -17,8 +17,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from ...storage.errors import GrpoFlowError, UserError, first_line
-from ..config.runtime import Runtime
+from ...storage import GrpoFlowError, UserError, first_line
+from ..config import Runtime
 from .layout import slots
 
 JOINING = "Set ray.address to `auto` or to the head node's HOST:PORT, and run this on a node of that cluster."

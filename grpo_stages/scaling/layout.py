@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..config.runtime import Runtime
+from ..config import Runtime
 
 
 class Layout(NamedTuple):

@@ -9,8 +9,8 @@ import torch
 from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
 
-from ...storage.errors import UserError
-from ..config.runtime import Runtime
+from ...storage import UserError
+from ..config import Runtime
 from ..engines.cpu.allocator import return_freed_memory
 from ..engines.devices.compute import Compute
 from ..engines.models.causal_model import CausalModel
@@ -87,11 +87,8 @@ class Rank:
 
     def send_weights(self, model: CausalModel, engine: str) -> None:
         """Every rank helps to gather each tensor, and the senders pass it on."""
-        weights = (
-            cast_matrices(model.named_weights(), getattr(torch, self._compute.precision))
-            if engine == "vllm"
-            else model.merged_weights()
-        )
+        dtype = getattr(torch, self._compute.precision)
+        weights = cast_matrices(model.named_weights(), dtype) if engine == "vllm" else model.merged_weights()
         for piece in chain(in_pieces(weights, PIECE_BYTES), [{}]):
             if self._channel is not None:
                 self._channel.send(piece)

@@ -7,13 +7,13 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from ..config.runtime import Runtime
+from ..config import Runtime
 from ..engines.host import SamplerSpec
 from ..engines.options import AdamWOptions
-from ..engines.protocols import FitsInBatches, Learner, Sampler, WithCritic
+from ..engines.protocols import FitsInBatches, Learner, MakeCritic, Sampler, WithCritic
 from ..engines.reward_text import RewardEncoder
 from ..engines.specs import PolicySpec, RewardModelSpec
-from .actor import ROOT, Call, Handle
+from .actor import ROOT, Handle
 from .sampler_pool import SamplerPool
 from .workers import Workers
 
@@ -46,7 +46,7 @@ class ShardedLearner(Sharded, WithCritic):
     """A `Learner` on the ranks. Its steps are counted here, where the count outlives a lost worker."""
 
     def __init__(
-        self, host: "RayHost", model: ShardedPolicy, stored: Path | None, critic: Callable[[], Learner] | None
+        self, host: "RayHost", model: ShardedPolicy, stored: Path | None, critic: MakeCritic
     ) -> None:
         Sharded.__init__(self, host, "learner", model, stored)
         WithCritic.__init__(self, critic)
@@ -82,10 +82,11 @@ class RayHost:
             raise
 
     def call(self, target: int, name: str, arguments: Sequence[Any] = (), keep_as: int | None = None) -> Any:
+        """Call a method of an object that the ranks hold, and wait for the result."""
         dropped = [self.dropped.pop() for _ in range(len(self.dropped))]
         sent = [each.handle if isinstance(each, Sharded) else each for each in arguments]
-        call = Call(target, name, sent, keep_as, dropped, may_download=keep_as is not None)
-        return self.workers.gather(self.workers.ask_ranks(call))[0]
+        answers = self.workers.ask_ranks(name, *sent, target=target, keep_as=keep_as, dropped=dropped)
+        return self.workers.gather(answers)[0]
 
     def keep(self, maker: str, arguments: Sequence[Any]) -> Handle:
         number = next(self._numbers)
@@ -102,7 +103,7 @@ class RayHost:
         return ShardedPolicy(self, "policy", spec)
 
     def learner(
-        self, model: ShardedPolicy, stored_optimizer: Path | None, make_critic: Callable[[], Learner] | None
+        self, model: ShardedPolicy, stored_optimizer: Path | None, make_critic: MakeCritic
     ) -> Learner:
         return ShardedLearner(self, model, stored_optimizer, make_critic)
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
-from ...storage.errors import GrpoFlowError
-from ..config.runtime import Runtime
+from ...storage import GrpoFlowError
+from ..config import Runtime
 from ..engines.devices.compute import Compute
 from ..engines.host import SamplerSpec
 from ..engines.options import LearnerOptions, VllmOptions

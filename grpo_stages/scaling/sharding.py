@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ...storage.errors import UserError, first_line
+from ...storage import UserError, first_line
 from ..engines.devices.compute import Compute
 from ..engines.devices.ranks import Ranks, T
 from ..engines.models.causal_model import CausalModel

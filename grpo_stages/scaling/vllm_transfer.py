@@ -10,7 +10,7 @@ from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.distributed.weight_transfer import WeightTransferEngineFactory, base
 from vllm.model_executor.model_loader import reload
 
-from ...storage.errors import GrpoFlowError
+from ...storage import GrpoFlowError
 from ..engines.sampling.vllm_sampler import has_own_head, without_head
 from .broadcast import Channel, GroupAddress
 

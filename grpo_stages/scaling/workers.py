@@ -1,6 +1,5 @@
 """A run's actors: reserving their resources, starting them, and waiting for them without ever hanging."""
 
-import logging
 import math
 import os
 import re
@@ -17,15 +16,14 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from ...storage.errors import UserError, first_line
-from ..config.runtime import Runtime
+from ...storage import UserError, first_line
+from ..config import Runtime
 from ..core.errors import WorkerLostError
+from ..core.log import log
 from . import heartbeat
-from .actor import ROOT, Actor, Call, Place
+from .actor import Actor, Call, Place
 from .cluster import address_of
 from .layout import layout_of
-
-log = logging.getLogger("grpo_flow")
 
 # What the survivors of a lost rank, or of one of vLLM's processes, raise, often before Ray has noticed.
 _PEER_GONE = re.compile(
@@ -127,7 +125,7 @@ class Workers:
         if set(hosts) <= {"127.0.0.1", "::1"}:  # At a port, torch would ask the name server about each peer.
             self._scratch = tempfile.TemporaryDirectory(prefix="grpo-flow-ranks-")
             return Path(self._scratch.name, "store")
-        return self.gather([self.ranks[0].call.remote(Call(ROOT, "listen", hosts[:1]))])[0]
+        return self.gather([self.ranks[0].call.remote(Call("listen", hosts[:1]))])[0]
 
     def start_ranks(self) -> None:
         self._reserve()
@@ -140,7 +138,7 @@ class Workers:
         )
         hosts = [place.host for place in self._rank_places]
         self.rendezvous = self._rendezvous(hosts)
-        self.gather(self.ask_ranks(Call(ROOT, "join", [self.rendezvous])))
+        self.gather(self.ask_ranks("join", self.rendezvous))
         device = self.runtime.learner.device
         log.info("Started %d %s rank(s) on Ray, on %d host(s).", len(self.ranks), device, len(set(hosts)))
 
@@ -152,26 +150,23 @@ class Workers:
 
     def start_samplers(self, spec: object) -> None:
         bundles = self._layout.samplers
-        self.samplers = [
-            self._spawn(
-                f"sampler {number}",
-                bundle,
-                0 if self.runtime.shares_devices else self._layout.bundles[bundle],
-            )
-            for number, bundle in enumerate(bundles)
-        ]
+        slots = 0 if self.runtime.shares_devices else self.runtime.vllm.tensor_parallel_size
+        self.samplers = [self._spawn(f"sampler {n}", bundle, slots) for n, bundle in enumerate(bundles)]
         self._places(self.samplers)
+        actors = zip(self.samplers, map(self._borrowed_gpus, bundles), strict=True)
         self.gather(
-            [
-                self._start(actor, "replica:make_replica", self._borrowed_gpus(bundle), spec, self.runtime)
-                for actor, bundle in zip(self.samplers, bundles, strict=True)
-            ]
+            [self._start(each, "replica:make_replica", gpus, spec, self.runtime) for each, gpus in actors]
         )
 
-    def ask_ranks(self, call: Call) -> list[Any]:
-        """Only rank 0 answers: the others would say the same."""
-        stored = ray.put(call)
+    def ask_ranks(self, name: str, *arguments: Any, **options: Any) -> list[Any]:
+        """Start the same call on every rank. Only rank 0 answers, because the others would say the same."""
+        stored = ray.put(Call(name, arguments, **options))
         return [actor.call.remote(stored, rank == 0) for rank, actor in enumerate(self.ranks)]
+
+    def ask_samplers(self, name: str, *columns: Sequence[Any]) -> list[Any]:
+        """Start a call on every sampler. Each column has one argument for each of them."""
+        calls = zip(self.samplers, *columns, strict=True)
+        return [actor.call.remote(Call(name, arguments)) for actor, *arguments in calls]
 
     def _watch(self, futures: list[Future[Any]], seconds: float | None) -> None:
         """Wait until all have come, one has failed or the time is up, unless a worker hangs."""

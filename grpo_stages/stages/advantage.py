@@ -6,15 +6,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ...storage.artifact import Artifact, Row
-from ...storage.errors import UserError
+from ...storage import Artifact, Row, UserError
 from ..algorithms.advantages import centred_advantages
 from ..algorithms.estimators import ESTIMATORS
 from ..algorithms.means import mean
-from ..config.fields import Section
+from ..config import Algorithm, Config, Section
 from ..config.recipes import RECIPES
-from ..config.root import Config
-from ..config.sections.algorithm import Algorithm
 from ..core.rollouts import Rollouts
 from ..rewards.functions.plugins import Plugin
 from .common.scores import read_scored
@@ -34,11 +31,8 @@ class Settings(Section):
 
 def settings(config: Config) -> Settings:
     algorithm = config.algorithm.resolved()
-    return Settings(
-        **algorithm.model_dump(include=set(Settings.model_fields)),
-        prompts_per_step=config.prompts_per_step,
-        function=Plugin.of(algorithm.advantage),
-    )
+    function = Plugin.of(algorithm.advantage)
+    return Settings.pick(algorithm, prompts_per_step=config.prompts_per_step, function=function)
 
 
 def _per_token(group: Rollouts, advantages: Iterable[Any]) -> list[list[float]]:
@@ -51,7 +45,7 @@ def _per_token(group: Rollouts, advantages: Iterable[Any]) -> list[list[float]]:
 def _by_plugin(group: Rollouts, function: Plugin) -> list[list[float]]:
     rows = [
         row | {"steps": steps or None, "pair_id": None, "returns": None}
-        for row, steps in zip(group.rows(), group.steps, strict=True)
+        for row, steps in zip(group.table.to_pylist(), group.steps, strict=True)
     ]
     returned = function(list(group.reward), rows)
     try:
@@ -69,7 +63,7 @@ def _by_plugin(group: Rollouts, function: Plugin) -> list[list[float]]:
 
 def add_advantages(batch: Rollouts, settings: Settings) -> tuple[Rollouts, list[Row]]:
     """Return the scored batch with its advantages, and a row of figures for each of its groups."""
-    algorithm = Algorithm(**settings.model_dump(include=set(Algorithm.model_fields)))
+    algorithm = Algorithm.pick(settings)
     recipe, room = algorithm.recipe, settings.prompts_per_step
     batch.over_baseline = centred_advantages(batch.reward)
     groups, figures = batch.groups(), []

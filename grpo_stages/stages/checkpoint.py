@@ -1,6 +1,6 @@
 """Store the policy's weights and its optimizer's state, and those of any critic."""
 
-from ...storage.artifact import Artifact
+from ...storage import Artifact
 from .stage import NoSettings, Stage, StageContext, Summary
 
 

@@ -1,14 +1,12 @@
 """Accuracy on held-out prompts, by the verifier: greedy, and with `evaluation.samples` also of K samples."""
 
-import logging
 from collections.abc import Hashable, Iterator
 
-from ...storage.artifact import Artifact
-from ...storage.comparison import Difference
+from ...storage import Artifact, Difference
 from ..algorithms import pass_rates
 from ..algorithms.means import mean
-from ..config.fields import Section
-from ..config.root import Config
+from ..config import Config, Section
+from ..core.log import log
 from ..core.rollouts import Rollouts
 from ..data.prompt_table import PromptTable
 from ..rewards.math.extraction import comparable, final_answer, visible_part
@@ -18,8 +16,6 @@ from .common.judging import VERIFIER_LOCATIONS, judge, reward_inputs
 from .common.model_rewards import learned_values
 from .common.sampling import GroupSettings, length_summary, sample_groups
 from .stage import Stage, StageContext, Summary
-
-log = logging.getLogger("grpo_flow")
 
 
 class Settings(Section):
@@ -31,12 +27,9 @@ class Settings(Section):
 
 
 def settings(config: Config) -> Settings:
-    return Settings(
-        max_prompts=config.evaluation.max_prompts,
-        samples=config.evaluation.samples,
-        temperature=config.evaluation.temperature or config.sampling.temperature,
-        max_new_tokens=config.sampling.max_new_tokens,
-        verifier=Verifier.of(config),
+    temperature = config.evaluation.temperature or config.sampling.temperature
+    return Settings.pick(
+        config.evaluation, config.sampling, temperature=temperature, verifier=Verifier.of(config)
     )
 
 
@@ -99,13 +92,9 @@ def run(
     prompts: Artifact,
     reward_model: Artifact | None = None,
 ) -> Summary:
-    results = {
-        name: _test(context, settings, policy, context.pinned.prompts(prompts, split), name, reward_model)
-        for name, split in {
-            "test": "test",
-            **{name: f"test_{name}" for name in prompts.summary["named_tests"]},
-        }.items()
-    }
+    splits = {"test": "test"} | {name: f"test_{name}" for name in prompts.summary["named_tests"]}
+    tables = {name: context.pinned.prompts(prompts, split) for name, split in splits.items()}
+    results = {name: _test(context, settings, policy, tables[name], name, reward_model) for name in tables}
     rates = [
         {"test_set": name, "metric": metric, "k": k, "value": mean(values), "prompts": len(values)}
         | dict(zip(("low", "high"), pass_rates.wilson_interval(values), strict=True))

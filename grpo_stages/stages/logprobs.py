@@ -1,8 +1,7 @@
 """Each sampled token's log-prob under the reference and, for PPO, under the old policy, with its value."""
 
-from ...storage.artifact import Artifact
-from ..config.fields import Section
-from ..config.root import Config
+from ...storage import Artifact
+from ..config import Config, Section
 from ..core.rollouts import Rollouts
 from ..engines.protocols import Reference
 from .common.sampling import episodes

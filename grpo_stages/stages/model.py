@@ -1,13 +1,12 @@
 """Pin the starting models: a hub id to a commit, a folder to a copy in the run."""
 
 import shutil
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...storage.errors import UserError
-from ..config.fields import Section
-from ..config.root import Config
-from ..config.sections.models import Lora, Model
+from ...storage import UserError
+from ..config import Config, Lora, Model, Section
 from ..config.sections.rewards import ClassifierReward
 from ..core.context_length import context_length
 from ..data.local_files import contents_digest
@@ -42,12 +41,8 @@ def settings(config: Config) -> Settings:
                 setting=setting, label=reward.label, **reward.model.model_dump()
             )
     lora = {"policy": config.lora, "reward_model": own and own.lora}
-    return Settings(
-        lora={role: each for role, each in lora.items() if each},
-        models=models,
-        trains_reward_model=own is not None,
-        precision=config.learner.precision,
-    )
+    adapted = {role: each for role, each in lora.items() if each}
+    return Settings.pick(config.learner, models=models, trains_reward_model=own is not None, lora=adapted)
 
 
 def _copy_folder(source: "ModelSource", role: str, target: Path) -> None:
@@ -59,11 +54,7 @@ def _copy_folder(source: "ModelSource", role: str, target: Path) -> None:
         for file in [*weights, *Path(source.name).glob("*config.json")]:
             shutil.copyfile(file, target / file.name)
     else:  # Pickled weights are converted, for a run folder holds no pickle.
-        load = (
-            loading.load_causal_model
-            if role == "policy"
-            else lambda pickled: loading.load_score_model(pickled, 0)
-        )
+        load = loading.load_causal_model if role == "policy" else partial(loading.load_score_model, seed=0)
         load(source).save_pretrained(target)
     loading.load_tokenizer(source).save_pretrained(target)
 
@@ -128,13 +119,8 @@ def run(context: StageContext, settings: Settings) -> Summary:
     tokenizer.save_pretrained(context.draft.path / "tokenizer")
     config.save_pretrained(context.draft.path / "tokenizer")
     loading.copy_processor_files(sources["policy"], context.draft.path / "tokenizer")
-    context.draft.write_table(
-        "sources",
-        [
-            {"role": role, "name": source.name if source.revision else None, "revision": source.revision}
-            for role, source in sources.items()
-        ],
-    )
+    names = [source.name if source.revision else None for source in sources.values()]
+    context.draft.write_columns("sources", [*sources], names, [each.revision for each in sources.values()])
     return {
         "engine": engine,
         "revision": sources["policy"].revision,
@@ -148,12 +134,5 @@ def run(context: StageContext, settings: Settings) -> Summary:
 
 
 # What a name stands for is in the artifact's files, and so in its id.
-MODEL = Stage(
-    "model",
-    run,
-    settings,
-    needs=("sampler",),
-    version=2,
-    can_be_recomputed=False,
-    locations={"models": {"__all__": {"name"}}},
-)
+_LOCATIONS = {"models": {"__all__": {"name"}}}
+MODEL = Stage("model", run, settings, ("sampler",), version=2, locations=_LOCATIONS, can_be_recomputed=False)

@@ -1,22 +1,17 @@
 """Pin the train and test prompts, and any preference pairs, by copying them into the run."""
 
-import logging
 from datetime import date
 from pathlib import Path
 
-from ...storage.artifact import Artifact
-from ...storage.errors import UserError
-from ..config.fields import Section
-from ..config.root import Config
-from ..config.sections.data import Data, Source
+from ...storage import Artifact, UserError
+from ..config import Config, Data, Section, Source
+from ..core.log import log
 from ..data.local_files import contents_digest
 from ..data.preference_pairs import read_pairs
 from ..data.prompt_sets import PromptNeeds, load_prompt_sets
 from ..data.rendering import Renderer
 from ..rewards.rules import ANSWER_CHECKS
 from .stage import Stage, StageContext, Summary
-
-log = logging.getLogger("grpo_flow")
 
 
 class Settings(Section):
@@ -70,13 +65,6 @@ def run(context: StageContext, settings: Settings, *, model: Artifact) -> Summar
     }
 
 
-PROMPTS = Stage(
-    "prompts",
-    run,
-    settings,
-    can_be_recomputed=False,
-    locations={
-        "data": {"train": {"path"}, "test": {"path"}, "test_sets": {"__all__": {"path"}}},
-        "pairs": {"path"},
-    },
-)
+_PATH = {"path"}
+_LOCATIONS = {"data": {"train": _PATH, "test": _PATH, "test_sets": {"__all__": _PATH}}, "pairs": _PATH}
+PROMPTS = Stage("prompts", run, settings, locations=_LOCATIONS, can_be_recomputed=False)

@@ -1,39 +1,9 @@
 """The services that a stage may ask for. Models are asked for by the artifact that defines them."""
 
-from collections.abc import Sequence
-from datetime import date
-from typing import Any, Protocol
+from typing import Protocol
 
-from ...storage.address import Address
-from ...storage.artifact import Artifact
-from ..data.prompt_table import PromptTable
-from ..data.rendering import Renderer
+from ...storage import Address, Artifact
 from ..engines.protocols import Completion, Decoding, Learner, Reference, Request, ScoringModel
-
-
-class Pinned(Protocol):
-    """What round 0 pinned: the tokenizer, the prompts and the date. It loads no weights."""
-
-    @property
-    def model(self) -> Artifact:
-        """The artifact of the `model` stage."""
-
-    @property
-    def tokenizer(self) -> Any:
-        """The policy's Hugging Face tokenizer."""
-
-    @property
-    def renderer(self) -> Renderer:
-        """What turns a prompt into token ids."""
-
-    def today(self) -> date:
-        """Return the date that the reward models' chat templates are given."""
-
-    def decode(self, ids: Sequence[int]) -> str:
-        """Return the text of sampled tokens."""
-
-    def prompts(self, artifact: Artifact, split: str = "train") -> PromptTable:
-        """Return one of the prompt sets in the artifact of the `prompts` stage."""
 
 
 class PolicySampler(Protocol):
@@ -44,12 +14,7 @@ class PolicySampler(Protocol):
         """The name of the engine that samples: `torch` or `vllm`."""
 
     def complete(
-        self,
-        address: Address,
-        policy: Artifact,
-        requests: Sequence[Request],
-        decoding: Decoding,
-        is_frozen: bool,
+        self, address: Address, policy: Artifact, requests: list[Request], decoding: Decoding, is_frozen: bool
     ) -> tuple[list[Completion], str | None]:
         """Return the completions for the stage at `address`, and the digest of the weights that made them.
 

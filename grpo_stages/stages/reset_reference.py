@@ -1,6 +1,6 @@
 """Make the round's checkpoint the reference policy. It is a pointer, so nothing is copied."""
 
-from ...storage.artifact import Artifact
+from ...storage import Artifact
 from .stage import NoSettings, Stage, StageContext, Summary
 
 

@@ -5,15 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, cycle, islice, pairwise
 from typing import Literal, NamedTuple
 
-from ...storage.artifact import Artifact, Row
+from ...storage import Artifact, Row
 from ...storage.disk_list import DiskList
 from ..algorithms.replay import draw_evenly, replay_count
-from ..config.fields import Section
-from ..config.root import Config
+from ..config import Config, Section
 from ..core.rollouts import Rollouts
 from ..data.prompt_table import PromptTable
-from .common.judging import VERIFIER_LOCATIONS
-from .common.reward_samples import SampleSettings, gather_samples
+from .common.reward_samples import SAMPLE_LOCATIONS, SampleSettings, gather_samples
 from .stage import Stage, StageContext, Summary
 
 
@@ -26,9 +24,9 @@ class Settings(Section):
 
 
 def settings(config: Config) -> Settings:
-    assert config.reward_model is not None
-    own = config.reward_model.model_dump(include=set(Settings.model_fields))
-    return Settings(sampling=SampleSettings.of(config), step_labels=config.process.labels, **own)
+    return Settings.pick(
+        config.reward_model, sampling=SampleSettings.of(config), step_labels=config.process.labels
+    )
 
 
 class _Reply(NamedTuple):
@@ -140,11 +138,8 @@ def run(
     def mix() -> Iterator[Row]:
         for number, example in enumerate(examples):
             counts["fresh"] += 1
-            yield example | {
-                "example_id": f"round-{round:03d}:{number}",
-                "source_round": round,
-                "replayed": False,
-            }
+            example_id = f"round-{round:03d}:{number}"
+            yield example | {"example_id": example_id, "source_round": round, "replayed": False}
         for example in _replayed(context, settings, history, counts["fresh"]):
             counts["replayed"] += 1
             yield example
@@ -154,10 +149,5 @@ def run(
 
 
 REWARD_DATA = Stage(
-    "reward_data",
-    run,
-    settings,
-    version=2,
-    locations={"sampling": VERIFIER_LOCATIONS},
-    needs=("sampler", "scorer"),
+    "reward_data", run, settings, ("sampler", "scorer"), version=2, locations=SAMPLE_LOCATIONS
 )

@@ -1,22 +1,19 @@
 """Continue training the reward model, and measure it on held-out samples before and after."""
 
-import logging
 import random
 from collections.abc import Iterator
 from typing import cast
 
-from ...storage.artifact import Artifact, Row
+from ...storage import Artifact, Row
 from ...storage.disk_list import DiskList
 from ..algorithms.ranking import Scored, auc, pair_accuracy
-from ..config.fields import Section
-from ..config.root import Config
+from ..config import Config, Section
+from ..core.log import log
 from ..core.prompts import stored_prompt
 from ..core.rollouts import Rollouts
 from ..engines.protocols import Example
 from ..engines.reward_text import Ids
 from .stage import Stage, StageContext, Summary, require_finite
-
-log = logging.getLogger("grpo_flow")
 
 
 class Settings(Section):
@@ -29,11 +26,9 @@ class Settings(Section):
 
 
 def settings(config: Config) -> Settings:
-    assert config.reward_model is not None
-    own = config.reward_model.model_dump(include=set(Settings.model_fields))
     if config.has_process_model:
-        return Settings(**own | {"loss": "pointwise"}, step_delimiter=config.process.delimiter)
-    return Settings(**own, step_delimiter=None)
+        return Settings.pick(config.reward_model, loss="pointwise", step_delimiter=config.process.delimiter)
+    return Settings.pick(config.reward_model, step_delimiter=None)
 
 
 def _quality(heldout: Rollouts, when: str) -> Summary:
@@ -81,21 +76,15 @@ def run(
     summary = measure("before")
     with DiskList[Example](context.draft.path) as usable:
         for row in examples.stream("examples"):
-            example = Example(
-                encode(row, row["completion"]),
-                row["target"],
-                encode(row, row["rejected_completion"]) if pairwise else None,
-            )
+            rejected = encode(row, row["rejected_completion"]) if pairwise else None
+            example = Example(encode(row, row["completion"]), row["target"], rejected)
             if example.ids != example.rejected_ids:
                 usable.append(example)
                 targets.add(example.correct)
         # Outputs that are all right, or all wrong, teach a pointwise model nothing about ranking.
         trained = bool(usable) if pairwise else len(targets) > 1
-        steps = (
-            model.fit(_batches(usable, settings, context.seed), settings.learning_rate, budget)
-            if trained
-            else []
-        )
+        batches = _batches(usable, settings, context.seed)
+        steps = model.fit(batches, settings.learning_rate, budget) if trained else []
     require_finite((norm for _, norm in steps), context.address, "reward_model")
     losses = [{"step": step, "loss": loss, "grad_norm": norm} for step, (loss, norm) in enumerate(steps, 1)]
     if not trained:
@@ -120,11 +109,5 @@ def run(
 
 
 REWARD_TRAIN = Stage(
-    "reward_train",
-    run,
-    settings,
-    needs=("reward_models",),
-    version=2,
-    can_be_recomputed=False,
-    trims_memory=True,
+    "reward_train", run, settings, ("reward_models",), version=2, can_be_recomputed=False, trims_memory=True
 )

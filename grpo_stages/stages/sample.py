@@ -2,11 +2,9 @@
 
 from typing import Literal
 
-from ...storage.artifact import Artifact, Row
-from ...storage.errors import UserError
+from ...storage import Artifact, Row, UserError
 from ..algorithms.means import mean
-from ..config.fields import Section
-from ..config.root import Config
+from ..config import Config, Section
 from ..data.columns import reply_text
 from ..data.order import batch_rows
 from .common.sampling import GroupSettings, given_groups, length_summary, sample_groups
@@ -27,7 +25,7 @@ def settings(config: Config) -> Settings:
     return Settings(
         data=algorithm.recipe.data,
         takes_pairs=algorithm.recipe.takes_pairs,
-        groups=GroupSettings.of(config),
+        groups=GroupSettings.pick(config.sampling),
         prompts_per_step=config.prompts_per_step * (algorithm.oversample or 1),
         steps_per_round=config.steps_per_round,
         order_seed=config.seed,
@@ -58,12 +56,8 @@ def run(context: StageContext, settings: Settings, *, policy: Artifact, prompts:
     batch.write(context.draft, "rollouts")
     # The tokens are drawn from the policy, so the mean of their -log π estimates its entropy.
     entropy = mean(-value for values in batch.trained(batch.sampler_logprobs) for value in values)
-    return {
-        "engine": context.sampler.engine,
-        "is_given": any(given),
-        "entropy": entropy,
-        **length_summary(batch),
-    }
+    summary = {"engine": context.sampler.engine, "is_given": any(given), "entropy": entropy}
+    return summary | length_summary(batch)
 
 
 SAMPLE = Stage("sample", run, settings, needs=("sampler",), version=2, trims_memory=True)

@@ -1,24 +1,13 @@
 """Give each output the verifier's verdict and a reward: the weighted sum of the reward sources."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from functools import cache
 
-from ...storage.artifact import Artifact, Row
-from ...storage.comparison import Difference
+from ...storage import Artifact, Difference, Row
 from ..algorithms.means import mean
-from ..config.fields import Section
-from ..config.root import Config
-from ..config.sections.rewards import (
-    ClassifierReward,
-    ExactMatchReward,
-    FormatReward,
-    FunctionReward,
-    LearnedReward,
-    LengthReward,
-    MathAnswerReward,
-    Reward,
-)
+from ..config import Config, Reward, Section
+from ..config.sections import rewards as kinds
+from ..core.log import log
 from ..core.rollouts import Rollouts
 from ..rewards import rules
 from ..rewards.functions.function_source import source_id
@@ -30,8 +19,6 @@ from .common.model_rewards import learned_values, model_values
 from .common.reasoning_steps import ReasoningStep, steps_of
 from .common.scores import learned_reward, total_reward, weighted_sum
 from .stage import Stage, StageContext, Summary
-
-log = logging.getLogger("grpo_flow")
 
 
 class Settings(Section):
@@ -45,7 +32,7 @@ class Settings(Section):
 def settings(config: Config) -> Settings:
     return Settings(
         rewards=config.rewards,
-        sources={r.column: source_id(r) for r in config.rewards if isinstance(r, FunctionReward)},
+        sources={r.column: source_id(r) for r in config.rewards if isinstance(r, kinds.FunctionReward)},
         verifier=Verifier.of(config),
         max_new_tokens=config.sampling.max_new_tokens,
         step_delimiter=config.process.delimiter,
@@ -62,17 +49,9 @@ def _step_rows(
             value.steps[index] if value.steps else value.number if is_last else None for value in values
         ]
         total = None if scores["reward"] is None else total_reward(rewards, list(map(RewardValue, numbers)))
-        place = {
-            "rollout_id": scores["rollout_id"],
-            "step": index + 1,
-            "end_token": step.end,
-            "text": step.text,
-        }
-        yield (
-            place
-            | {"reward": total}
-            | {reward.column: number for reward, number in zip(rewards, numbers, strict=True)}
-        )
+        place = {"rollout_id": scores["rollout_id"], "step": index + 1, "end_token": step.end}
+        sources = {reward.column: number for reward, number in zip(rewards, numbers, strict=True)}
+        yield place | {"text": step.text, "reward": total} | sources
 
 
 def run(
@@ -97,18 +76,18 @@ def run(
 
     def values_of(reward: Reward) -> list[RewardValue]:
         match reward:
-            case MathAnswerReward():
+            case kinds.MathAnswerReward():
                 return labels if verifier.kind == reward.kind else scorer.math_answer(outputs)
-            case ExactMatchReward():
+            case kinds.ExactMatchReward():
                 return [as_value(rules.exact_match(output, reward.ignore_case)) for output in outputs]
-            case FormatReward():
+            case kinds.FormatReward():
                 return [as_value(rules.has_format(output)) for output in outputs]
-            case LengthReward():
+            case kinds.LengthReward():
                 return [
                     RewardValue(rules.length_reward(o, reward.target, settings.max_new_tokens))
                     for o in outputs
                 ]
-            case FunctionReward():
+            case kinds.FunctionReward():
                 shown = outputs
                 if reward.per_step:
                     shown = [
@@ -116,15 +95,10 @@ def run(
                         for o, own in zip(outputs, steps(), strict=True)
                     ]
                 return scorer.call(reward, settings.sources[reward.column], shown, progress)
-            case ClassifierReward():
-                return model_values(
-                    context,
-                    context.reward_models.classifier(reward.column),
-                    outputs,
-                    reward.max_tokens,
-                    reward.sigmoid,
-                )
-            case LearnedReward():
+            case kinds.ClassifierReward():
+                classifier = context.reward_models.classifier(reward.column)
+                return model_values(context, classifier, outputs, reward.max_tokens, reward.sigmoid)
+            case kinds.LearnedReward():
                 assert reward_model is not None
                 return learned_values(
                     context, reward_model, batch, outputs, reward.sigmoid, settings.step_delimiter
@@ -142,10 +116,9 @@ def run(
     ]
     context.draft.write_table("scores", scores, list(columns))
     if any(value.steps for values in columns.values() for value in values):
+        rows = zip(scores, steps(), *columns.values(), strict=True)
         by_step = [
-            step
-            for row, own, *values in zip(scores, steps(), *columns.values(), strict=True)
-            for step in _step_rows(settings.rewards, row, own, values)
+            step for row, own, *values in rows for step in _step_rows(settings.rewards, row, own, values)
         ]
         context.draft.write_table("steps", by_step, list(columns))
     context.draft.write_table("errors", errors)
@@ -173,11 +146,5 @@ def _may_round(artifact: Artifact, difference: Difference) -> bool:
 
 
 SCORE = Stage(
-    "score",
-    run,
-    settings,
-    needs=("scorer", "reward_models"),
-    version=2,
-    locations=_LOCATIONS,
-    may_round=_may_round,
+    "score", run, settings, ("scorer", "reward_models"), version=2, locations=_LOCATIONS, may_round=_may_round
 )

@@ -1,8 +1,8 @@
 """The optional warm start: supervised fine-tuning on the training prompts' solutions."""
 
-from ...storage.artifact import Artifact
+from ...storage import Artifact
 from ..algorithms.schedule import learning_rate
-from ..config.sections.optimizer import Optimizer, Sft
+from ..config import Optimizer, Sft
 from ..data.order import batch_rows
 from ..engines.options import AdamWOptions
 from .common.sampling import episodes, given_groups
@@ -14,11 +14,8 @@ def run(context: StageContext, settings: Sft, *, policy: Artifact, prompts: Arti
 
     table = context.pinned.prompts(prompts)
     warmup = settings.steps // 10
-    optimizer = Optimizer(
-        learning_rate=settings.learning_rate,
-        warmup_steps=warmup,
-        schedule="cosine",
-        decay_steps=settings.steps - warmup,
+    optimizer = Optimizer.pick(
+        settings, warmup_steps=warmup, schedule="cosine", decay_steps=settings.steps - warmup
     )
     learner = context.policies.learner(policy, to_train=True)
     metrics = []

@@ -6,15 +6,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ...storage.address import Address
-from ...storage.artifact import Artifact, Draft
-from ...storage.comparison import Difference
-from ...storage.errors import UserError
-from ..config.fields import Section
-from ..config.root import Config
-from ..config.runtime import Runtime
+from ...storage import Address, Artifact, Difference, Draft, UserError
+from ..config import Config, Runtime, Section
 from ..rewards.scorer import Scorer
-from .protocols import Pinned, Policies, PolicySampler, RewardModels
+from .pinned import PinnedInputs
+from .protocols import Policies, PolicySampler, RewardModels
 
 Summary = dict[str, Any]  # A few figures for the manifest, which progress bars and `status` read.
 Inputs = dict[str, Artifact | list[Artifact]]
@@ -31,7 +27,7 @@ class StageContext:
     seed: int
     draft: Draft  # The folder to write tables and files into.
     runtime: Runtime
-    pinned: Pinned
+    pinned: PinnedInputs
     # Each of these is there only if the stage lists it in `needs`.
     sampler: PolicySampler = field(init=False, repr=False)
     policies: Policies = field(init=False, repr=False)

@@ -3,18 +3,18 @@
 import hashlib
 import random
 from collections.abc import Iterable, Sequence
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
-from ...storage.artifact import Artifact, Row
+from ...storage import Artifact, Row
 from ...storage.disk_list import DiskList
 from ..algorithms.means import mean
-from ..config.fields import Section
-from ..config.root import Config
+from ..config import Config, Section
 from ..core.rollouts import Rollouts
-from .common.judging import VERIFIER_LOCATIONS, judge
+from .common.judging import judge
 from .common.reasoning_steps import ReasoningStep, steps_of
-from .common.reward_samples import SampleSettings, gather_samples
+from .common.reward_samples import SAMPLE_LOCATIONS, SampleSettings, gather_samples
 from .common.sampling import complete
 from .stage import Stage, StageContext, Summary
 
@@ -29,9 +29,7 @@ class Settings(Section):
 
 
 def settings(config: Config) -> Settings:
-    return Settings(
-        sampling=SampleSettings.of(config), **config.process.model_dump(include=set(Settings.model_fields))
-    )
+    return Settings.pick(config.process, sampling=SampleSettings.of(config))
 
 
 class _Prefix(NamedTuple):
@@ -72,15 +70,12 @@ def _complete(
     context: StageContext, policy: Artifact, batch: Rollouts, prefixes: Sequence[_Prefix], settings: Settings
 ) -> Rollouts:
     """Sample a group of whole rollouts that begin with each prefix, within the usual token limit."""
-    members = [
-        (index, member, prefix)
-        for index, prefix in enumerate(prefixes)
-        for member in range(settings.completions)
-    ]
-    completions = batch.take(prefix.rollout for _, _, prefix in members)
-    completions.group_id = [f"{batch.rollout_id[prefix.rollout]}/{prefix.number}" for _, _, prefix in members]
-    completions.rollout_id = [f"{context.address}:c{index}.{member}" for index, member, _ in members]
-    tokens = [batch.completion_ids[prefix.rollout][: prefix.step.end + 1] for _, _, prefix in members]
+    members = list(product(enumerate(prefixes), range(settings.completions)))
+    chosen = [prefix for (_, prefix), _ in members]
+    completions = batch.take(prefix.rollout for prefix in chosen)
+    completions.group_id = [f"{batch.rollout_id[prefix.rollout]}/{prefix.number}" for prefix in chosen]
+    completions.rollout_id = [f"{context.address}:c{index}.{member}" for (index, _), member in members]
+    tokens = [batch.completion_ids[prefix.rollout][: prefix.step.end + 1] for prefix in chosen]
     complete(context, policy, completions, settings.sampling.groups, tokens)
     return completions
 
@@ -122,18 +117,10 @@ def run(
         )
     completions.write(context.draft, "completions")
     context.draft.write_table("labels", labels)
-    return {
-        "steps": len(labels),
-        "completions": len(completions),
-        "positive": mean(label["hard_label"] for label in labels),
-    }
+    positive = mean(label["hard_label"] for label in labels)
+    return {"steps": len(labels), "completions": len(completions), "positive": positive}
 
 
 STEP_LABELS = Stage(
-    "step_labels",
-    run,
-    settings,
-    version=2,
-    locations={"sampling": VERIFIER_LOCATIONS},
-    needs=("sampler", "scorer"),
+    "step_labels", run, settings, ("sampler", "scorer"), version=2, locations=SAMPLE_LOCATIONS
 )

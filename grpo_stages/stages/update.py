@@ -1,19 +1,14 @@
 """Update the policy on one batch with the method's loss."""
 
-import logging
 import math
 from dataclasses import replace
 
-from ...storage.address import Address
-from ...storage.artifact import Artifact, Row
-from ...storage.errors import UserError
+from ...storage import Address, Artifact, Row, UserError
 from ..algorithms.means import mean
 from ..algorithms.schedule import learning_rate
-from ..config.fields import Section
-from ..config.root import Config
-from ..config.sections.algorithm import Algorithm
-from ..config.sections.optimizer import Optimizer
+from ..config import Algorithm, Config, Optimizer, Section
 from ..core.errors import UnusableArtifactError
+from ..core.log import log
 from ..core.rollouts import Rollouts
 from ..engines.options import AdamWOptions
 from ..engines.protocols import Learner
@@ -21,8 +16,6 @@ from ..engines.sampling.sampler_check import describe_gap, max_gap
 from ..rewards.functions.plugins import Plugin
 from .common.sampling import episodes
 from .stage import Stage, StageContext, Summary, require_finite
-
-log = logging.getLogger("grpo_flow")
 
 CRITIC_RATE_FACTOR = 5
 
@@ -43,13 +36,9 @@ class Settings(Section):
 
 
 def settings(config: Config) -> Settings:
-    return Settings(
-        algorithm=config.algorithm.resolved().model_copy(update={"advantage": None, "loss": None}),
-        optimizer=config.optimizer,
-        temperature=config.sampling.temperature,
-        steps_per_round=config.steps_per_round,
-        max_new_tokens=config.sampling.max_new_tokens,
-        function=Plugin.of(config.algorithm.loss),
+    algorithm = config.algorithm.resolved().model_copy(update={"advantage": None, "loss": None})
+    return Settings.pick(
+        config, config.sampling, algorithm=algorithm, function=Plugin.of(config.algorithm.loss)
     )
 
 
@@ -91,11 +80,8 @@ def optimise(
 
     algorithm, function, adamw = settings.algorithm, settings.function, settings.optimizer.to(AdamWOptions)
     rate = learning_rate(settings.optimizer, address.steps_before(settings.steps_per_round))
-    blank: Row = dict.fromkeys(address.facts.tables["metrics"]) | {
-        "update": 1,
-        "learning_rate": rate,
-        "skipped": True,
-    }
+    blank: Row = dict.fromkeys(address.facts.tables["metrics"])
+    blank |= {"update": 1, "learning_rate": rate, "skipped": True}
     batch = batch.where(batch.kept)
     if not (count := len(batch)):  # No group has a signal, or no pair has a winner.
         return [blank | {"weights_digest": learner.weights_digest()}]
@@ -138,23 +124,16 @@ def run(
         )
     learner = context.policies.learner(policy, to_train=True)
     # Weights that were rebuilt up to rounding, before the sampling or since, are the policy's too.
-    digests = {
-        learner.weights_digest(),
-        policy.summary.get("weights_digest"),
-        rollouts.manifest.runtime.get("rebuilt_digest"),
-    } - {None}
+    runtime = rollouts.manifest.runtime
+    digests = {learner.weights_digest(), policy.summary.get("weights_digest"), runtime.get("rebuilt_digest")}
     is_checked = settings.algorithm.recipe.is_on_policy and context.policies.trusts_digests
-    if is_checked and not set(batch.policy_digest) <= digests:
+    if is_checked and not set(batch.policy_digest) <= digests - {None}:
         raise UnusableArtifactError(
             rollouts.address,
             f"The sampler held other weights than those of {policy.address}. No update was made. "
             "Run the same command again to sample afresh.",
         )
-    limit = max_gap(
-        context.runtime.max_logprob_gap,
-        context.policies.precision,
-        rollouts.manifest.runtime["precision"],
-    )
+    limit = max_gap(context.runtime.max_logprob_gap, context.policies.precision, runtime["precision"])
     metrics = optimise(learner, batch, context.address, settings, context.runtime.learner.token_budget, limit)
     if any(row["skipped"] and row["grad_norm"] is not None for row in metrics):
         log.warning("%s: a gradient was not finite, and was not applied.", context.address)

@@ -6,7 +6,6 @@ title rows. So is choosing the numeric columns, because the libraries would read
 
 import csv
 import io
-import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -15,11 +14,10 @@ from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any, TextIO
 
-from ....storage.errors import UserError
+from ....storage import UserError
+from ...core.log import log
 from ...core.text_files import MAX_ROW_CHARACTERS, open_text
-from .json_rows import Rows, TypedFloat, too_large
-
-log = logging.getLogger("grpo_flow")
+from .rows import Rows, TypedFloat, too_large
 
 HEADER_WITHIN_ROWS = 50
 _NUMBER = re.compile(r"-?(?:0|[1-9]\d{0,17})(\.\d+)?")
@@ -104,15 +102,19 @@ def delimited_rows(path: Path, is_known: IsKnown, encoding: str | None = None) -
         usual = "\t,;|" if ".tsv" in path.name.lower() else ",;\t|"
         delimiter, header_row = _find_header(sample, declared[1] if declared else usual, is_known)
         header_row = max(header_row, bool(declared))
+
+        def rows(quoted: bool) -> Rows:
+            return _table(path, _records(path, file, delimiter, quoted), header_row)
+
         quoted = True
         try:  # A first pass, which also finds every mistake before a row is used.
-            numeric = _numeric_columns(_table(path, _records(path, file, delimiter, quoted), header_row))
+            numeric = _numeric_columns(rows(quoted))
         except UserError as error:
             if delimiter != "\t" or not isinstance(error.__cause__, csv.Error):
                 raise
             quoted = False  # Many programs write tab-separated text with no quoting at all.
-            numeric = _numeric_columns(_table(path, _records(path, file, delimiter, quoted), header_row))
-        for place, row in _table(path, _records(path, file, delimiter, quoted), header_row):
+            numeric = _numeric_columns(rows(quoted))
+        for place, row in rows(quoted):
             if delimiter == "\t" and any(cell and "\t" in cell and "\n" in cell for cell in row.values()):
                 log.warning(
                     "%s, %s: a quote joins several lines into one cell. Check that it should.", path, place

@@ -9,48 +9,17 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, TextIO, cast
 
-from ....storage.errors import UserError
+from ....storage import UserError
 from ...core.text_files import MAX_ROW_CHARACTERS, open_text
+from .rows import Rows, TypedFloat, numbered, too_large
 
 MAX_NESTING = 64
-Rows = Iterator[tuple[str, dict[str, Any]]]  # With each row's place in the file: "line 2", "row 7".
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")
 
 
-class TypedFloat(float):
-    """Remembers its spelling, so that the answer 1.50 stays 1.50."""
-
-    text: str
-
-    def __new__(cls, text: str) -> "TypedFloat":
-        number = super().__new__(cls, text)
-        number.text = text
-        return number
-
-
 _DECODER = json.JSONDecoder(parse_float=TypedFloat, strict=False)
-
-
-def as_typed(value: Any) -> str | None:
-    if value is None or isinstance(value, str):
-        return value
-    if isinstance(value, TypedFloat):
-        return value.text
-    if isinstance(value, float) and value != value:  # NaN is pandas' missing value.
-        return None
-    if isinstance(value, list) and len(value) == 1:
-        return as_typed(value[0])
-    return (
-        json.dumps(value, ensure_ascii=False, default=str)
-        if isinstance(value, list | dict | bool)
-        else str(value)
-    )
-
-
-def too_large(where: str) -> UserError:
-    return UserError(f"{where} has more than {MAX_ROW_CHARACTERS:,} characters. Shorten or remove the row.")
 
 
 def _too_deep(where: str) -> UserError:
@@ -69,61 +38,46 @@ def _is_too_deep(value: Any) -> bool:
     return True
 
 
-class _Parser:
-    """JSON values one after another, from a text that starts at line `first_line` of the file."""
+def _after_space(text: str, position: int) -> int:
+    return cast(re.Match[str], _SPACE.match(text, position)).end()
 
-    def __init__(self, path: Path, text: str, first_line: int) -> None:
-        self.path, self.text, self.line, self.position = path, text, first_line, 0
 
-    def peek(self) -> str:
-        return self.text[self.position : self.position + 1]
+def _decode(path: Path, line: int, text: str, start: int) -> tuple[dict[str, Any], int]:
+    """Decode the object that begins at `start`, which is on this line of the file. Return it and its end."""
+    try:
+        value, end = _DECODER.raw_decode(text, start)
+    except RecursionError as error:
+        raise _too_deep(f"{path}, line {line}") from error
+    except ValueError as error:
+        line += text.count("\n", start, min(getattr(error, "pos", start), len(text.rstrip())))
+        reason = getattr(error, "msg", "a number is too long")
+        raise UserError(f"{path}, line {line} is not valid JSON ({reason}). Mend or remove it.") from error
+    if not isinstance(value, dict):
+        raise UserError(
+            f'{path}, line {line} is not an object. Write each row as {{"prompt": ..., "answer": ...}}.'
+        )
+    if text.count("{", start, end) + text.count("[", start, end) > MAX_NESTING and _is_too_deep(value):
+        raise _too_deep(f"{path}, line {line}")
+    return value, end
 
-    def move_to(self, position: int) -> None:
-        space = _SPACE.match(self.text, position)
-        assert space is not None
-        self.line += self.text.count("\n", self.position, space.end())
-        self.position = space.end()
 
-    def value(self, is_row: bool = True) -> Any:
-        start = self.position
-        try:
-            value, end = _DECODER.raw_decode(self.text, start)
-        except RecursionError as error:
-            raise _too_deep(self.where) from error
-        except ValueError as error:
-            self.move_to(min(getattr(error, "pos", start), len(self.text.rstrip()) - 1))
-            reason = getattr(error, "msg", "a number is too long")
-            raise UserError(f"{self.where} is not valid JSON ({reason}). Mend or remove it.") from error
-        if not isinstance(value, dict):
-            raise UserError(
-                f'{self.where} is not an object. Write each row as {{"prompt": ..., "answer": ...}}.'
-            )
-        if is_row and end - start > MAX_ROW_CHARACTERS:
-            raise too_large(self.where)
-        if self.text.count("{", start, end) + self.text.count("[", start, end) > MAX_NESTING and _is_too_deep(
-            value
-        ):
-            raise _too_deep(self.where)
-        self.move_to(end)
-        return value
-
-    @property
-    def where(self) -> str:
-        return f"{self.path}, line {self.line}"
-
-    def rows(self) -> Rows:
-        """Objects, with or without commas between them and brackets around them."""
-        self.move_to(0)
-        is_array = self.peek() == "["
-        self.move_to(self.position + is_array)
-        while self.peek() not in ("", "]" * is_array):
-            yield f"line {self.line}", self.value()
-            if self.peek() == ",":
-                self.move_to(self.position + 1)
-        if is_array and self.text[self.position :].strip("\x1a \t\n") != "]":
-            raise UserError(
-                f"{self.where}: the file does not end with its array's `]`. Mend it, or copy it again."
-            )
+def _objects(path: Path, line: int, text: str) -> Rows:
+    """Yield the objects of a text that begins on this line, with or without commas and brackets."""
+    is_array = text.startswith("[", first := _after_space(text, 0))
+    counted, start = 0, _after_space(text, first + is_array)
+    while text[start : start + 1] not in ("", "]" * is_array):
+        line, counted = line + text.count("\n", counted, start), start
+        row, end = _decode(path, line, text, start)
+        if end - start > MAX_ROW_CHARACTERS:
+            raise too_large(f"{path}, line {line}")
+        yield f"line {line}", row
+        end = _after_space(text, end)
+        start = _after_space(text, end + text.startswith(",", end))
+    if is_array and text[start:].strip("\x1a \t\n") != "]":
+        line += text.count("\n", counted, start)
+        raise UserError(
+            f"{path}, line {line}: the file does not end with its array's `]`. Mend it, or copy it again."
+        )
 
 
 def _rows_of_document(document: dict[str, Any]) -> list[dict[str, Any]] | None:
@@ -134,11 +88,8 @@ def _rows_of_document(document: dict[str, Any]) -> list[dict[str, Any]] | None:
     names, data = document.get("columns"), document.get("data")
     if isinstance(names, list) and isinstance(data, list) and all(isinstance(row, list) for row in data):
         return [dict(zip(map(str, names), row, strict=False)) for row in data]
-    tables = [
-        v
-        for v in values
-        if isinstance(v, list) and v and all(isinstance(r, dict) and "role" not in r for r in v)
-    ]
+    lists = [value for value in values if isinstance(value, list) and value]
+    tables = [rows for rows in lists if all(isinstance(row, dict) and "role" not in row for row in rows)]
     if len(tables) == 1 and not any(key.lower() in ("prompt", "question", "problem") for key in document):
         return tables[0]
     if values and all(
@@ -166,14 +117,12 @@ def json_rows(path: Path, encoding: str | None = None) -> Rows:
             for number, line in _lines(file):
                 if len(line) > MAX_ROW_CHARACTERS:
                     raise too_large(f"{path}, line {number}")
-                yield from _Parser(path, line, number).rows()
+                yield from _objects(path, number, line)
             return
         text = file.read()
-    parser = _Parser(path, text, 1)
-    parser.move_to(0)
-    if parser.peek() == "{":
-        rows = _rows_of_document(parser.value(is_row=False))
-        if rows is not None and not parser.peek():
-            yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
+    if text.startswith("{", first := _after_space(text, 0)):
+        document, end = _decode(path, 1 + text.count("\n", 0, first), text, first)
+        if _after_space(text, end) == len(text) and (rows := _rows_of_document(document)) is not None:
+            yield from numbered(rows)
             return
-    yield from _Parser(path, text, 1).rows()
+    yield from _objects(path, 1, text)

@@ -1,6 +1,6 @@
 """Rows from any source: a file, a saved or hub data set, or a generated task."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -8,11 +8,13 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ....storage.errors import UserError, first_line, is_full_disk
-from ...config.sections.data import Source
+from ....storage import UserError, first_line
+from ....storage.errors import is_full_disk
+from ...config import Source
 from ...core.text_files import detect_encoding
 from .delimited_rows import IsKnown, delimited_rows
-from .json_rows import Rows, json_rows
+from .json_rows import json_rows
+from .rows import Rows, numbered
 from .tasks import generate
 
 _BATCH_ROWS = 2048
@@ -22,10 +24,6 @@ _FORMATS = "JSONL, JSON, CSV, TSV, Parquet or a `save_to_disk` folder"
 
 def describe(source: Source) -> str:
     return source.path or source.dataset or f"the task {source.task}"
-
-
-def _numbered(rows: Iterable[dict[str, Any]]) -> Rows:
-    return ((f"row {number}", row) for number, row in enumerate(rows, 1))
 
 
 def _python_rows(batch: pa.RecordBatch | pa.Table) -> list[dict[str, Any]]:
@@ -96,12 +94,12 @@ def guess_encoding(source: Source) -> str | None:
 def read_rows(source: Source, split: str, is_known: IsKnown) -> Rows:
     """`is_known` tells a column's name from other text, which finds the header below title rows."""
     if source.task is not None:
-        return _numbered(generate(source.task, split, source.size))
+        return numbered(generate(source.task, split, source.size))
     if source.path is None:
-        return _numbered(_dataset_rows(source, split))
+        return numbered(_dataset_rows(source, split))
     path = Path(source.path)
     if path.is_dir():
-        return _numbered(_folder_rows(source, path, split))
+        return numbered(_folder_rows(source, path, split))
     if not path.is_file():
         raise UserError(
             f"There is no file {path}. Check the path, which in a config file is relative to that file."
@@ -114,5 +112,5 @@ def read_rows(source: Source, split: str, is_known: IsKnown) -> Rows:
     if suffix in _DELIMITED_SUFFIXES:
         return delimited_rows(path, is_known, source.encoding)
     if suffix in (".parquet", ".pq"):
-        return _numbered(_parquet_rows(path))
+        return numbered(_parquet_rows(path))
     raise UserError(f"{path} is not of a known type. Give {_FORMATS}.")

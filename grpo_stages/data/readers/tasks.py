@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import accumulate, product
 
-from ....storage.errors import UserError
+from ....storage import UserError
 from ...core.seeds import derive_seed
 
 _NAMES = ["Ana", "Ben", "Cara", "Dev", "Eli", "Fay", "Gus", "Hana", "Ivan", "Jo", "Kim", "Leo"]
@@ -45,11 +45,8 @@ def _word_problems(test: bool) -> Iterator[dict[str, str]]:
         if a > b:
             stories.append((f"{name} has {a} {things} and gives away {b}.", f"{a} - {b}", a - b))
         for story, working, answer in stories:
-            yield {
-                "prompt": f"{story} {question}",
-                "answer": str(answer),
-                "solution": f"{working} = {answer}",
-            }
+            solution = f"{working} = {answer}"
+            yield {"prompt": f"{story} {question}", "answer": str(answer), "solution": solution}
 
 
 def generate(task: str, split: str, size: int | None) -> list[dict[str, str]]:

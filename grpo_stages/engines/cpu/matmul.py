@@ -55,11 +55,8 @@ class _Linear(torch.autograd.Function):
         outputs = gradient.reshape(-1, weight.shape[0]).contiguous()  # [tokens, out]
         if for_weight:
             _add_gradient(context.leaf, outputs.t(), inputs.reshape(-1, weight.shape[1]))
-        return (
-            _product(outputs, weight.t()).view(inputs.shape) if for_inputs else None,
-            None,
-            outputs.sum(0) if for_bias else None,
-        )
+        to_inputs = _product(outputs, weight.t()).view(inputs.shape) if for_inputs else None
+        return to_inputs, None, outputs.sum(0) if for_bias else None
 
 
 class OneDnnLinear(nn.Linear):

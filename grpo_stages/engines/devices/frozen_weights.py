@@ -24,11 +24,8 @@ def narrow_frozen_weights(module: nn.Module) -> None:
     embeddings = {layer.weight for layer in module.modules() if isinstance(layer, nn.Embedding)}
     for layer in module.modules():
         for parameter in layer.parameters(recurse=False):
-            if (
-                _is_multiplied(layer, parameter)
-                and not parameter.requires_grad
-                and parameter not in embeddings
-            ):
+            is_frozen = not parameter.requires_grad and parameter not in embeddings
+            if is_frozen and _is_multiplied(layer, parameter):
                 parameter.data = parameter.data.bfloat16()
 
 

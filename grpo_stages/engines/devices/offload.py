@@ -30,10 +30,9 @@ class OffloadBuffer:
         starts = [0, *accumulate(sizes)]
         self._spans = list(zip(starts, sizes, strict=False))
         self._mapping = _mapped_file(starts[-1])
+        part = partial(torch.frombuffer, self._mapping)
         self.tensors = [
-            torch.frombuffer(self._mapping, dtype=each.dtype, count=each.numel(), offset=start).view(
-                each.shape
-            )
+            part(dtype=each.dtype, count=each.numel(), offset=start).view(each.shape)
             for each, start in zip(like, starts, strict=False)
         ]
 

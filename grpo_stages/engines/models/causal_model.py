@@ -123,14 +123,9 @@ class CausalModel:
         tokens = torch.cat([rows[None, : len(nodes)], torch.tensor([targets, places], dtype=torch.long)])
         chunks, order = (tokens[0] // size).sort(stable=True)
         tokens = upload(tokens[:, order], self.compute.device)
-        return Predictions(
-            hidden.index_select(0, upload(needed, self.compute.device)),
-            rows=tokens[0],
-            targets=tokens[1],
-            places=tokens[2],
-            chunk_size=size,
-            chunk_tokens=chunks.bincount(minlength=math.ceil(len(needed) / size)).tolist(),
-        )
+        counts = chunks.bincount(minlength=math.ceil(len(needed) / size)).tolist()
+        hidden = hidden.index_select(0, upload(needed, self.compute.device))
+        return Predictions(hidden, tokens[0], tokens[1], tokens[2], chunk_size=size, chunk_tokens=counts)
 
     def _chunks(self, batch: Predictions, temperature: float) -> Iterator[tuple[Tensor, Tensor]]:
         """Log-probs and their places, from one chunk of logits at a time."""

@@ -97,11 +97,8 @@ def _optional_file(source: ModelSource, name: str) -> str | None:
 
 def load_generation_config(source: ModelSource) -> Any:
     """None for a model that ships none."""
-    return (
-        _load(transformers.GenerationConfig, source)
-        if _optional_file(source, "generation_config.json")
-        else None
-    )
+    has_file = _optional_file(source, "generation_config.json")
+    return _load(transformers.GenerationConfig, source) if has_file else None
 
 
 def copy_processor_files(source: ModelSource, folder: Path) -> None:

@@ -48,13 +48,8 @@ def padded_batches(
         inputs = pad_right([sequences[index] for index in part], 0, device)
         if device.type != "cpu":  # No token sees the padding after it, and a mask rules out flash attention.
             del inputs["attention_mask"]
-        yield MicroBatch(
-            inputs,
-            {
-                index: range(row * width, row * width + len(sequences[index]))
-                for row, index in enumerate(part)
-            },
-        )
+        starts = {index: row * width for row, index in enumerate(part)}
+        yield MicroBatch(inputs, {i: range(start, start + len(sequences[i])) for i, start in starts.items()})
 
 
 def tree_batches(

@@ -1,7 +1,6 @@
 """Attention over a prefix tree, inside any model that takes its attention from transformers' registry."""
 
 import inspect
-import logging
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from itertools import accumulate
@@ -14,10 +13,9 @@ from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from ....storage.errors import first_line
+from ...core.log import log
 from ..devices.transfers import upload
 from .packing import PrefixTree, pack_trees
-
-log = logging.getLogger("grpo_flow")
 
 NAME = "grpo_flow_tree"
 MIN_BLOCK = 128
@@ -126,17 +124,9 @@ class VarlenAttention:
         if both.requires_grad:  # The gradients of a shared node's copies then add up in float32.
             both = both.float()
         key, value = both.index_select(0, self._keys).to(query.dtype).chunk(2, 1)
-        output = varlen_attn(
-            query.transpose(0, 1),
-            key,
-            value,
-            self._starts[0],
-            self._starts[1],
-            *self._longest,
-            scale=scale,
-            window_size=(-1, 0),
-            **_SHARED_HEADS,
-        )
+        query, (query_starts, key_starts) = query.transpose(0, 1), self._starts
+        options: dict[str, Any] = {"scale": scale, "window_size": (-1, 0), **_SHARED_HEADS}
+        output = varlen_attn(query, key, value, query_starts, key_starts, *self._longest, **options)
         assert isinstance(output, Tensor)
         return output
 
@@ -184,9 +174,6 @@ class TreeAttention:
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         shapes = ((each.shape[0], each.shape[2]) for each in (query, key, value))
-        is_varlen = (
-            self._suits_varlen
-            and query.dtype in VARLEN_DTYPES
-            and _varlen_works(self._device, query.dtype, *shapes)
-        )
+        may_be_varlen = self._suits_varlen and query.dtype in VARLEN_DTYPES
+        is_varlen = may_be_varlen and _varlen_works(self._device, query.dtype, *shapes)
         return (self._varlen if is_varlen else self._blocks)(query, key, value, scale)

@@ -1,7 +1,5 @@
 """The guard that rollouts come from the policy: the sampler's log-probs must be close to the learner's."""
 
-from collections.abc import Sequence
-
 from ..protocols import Completion, Episode, Reference, Request
 
 DEFAULT_MAX_GAP = {"float32": 0.01, "bfloat16": 0.1}
@@ -15,16 +13,12 @@ def max_gap(chosen: float | None, *precisions: str) -> float:
 
 
 def sampled_gap(
-    model: Reference,
-    requests: Sequence[Request],
-    completions: Sequence[Completion],
-    temperature: float,
-    token_budget: int,
+    model: Reference, requests: list[Request], completions: list[Completion], temperature: float, budget: int
 ) -> float:
     """The mean gap of a token, over the beginnings of a few rollouts from all parts of the batch."""
     chosen = range(0, len(requests), -(-len(requests) // CHECKED_ROLLOUTS))
     episodes = [Episode(requests[i].prompt_ids, completions[i].ids[:CHECKED_TOKENS]) for i in chosen]
-    own = model.logprobs(episodes, temperature or 1.0, token_budget)
+    own = model.logprobs(episodes, temperature or 1.0, budget)
     sampled = own.new_tensor([value for i in chosen for value in completions[i].logprobs[:CHECKED_TOKENS]])
     return (own - sampled).abs().mean().item()
 

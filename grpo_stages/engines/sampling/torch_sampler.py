@@ -4,7 +4,6 @@ On a CPU, outputs that are still identical are decoded as one row. On a GPU each
 that the host can queue many tokens before it has to wait and see which were drawn.
 """
 
-import logging
 from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
@@ -14,14 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...core.log import log
 from ..cpu.matmul import packed_weights
 from ..devices.transfers import upload
 from ..models.causal_model import CausalModel
 from ..protocols import Completion, Decoding, Request
 from .decoders import PlainDecoder, choose_decoder
 from .tree_decoder import TreeDecoder
-
-log = logging.getLogger("grpo_flow")
 
 # On a CPU. A cached token takes a small part of the memory that a token in training does.
 CACHED_PER_BUDGET_TOKEN = 8
@@ -79,8 +77,6 @@ class _TokenPicker:
 
 
 class TorchSampler:
-    name = "torch"
-
     def __init__(self, model: CausalModel, token_budget: int) -> None:
         self._model = model
         self._token_budget = token_budget
@@ -96,11 +92,6 @@ class TorchSampler:
 
     def weights_digest(self) -> str | None:
         return self._digest
-
-    def sleep(self) -> None:
-        """It holds no memory between calls."""
-
-    close = sleep
 
     def _capacity(self) -> _Capacity:
         if not self._model.compute.on_gpu or self._decoder is PlainDecoder:

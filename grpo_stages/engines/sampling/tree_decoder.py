@@ -154,11 +154,8 @@ class TreeDecoder:
         self, by_row: Tensor, cached: Tensor, product: Callable[..., Tensor] = torch.bmm
     ) -> Tensor:
         in_grid = by_row.index_select(0, self._row_of_cell).view(len(cached), -1, by_row.shape[2])
-        return (
-            product(in_grid, cached)
-            .view(len(self._row_of_cell), by_row.shape[1], -1)
-            .index_select(0, self._cell_of_row)
-        )
+        by_cell = product(in_grid, cached).view(len(self._row_of_cell), by_row.shape[1], -1)
+        return by_cell.index_select(0, self._cell_of_row)
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         (keys, values), (key_heads, rows, _), length = self._layers[self._layer], key.shape, self._length

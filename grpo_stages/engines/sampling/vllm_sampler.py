@@ -39,8 +39,6 @@ def without_head(weights: Weights) -> Weights:
 
 
 class VllmSampler:
-    name = "vllm"
-
     def __init__(
         self,
         config_folder: Path,

@@ -1,7 +1,7 @@
 """A model and its optimizer, in this process: all of both, or one rank's shard."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -13,7 +13,7 @@ from ..models.adapters import trainable
 from ..models.causal_model import CausalModel
 from ..models.critic import ValueModel
 from ..options import AdamWOptions
-from ..protocols import Episode, Learner, TokenLoss, WithCritic
+from ..protocols import Episode, MakeCritic, TokenLoss, WithCritic
 from . import checkpoints
 
 
@@ -28,10 +28,7 @@ def clipped_step(optimizer: torch.optim.Optimizer, max_grad_norm: float) -> floa
 
 class TorchLearner(WithCritic):
     def __init__(
-        self,
-        model: CausalModel,
-        stored_optimizer: Path | None = None,
-        make_critic: Callable[[], Learner] | None = None,
+        self, model: CausalModel, stored_optimizer: Path | None = None, make_critic: MakeCritic = None
     ) -> None:
         super().__init__(make_critic)
         self.steps_begun = 0

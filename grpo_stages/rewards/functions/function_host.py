@@ -62,9 +62,7 @@ def load(location: str, name: str) -> list[str]:
     module = import_file(Path(location)) if location.endswith(".py") else importlib.import_module(location)
     if not callable(getattr(module, name, None)):
         found = [
-            key
-            for key, value in vars(module).items()
-            if getattr(value, "__module__", None) == module.__name__
+            key for key, own in vars(module).items() if getattr(own, "__module__", "") == module.__name__
         ]
         raise LookupError(f"there is no function `{name}`, only: {', '.join(found) or 'none'}")
     _function = getattr(module, name)
@@ -72,12 +70,11 @@ def load(location: str, name: str) -> list[str]:
     # A decorator may hide the signature, and then the name is all there is to go by.
     is_verl = "solution_str" in _parameters or (name == "compute_score" and "completions" not in _parameters)
     _convention = "verl batch" if "solution_strs" in _parameters else "verl" if is_verl else "trl"
+    named = (
+        each for each in _parameters.values() if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+    )
     return [
-        key
-        for key, parameter in _parameters.items()
-        if key not in _GIVEN[_convention]
-        and parameter.default is parameter.empty
-        and parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+        each.name for each in named if each.default is each.empty and each.name not in _GIVEN[_convention]
     ]
 
 

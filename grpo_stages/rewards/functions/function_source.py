@@ -5,10 +5,9 @@ from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
-from ....storage.errors import UserError
+from ....storage import UserError
 from ....storage.files import hash_file
-from ...config.root import Config
-from ...config.sections.rewards import Function
+from ...config import Config, Function
 
 
 def _module_file(name: str) -> Path | None:

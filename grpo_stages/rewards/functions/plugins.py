@@ -6,9 +6,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
 
-from ....storage.errors import UserError, first_line
-from ...config.fields import Section
-from ...config.sections.rewards import Function
+from ....storage import UserError, first_line
+from ...config import Function, Section
 from ...core.errors import UntrustedCodeError
 from .function_host import import_file
 from .function_source import source_id

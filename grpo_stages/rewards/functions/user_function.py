@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from ....storage.errors import UserError
-from ...config.sections.rewards import Function
+from ....storage import UserError
+from ...config import Function
 from ..math.extraction import reference_answer
 from ..outputs import RewardInput
 from ..worker import Worker, WorkerError
@@ -116,13 +116,10 @@ class UserFunction:
 
     def _call(self, outputs: Sequence[RewardInput], progress: TrainerState) -> list[RewardValue]:
         self.start()
-        arguments = (
-            _trl_arguments(outputs, progress),
-            _verl_arguments(outputs),
-            self._settings.kwargs,
-            progress.seed,
+        arguments = _trl_arguments(outputs, progress), _verl_arguments(outputs), self._settings.kwargs
+        values = self._worker.call(
+            f"{_HOST}:call", *arguments, progress.seed, seconds=self._settings.timeout_seconds
         )
-        values = self._worker.call(f"{_HOST}:call", *arguments, seconds=self._settings.timeout_seconds)
         if isinstance(values, NotANumber) or len(values) != len(outputs):
             returned = values.text if isinstance(values, NotANumber) else f"{len(values)} values"
             raise UserError(

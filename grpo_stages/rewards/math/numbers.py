@@ -27,14 +27,8 @@ _GROUPING = re.compile(r"(?<=\d)(?:,\\! ?|\{,\}|\\[,;! ] ?)(?=\d{3}(?!\d))")
 
 _INTEGER = r"(?:\d{1,3}(?:,\d{3}){1,300}(?!,?\d)|\d{1,3}(?:[ ]\d{3}){1,300}(?!\d)|\d{1,1000}(?!\d))"
 _DECIMAL = rf"(?:{_INTEGER}(?:\.\d{{1,1000}}(?!\d))?|\.\d{{1,1000}}(?!\d))"
-_SCALES = {
-    "dozen": 12,
-    "hundred": 10**2,
-    "thousand": 10**3,
-    "million": 10**6,
-    "billion": 10**9,
-    "trillion": 10**12,
-}
+_SCALES = {"dozen": 12, "hundred": 100, "thousand": 1000}
+_SCALES |= {"million": 10**6, "billion": 10**9, "trillion": 10**12}
 NUMBER = re.compile(
     rf"""(?<![A-Za-z\d_^])(?<![^.]\.)(?<!^\.)(?<!\^\{{)(?<!\^-)(?<!\^\{{-)
     (?P<sign>(?<![)\]}}])-)?(?:\\?[$€£¥₹]\ ?)?(?P<late_sign>(?<=[$€£¥₹])-)?
@@ -116,8 +110,6 @@ def plain_number(text: str) -> Number | None:
     text = re.sub(r"(?:\\[,;! ]|[\s~])+", " ", without_text_commands(text)).strip()
     text = _ASSIGNMENT.sub("", text).removeprefix("+")
     match = NUMBER.match(text)
-    return (
-        value_of(match)
-        if match and _UNITS.fullmatch(text, match.end()) and not GOES_ON.match(text, match.end())
-        else None
-    )
+    if not match or not _UNITS.fullmatch(text, match.end()) or GOES_ON.match(text, match.end()):
+        return None
+    return value_of(match)

@@ -27,16 +27,11 @@ def users_loss(function: Plugin, loss: GrpoLoss, logprobs: Tensor) -> Tensor:
 
 
 def backward(
-    learner: Learner,
-    batch: Rollouts,
-    loss: GrpoLoss,
-    function: Plugin | None,
-    temperature: float,
-    budget: int,
+    learner: Learner, batch: Rollouts, loss: GrpoLoss, own: Plugin | None, temperature: float, budget: int
 ) -> Tensor:
-    """Leave the batch's gradient in the learner, and return the log-probs."""
-    if loss.by_token and function is None:
+    """Leave the batch's gradient in the learner, and return the log-probs. `own` is the user's loss."""
+    if loss.by_token and own is None:
         return learner.backward(episodes(batch), loss, temperature, budget)
-    whole = partial(users_loss, function, loss) if function else loss
+    whole = partial(users_loss, own, loss) if own else loss
     linear = linearised(whole, learner.logprobs(episodes(batch), temperature, budget))
     return learner.backward(episodes(batch), linear, temperature, budget)

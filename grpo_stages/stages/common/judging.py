@@ -1,9 +1,9 @@
 """Putting rollouts before the verifier, for the stages that do."""
 
-import logging
 from collections.abc import Sequence
 
-from ....storage.artifact import Row
+from ....storage import Row
+from ...core.log import log
 from ...core.prompts import stored_prompt
 from ...core.rollouts import Rollouts
 from ...data.prompt_table import PromptTable
@@ -11,8 +11,6 @@ from ...rewards.functions.user_function import RewardValue, TrainerState
 from ...rewards.outputs import RewardInput
 from ...rewards.verifier import Verifier
 from ..stage import StageContext
-
-log = logging.getLogger("grpo_flow")
 
 RIGHT_FROM = 0.5
 # A function is known by its name and its file's hash, not by where the file is or by its limits.
@@ -45,14 +43,8 @@ def report_errors(source: str, outputs: Sequence[RewardInput], values: Sequence[
         if value.error
     ]
     if errors:
-        first = errors[0]
-        log.warning(
-            "%s failed on %d rollout(s). On %s it %s.",
-            source,
-            len(errors),
-            first["rollout_id"],
-            first["error"],
-        )
+        first = f"On {errors[0]['rollout_id']} it {errors[0]['error']}."
+        log.warning("%s failed on %d rollout(s). %s", source, len(errors), first)
     return errors
 
 

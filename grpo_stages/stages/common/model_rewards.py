@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from ....storage.artifact import Artifact
+from ....storage import Artifact
 from ...core.rollouts import Rollouts
 from ...engines.protocols import ScoringModel
 from ...rewards.functions.user_function import NAN, RewardValue

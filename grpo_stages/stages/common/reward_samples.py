@@ -1,18 +1,19 @@
 """The labelled rollouts from which a reward model learns, and those on which it is measured."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Self
 
-from ....storage.artifact import Artifact
-from ...config.fields import Section
-from ...config.root import Config
+from ....storage import Artifact
+from ...config import Config, Section
 from ...core.rollouts import Rollouts
 from ...data.prompt_table import PromptTable
 from ...rewards.verifier import Verifier
 from ..stage import StageContext
-from .judging import judge
+from .judging import VERIFIER_LOCATIONS, judge
 from .sampling import GroupSettings, sample_groups
 
 MAX_HELDOUT_SHARE = 0.25
+SAMPLE_LOCATIONS = {"sampling": VERIFIER_LOCATIONS}
 
 
 class SampleSettings(Section):
@@ -24,10 +25,10 @@ class SampleSettings(Section):
     heldout_prompts: int
 
     @classmethod
-    def of(cls, config: Config) -> "SampleSettings":
-        assert config.reward_model is not None
-        own = config.reward_model.model_dump(include=set(cls.model_fields))
-        return cls(groups=GroupSettings.of(config), verifier=Verifier.of(config), **own)
+    def of(cls, config: Config) -> Self:
+        """Take these settings from a config that has a reward model."""
+        groups = GroupSettings.pick(config.sampling)
+        return cls.pick(config.reward_model, groups=groups, verifier=Verifier.of(config))
 
 
 def gather_samples(

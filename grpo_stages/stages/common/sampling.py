@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from itertools import chain
 
-from ....storage.artifact import Artifact, Row
+from ....storage import Artifact, Row
 from ...algorithms.means import mean
-from ...config.fields import Section
-from ...config.root import Config
+from ...config import Section
 from ...core.prompts import stored_prompt
 from ...core.rollouts import Rollouts
 from ...core.seeds import derive_seed
@@ -18,10 +17,6 @@ class GroupSettings(Section):
     group_size: int
     max_new_tokens: int
     temperature: float
-
-    @classmethod
-    def of(cls, config: Config) -> "GroupSettings":
-        return cls(**config.sampling.model_dump(include=set(cls.model_fields)))
 
 
 def _blank_groups(context: StageContext, prompts: Sequence[Row], sizes: Sequence[int], tag: str) -> Rollouts:

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from ....storage.artifact import Artifact, Row
-from ...config.sections.rewards import Reward
+from ....storage import Artifact, Row
+from ...config import Reward
 from ...core.rollouts import Rollouts
 from ...rewards.functions.user_function import NAN, RewardValue
 

@@ -5,17 +5,15 @@ from datetime import date
 from functools import cached_property
 from typing import Any
 
-from ...storage.address import PINNED_MODELS, PINNED_PROMPTS
-from ...storage.artifact import Artifact
-from ...storage.run_folder import RunFolder
-from ..config.sections.data import Data
+from ...storage import PINNED_MODELS, PINNED_PROMPTS, Artifact, RunFolder
+from ..config import Data
 from ..core.tokenizing import decode
 from ..data.prompt_table import PromptTable
 from ..data.rendering import Renderer
 
 
 class PinnedInputs:
-    """The `Pinned` service of a run folder."""
+    """What every stage may read of round 0. It loads no weights."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
