@@ -81,7 +81,8 @@ class Probes:
         make_tokenizer().save_pretrained(self._model)
 
     def _pytest(self, *choice: str) -> None:
-        files = [ROOT / f"tests/test_{name}.py" for name in ("gpu", "learner", "offload")]
+        names = ("gpu", "unit/engines/test_learner.py", "integration/training/test_offload.py")
+        files = [ROOT / "tests" / name for name in names]
         command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-m", "gpu"]
         environment = os.environ | ({"GRPO_FLOW_REHEARSAL": "1"} if self._is_small else {})
         result = subprocess.run(

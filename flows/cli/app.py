@@ -25,6 +25,8 @@ def _run(argv: Sequence[str] | None) -> int:
     )
     for place, function in enumerate(commands.COMMANDS):
         app.command(function, sort_key=place)
+    if not (sys.argv[1:] if argv is None else argv):
+        raise UserError("Give a command, such as `train`. See `grpo-flow --help`.")
     try:
         command, arguments, _ = app.parse_args(argv, print_error=False, exit_on_error=False)
     except CycloptsError as error:

@@ -14,23 +14,18 @@ from ...storage import UserError, open_run, read_status
 from ..reporting import display
 from ..reporting.display import print_status, printable
 
+WHOLE = Parameter(converter=lambda _, tokens: int(tokens[-1].value))  # cyclopts would round 1.5.
+Number = Annotated[int | None, WHOLE]
 Run = Annotated[str, Parameter(help="The run folder.")]
 ConfigName = Annotated[str, Parameter(help="A YAML file, or tiny, quickstart, gsm8k or deepseekmath.")]
 Overrides = Annotated[
-    tuple[str, ...],
-    Parameter(
-        name="--set",
-        consume_multiple=1,
-        allow_repeating=True,
-        json_list=False,
-        help="Settings to override, as KEY=VALUE in YAML.",
-    ),
+    tuple[str, ...], Parameter("--set", consume_multiple=1, json_list=False, help="KEY=VALUE, in YAML.")
 ]
 Direct = Annotated[bool, Parameter(help="Run without Prefect.")]
 AsJson = Annotated[bool, Parameter(name="--json", help="Print JSON.")]
 Into = Annotated[str, Parameter(help="A new run folder.")]
-Processes = Annotated[int | None, Parameter(help="Apply updates again on this many ranks, on Ray.")]
-Port = Annotated[int | None, Parameter(help="The server's port. The default is 4200.")]
+Processes = Annotated[Number, Parameter(help="Apply updates again on this many ranks, on Ray.")]
+Port = Annotated[Number, Parameter(help="The server's port. The default is 4200.")]
 
 
 def train(
@@ -46,9 +41,7 @@ def train(
     print_status(api.train(config, run, overrides, direct=direct))
 
 
-def advance(
-    run: Run, /, *, rounds: int | None = None, overrides: Overrides = (), direct: Direct = False
-) -> None:
+def advance(run: Run, /, *, rounds: Number = None, overrides: Overrides = (), direct: Direct = False) -> None:
     """Train more rounds, with the run's own settings.
 
     Args:
@@ -181,7 +174,9 @@ def prune(run: Run, /, *, inexact: bool = False, dry_run: bool = False) -> None:
     print(display.describe_pruning(pruning.prune(run, inexact=inexact, dry_run=dry_run), dry_run))
 
 
-def serve(*, runs: str | None = None, host: str | None = None, port: Port = None, limit: int = 4) -> None:
+def serve(
+    *, runs: str | None = None, host: str | None = None, port: Port = None, limit: Annotated[int, WHOLE] = 4
+) -> None:
     """Start the Prefect UI, and run what it asks for.
 
     Args:
@@ -205,9 +200,9 @@ def schedule(
     every: str | None = None,
     remove: bool = False,
     timezone: str | None = None,
-    rounds: int = 1,
-    max_rounds: int | None = None,
-    patience: int | None = None,
+    rounds: Number = 1,
+    max_rounds: Number = None,
+    patience: Number = None,
     port: Port = None,
 ) -> None:
     """Advance a served run on a schedule. Give one of --cron, --every and --remove.

@@ -30,32 +30,27 @@ def _step_groups(folder: RunFolder, advantages: Artifact, limit: int, characters
     values = {row["rollout_id"]: row["advantages"] for row in advantages.rows("advantages")}
     steps: dict[str, list[Row]] = {}
     for step in scored.rows("steps") if "steps" in scored.table_names else ():
-        advantage = values[step["rollout_id"]][step["end_token"]]
-        shown = {"text": shorten(step["text"], characters), "reward": step["reward"], "advantage": advantage}
-        steps.setdefault(step["rollout_id"], []).append(shown)
+        value = values[step["rollout_id"]][step["end_token"]]
+        figures = {"text": shorten(step["text"], characters), "reward": step["reward"], "advantage": value}
+        steps.setdefault(step["rollout_id"], []).append(figures)
     columns = ["rollout_id", "group_id", "prompt_id", "completion", "finish_reason"]
     batch = Rollouts.read(folder.input_of(advantages, "rollouts"), columns=columns)
-    return [
-        {
-            "round": advantages.address.round,
-            "step": advantages.address.step,
-            "prompt_id": group.prompt_id[0],
-            "outputs": [
-                {
-                    "rollout_id": name,
-                    "completion": shorten(text, characters),
-                    "truncated": reason == "length",
-                    "correct": scores[name]["correct"],
-                    "reward": scores[name]["reward"],
-                    "sources": {source: scores[name][source] for source in scored.summary["sources"]},
-                    "advantage": fmean(values[name]),
-                    "steps": steps.get(name, []),
-                }
-                for name, text, reason in zip(
-                    group.rollout_id, group.completion, group.finish_reason, strict=True
-                )
-            ],
+
+    def shown(name: str, text: str, finish_reason: str) -> Row:
+        return {
+            "rollout_id": name,
+            "completion": shorten(text, characters),
+            "truncated": finish_reason == "length",
+            "correct": scores[name]["correct"],
+            "reward": scores[name]["reward"],
+            "sources": {source: scores[name][source] for source in scored.summary["sources"]},
+            "advantage": fmean(values[name]),
+            "steps": steps.get(name, []),
         }
+
+    return [
+        {"round": advantages.address.round, "step": advantages.address.step, "prompt_id": group.prompt_id[0]}
+        | {"outputs": list(map(shown, group.rollout_id, group.completion, group.finish_reason))}
         for group in batch.groups()[:limit]
     ]
 

@@ -10,7 +10,7 @@ def json_schema() -> dict[str, Any]:
     for name in ("Model", "Source", "Function"):  # Each may be written as one string.
         schema["$defs"][name]["type"] = ["object", "string"]
     for section in (schema, *schema["$defs"].values()):
-        for setting in section["properties"].values() if "properties" in section else ():
-            setting["description"] = " ".join(setting["description"].split())  # The source's line breaks go.
+        for setting in section.get("properties", {}).values():
+            setting["description"] = " ".join(setting.get("description", "").split())  # No line breaks.
     schema["$defs"]["MathAnswerReward"]["required"] = ["kind"]
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "title": "grpo-flow config"}

@@ -45,7 +45,7 @@ def detect_encoding(path: Path) -> str:
     return "utf-8" if guess in (None, "ascii") else guess
 
 
-def name_guess(path: Path, guess: str, shown: str, cure: str = "") -> str:
+def name_guess(path: Path | str, guess: str, shown: str, cure: str = "") -> str:
     """Return the warning for a guess that is not Unicode, with text that shows whether it is right."""
     return f"{path} is not Unicode, and is read as {guess}. {shown} If that is wrong, {cure}save it as UTF-8."
 

@@ -1,7 +1,6 @@
 """Opening a source of rows, and learning its columns from the first of them."""
 
 from itertools import chain, islice
-from pathlib import Path
 
 from ...storage import UserError
 from ..config import Source
@@ -24,9 +23,11 @@ def first_rows(source: Source, split: str, *chosen: str | None) -> tuple[Columns
         )
     columns = Columns([row for _, row in first], describe(source))
     if guess and not guess.startswith("utf"):
-        prompt = lookup(columns.first, chosen[0]) or lookup(columns.first, columns.pick(PROMPT_NAMES))
-        shown = f"Its first prompt then reads {repr(prompt or columns.first)[:200]}."
-        log.warning(
-            "%s", name_guess(Path(describe(source)), guess, shown, "set `encoding` beside its `path`, or ")
+        column = chosen[0] if chosen[0] in columns.names else columns.pick(PROMPT_NAMES)
+        prompts = [repr(lookup(row, column) or row)[:200] for _, row in first]
+        telling = next((prompt for prompt in prompts if not prompt.isascii()), prompts[0])
+        shown = f"Its first prompt reads {prompts[0]}" + (
+            "." if telling == prompts[0] else f", and a later one {telling}."
         )
+        log.warning("%s", name_guess(describe(source), guess, shown, "set `encoding` beside its `path`, or "))
     return columns, chain(first, rows)

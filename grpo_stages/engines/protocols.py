@@ -6,9 +6,6 @@ from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
-import torch
-from torch import Tensor
-
 from .options import AdamWOptions
 from .reward_text import Ids, RewardEncoder
 

@@ -64,9 +64,8 @@ def _write_policy(services: Services, policy: Artifact, target: Path, as_adapter
     copy_processor_files(services.hosting.specs.policy(model).source, target)  # If the run pinned none.
     stored, pinned = services.policies.weights.find(policy, weights_only=True), model.manifest.settings
     if "policy" in pinned["lora"]:
-        base = (
-            str(model.path / "policy") if model.has_folder("policy") else pinned["models"]["policy"]["name"]
-        )
+        is_copied = model.has_folder("policy")
+        base = str(model.path / "policy") if is_copied else pinned["models"]["policy"]["name"]
         adapted = _adapted_model(services, policy, target.with_name("adapters"))
         _write_adapted(adapted, target, as_adapter, (base, model.summary["revision"]))
     elif stored is not None and stored.has_folder("policy"):  # No model is loaded, on a GPU that may be busy.

@@ -89,13 +89,9 @@ class _Recomputation:
     def _should_match(self, artifact: Artifact) -> bool:
         """Whether this is the very set-up that made it, on which other bits can only mean damage."""
         here, manifest = self._services.hosting.host.describe(), artifact.manifest
-        return (
-            here["deterministic"]
-            and all(manifest.runtime.get(key) == value for key, value in here.items())
-            and manifest.versions == library_versions()
-            and self._policies.trusts_digests
-            and not self._reapplier.is_inexact
-        )
+        is_alike = all(manifest.runtime.get(key) == value for key, value in here.items())
+        is_exact = self._policies.trusts_digests and not self._reapplier.is_inexact
+        return here["deterministic"] and is_alike and is_exact and manifest.versions == library_versions()
 
     def _differences(self, stage: Stage, artifact: Artifact) -> list[Difference]:
         self.scorer.artifact, self._pinned.manifest = artifact, artifact.manifest

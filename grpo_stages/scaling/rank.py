@@ -48,12 +48,9 @@ class Rank:
         count, device = self._runtime.learner.processes, self._compute.device.type
         if device == "cuda":
             torch.cuda.set_device(0)  # The only one that Ray shows it.
+        backend, store = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo", open_store(rendezvous)
         distributed.init_process_group(
-            "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo",
-            store=open_store(rendezvous),
-            rank=self._rank,
-            world_size=count,
-            timeout=COLLECTIVE_TIMEOUT,
+            backend, store=store, rank=self._rank, world_size=count, timeout=COLLECTIVE_TIMEOUT
         )
         self._mesh = init_device_mesh(device, (count,))
 

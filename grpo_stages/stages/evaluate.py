@@ -122,7 +122,7 @@ EVALUATE = Stage(
     "evaluate",
     run,
     settings,
-    needs=("sampler", "scorer", "reward_models"),
+    ("sampler", "scorer", "reward_models"),
     version=2,
     locations=VERIFIER_LOCATIONS,
     is_optional=True,

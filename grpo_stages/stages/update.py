@@ -128,10 +128,9 @@ def run(
     digests = {learner.weights_digest(), policy.summary.get("weights_digest"), runtime.get("rebuilt_digest")}
     is_checked = settings.algorithm.recipe.is_on_policy and context.policies.trusts_digests
     if is_checked and not set(batch.policy_digest) <= digests - {None}:
+        problem = f"The sampler held other weights than those of {policy.address}. No update was made."
         raise UnusableArtifactError(
-            rollouts.address,
-            f"The sampler held other weights than those of {policy.address}. No update was made. "
-            "Run the same command again to sample afresh.",
+            rollouts.address, f"{problem} Run the same command again to sample afresh."
         )
     limit = max_gap(context.runtime.max_logprob_gap, context.policies.precision, runtime["precision"])
     metrics = optimise(learner, batch, context.address, settings, context.runtime.learner.token_budget, limit)

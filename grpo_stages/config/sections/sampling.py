@@ -60,7 +60,7 @@ class Sampling(Section):
     """Whether the samplers' devices are `shared` with the learner or their `own`. `auto` shares them if the
     samplers fit."""
     vllm: Vllm = Vllm()
-    """How vLLM is started."""
+    """The settings of vLLM, which act only if it is the sampler."""
 
 
 class Evaluation(Section):

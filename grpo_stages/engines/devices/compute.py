@@ -57,6 +57,7 @@ class Compute:
         precision = (
             ("bfloat16" if fast else "float32") if settings.precision == "auto" else settings.precision
         )
+        is_plain_cpu = not cuda and precision == "float32"
         return cls(
             device=torch.device("cuda" if cuda else "cpu"),
             precision=precision,
@@ -64,10 +65,7 @@ class Compute:
             offload=settings.offload,
             batching=settings.batching,
             deterministic=settings.deterministic or not cuda,
-            onednn=settings.matmul == "auto"
-            and not cuda
-            and precision == "float32"
-            and suits_onednn(_processor()),
+            onednn=settings.matmul == "auto" and is_plain_cpu and suits_onednn(_processor()),
         )
 
     @property

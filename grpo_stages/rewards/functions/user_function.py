@@ -38,9 +38,8 @@ class TrainerState(NamedTuple):
 
 def _trl_arguments(outputs: Sequence[RewardInput], progress: TrainerState) -> dict[str, Any]:
     names = dict.fromkeys(name for output in outputs for name in output.columns)
-    return {
-        name: [output.columns.get(name) for output in outputs] for name in names if name != "completion"
-    } | {
+    columns = {name: [each.columns.get(name) for each in outputs] for name in names if name != "completion"}
+    return columns | {
         "prompts": [output.prompt for output in outputs],
         "completions": [
             output.text if isinstance(output.prompt, str) else [{"role": "assistant", "content": output.text}]
@@ -99,10 +98,8 @@ class UserFunction:
     def start(self) -> set[str]:
         """Returns the columns that the function cannot do without."""
         try:
-            return set(self._worker.start()) - {
-                *self._settings.kwargs,
-                *["steps"] * getattr(self._settings, "per_step", False),
-            }
+            given = {"steps"} if getattr(self._settings, "per_step", False) else set()
+            return set(self._worker.start()) - given - set(self._settings.kwargs)
         except WorkerError as error:
             raise UserError(f"Loading {self._settings.path} {error}. Mend it and run again.") from error
 

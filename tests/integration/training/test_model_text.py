@@ -2,26 +2,19 @@
 
 import json
 import shutil
-from datetime import date, datetime
+from datetime import datetime
 from importlib import resources
-from pathlib import Path
 
 import pytest
 import transformers
 from models import make_module
 from runs import manifest, table, tables, write_jsonl
 
-from grpo_flow.flows.api import advance, audit, check, train
-from grpo_flow.grpo_stages.core.tokenizing import decode
+from grpo_flow.flows.api import audit, check, train
 from grpo_flow.grpo_stages.engines.models.scratch_model import make_tokenizer
-from grpo_flow.grpo_stages.engines.reward_text import RewardEncoder
-from grpo_flow.grpo_stages.rewards.math.extraction import final_answer
-from grpo_flow.grpo_stages.stages.common.reasoning_steps import split_steps
 from grpo_flow.storage import UserError
 
 TAGS = ["<think>", "</think>", "<answer>", "</answer>"]
-CHANNELS = ["<|channel|>", "<|message|>", "<|end|>", "<|start|>"]
-HARMONY = "<|channel|>analysis<|message|>It is 4<|end|><|start|>assistant<|channel|>final<|message|>5"
 TEMPLATE = (
     "{{ strftime_now('%d %b %Y') }}{% for m in messages %}{{ m.content }} {% endfor %}"
     "{% if enable_thinking is defined and not enable_thinking %}<think></think>{% endif %}"
@@ -72,36 +65,6 @@ def test_rewards_see_tags_that_are_special_tokens(tagged, tmp_path):
     assert set(tables(tmp_path, "*/*/score/scores").reward) == {2}
 
 
-@pytest.mark.parametrize(
-    ("special", "text", "answer"),
-    [
-        (CHANNELS, HARMONY, "5"),
-        (CHANNELS, HARMONY.partition("<|end|>")[0], None),
-        (["<|channel>", "<channel|>"], "<|channel>thought\n4<channel|>5", "5"),
-        (["[THINK]", "[/THINK]"], "[THINK]\\boxed{4}[/THINK]5", "5"),
-    ],
-)
-def test_channels_stay_apart_and_only_the_last_one_answers(special, text, answer):
-    tokenizer = tokenizer_with(special)
-    assert decode(tokenizer, [tokenizer.pad_token_id, *tokenizer(text).input_ids]) == text
-    assert final_answer(text) == answer
-
-
-@pytest.mark.parametrize("stored", ["<think>1\n2</think>\n3", "1\n2\n3"], ids=["today's text", "version 1's"])
-def test_reasoning_steps_add_up_to_the_stored_text(stored):
-    tokenizer = tokenizer_with(TAGS)
-    ids = tokenizer("<think>1\n2</think>\n3").input_ids
-    steps = split_steps(tokenizer, ids, stored, False, "\n")
-    assert [step.text for step in steps] == stored.splitlines(keepends=True)
-
-
-def test_a_reward_model_with_gpt_osss_template_reads_a_reply_with_channels():
-    tokenizer = tokenizer_with(CHANNELS, real_template("gptoss"))
-    text = tokenizer.decode(RewardEncoder(tokenizer, 4096).on(date(2001, 2, 3)).encode("2+3", HARMONY, 4096))
-    assert text.endswith(f"2+3<|end|><|start|>assistant{HARMONY}")
-    assert "2001-02-03" in text
-
-
 @pytest.fixture
 def a_week_later(monkeypatch):
     class Later(datetime):
@@ -120,21 +83,6 @@ def test_a_reward_models_template_sees_the_runs_date(tagged, tmp_path, a_week_la
     a_week_later()
     result = audit(tmp_path / "run", recompute=True)
     assert result.sound and not result.not_reproducible_here
-
-
-def test_a_run_from_before_special_tokens_were_kept_recomputes_and_goes_on(tmp_path, a_week_later):
-    shutil.unpack_archive(Path(__file__).parent / "cases/format_1_special_tokens.tar.gz", tmp_path)
-    run = tmp_path / "run"
-
-    def has_tags(round):
-        return tables(run, f"round-00{round}/*/sample/rollouts").completion.str.contains("<answer>").any()
-
-    a_week_later()
-    result = audit(run, recompute=True)
-    assert (result.sound, result.notes, has_tags(1)) == (True, [], False)
-    advance(run, 1, direct=True)
-    assert has_tags(2)
-    assert audit(run, recompute=True).sound
 
 
 def test_template_options_reach_check_and_the_sampler(tagged, tmp_path):

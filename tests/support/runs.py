@@ -6,12 +6,13 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from places import ROOT
 
 from grpo_flow.flows.api import train
 from grpo_flow.grpo_stages.execution.checkpointing import Checkpoints
 from grpo_flow.grpo_stages.execution.executor import Executor
 
-GSM8K = Path(__file__).parents[2] / "shared" / "data" / "gsm8k"
+GSM8K = ROOT.parent / "shared" / "data" / "gsm8k"
 needs_gsm8k = pytest.mark.skipif(not GSM8K.is_dir(), reason="no local copy of GSM8K")
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -3,15 +3,16 @@ import gzip
 import io
 import json
 from datetime import date
-from pathlib import Path
 
 import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from places import CASES
 from runs import write_jsonl
 
 from grpo_flow.grpo_stages.config.loading import load_config
+from grpo_flow.grpo_stages.core import text_files
 from grpo_flow.grpo_stages.core.prompts import as_text
 from grpo_flow.grpo_stages.core.text_files import MAX_ROW_CHARACTERS
 from grpo_flow.grpo_stages.data.lengths import LengthCheck
@@ -23,8 +24,8 @@ from grpo_flow.grpo_stages.engines.models.scratch_model import make_tokenizer
 from grpo_flow.grpo_stages.rewards.math.extraction import reference_answer
 from grpo_flow.storage import UserError
 
-CASES = Path(__file__).parent / "cases/prompts"
-CLEAN = [tuple(json.loads(line).values()) for line in (CASES / "clean.jsonl").read_text().splitlines()]
+PROMPTS = CASES / "prompts"
+CLEAN = [tuple(json.loads(line).values()) for line in (PROMPTS / "clean.jsonl").read_text().splitlines()]
 TOKENIZER = make_tokenizer()
 TODAY = date(2030, 1, 2)
 
@@ -54,7 +55,7 @@ def chat_tokenizer():
     "name", ["late_string.jsonl", "trl_conversational.jsonl", "array.json", "verl.parquet", "spreadsheet.csv"]
 )
 def test_every_layout_gives_the_clean_prompts(name, cli):
-    code, output, _ = cli("check", "tiny", "--json", "--set", f"data.train={CASES / name}")
+    code, output, _ = cli("check", "tiny", "--json", "--set", f"data.train={PROMPTS / name}")
     train = json.loads(output)["train"]
     assert (code, train["rows"], train["kept"]) == (0, 4, 4)
     last_turns = [
@@ -74,20 +75,28 @@ def test_every_layout_gives_the_clean_prompts(name, cli):
 )
 def test_a_bad_file_is_refused_by_check_and_by_train(name, words, cli, tmp_path):
     for command in (["check", "tiny"], ["train", "tiny", "--direct", "--run", tmp_path]):
-        code, _, error = cli(*command, "--set", f"data.train={CASES / name}")
+        code, _, error = cli(*command, "--set", f"data.train={PROMPTS / name}")
         assert code == 2
         assert all(word in error for word in words)
 
 
 def test_a_setting_picks_other_columns():
     assert (
-        read(CASES / "unknown_columns.jsonl", "data.prompt_column=LEFT", "data.answer_column=right") == CLEAN
+        read(PROMPTS / "unknown_columns.jsonl", "data.prompt_column=LEFT", "data.answer_column=right")
+        == CLEAN
     )
 
 
 texts = st.text(st.sampled_from("abé7 ,;|\t\n\"'\\{}[€"), max_size=12).map(lambda text: f"Q{text}?")
 answers = st.sampled_from(["007", "1,234", "1.50", "-0", "3/2", "1e5", "42", "123456789012345678901234"])
 tables = st.lists(st.tuples(texts, answers), min_size=1, max_size=6)
+
+
+def named(encoding):
+    """A few random letters are too little to tell a code page by. Unicode is always found."""
+    return [] if encoding.startswith("utf") else [f"data.train.encoding={encoding}"]
+
+
 encodings = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
 
 
@@ -105,7 +114,7 @@ def test_any_delimited_table_reads_back(tmp_path_factory, rows, delimiter, encod
     )
     path = tmp_path_factory.getbasetemp() / "table.csv"
     path.write_text(preamble.replace("%s", delimiter) + text.getvalue(), encoding=encoding, newline=newline)
-    assert read(path) == rows
+    assert read(path, *named(encoding)) == rows
 
 
 @given(tables, encodings, st.sampled_from(["lines", "array", "indented", "stream", "wrapped", "columns"]))
@@ -121,12 +130,12 @@ def test_any_json_table_reads_back(tmp_path_factory, rows, encoding, form):
     }[form]
     path = tmp_path_factory.getbasetemp() / "table.json"
     path.write_text(text, encoding=encoding)
-    assert read(path) == rows
+    assert read(path, *named(encoding)) == rows
 
 
 @given(st.sampled_from(["clean.jsonl", "array.json", "spreadsheet.csv", "verl.parquet"]), st.data())
 def test_a_damaged_file_is_read_or_explained(tmp_path_factory, name, data):
-    content, path = (CASES / name).read_bytes(), tmp_path_factory.getbasetemp() / name
+    content, path = (PROMPTS / name).read_bytes(), tmp_path_factory.getbasetemp() / name
     cut = data.draw(st.integers(0, len(content)))
     path.write_bytes(
         content[:cut] + data.draw(st.binary(max_size=3)) + content[cut + data.draw(st.integers(0, 9)) :]
@@ -140,6 +149,7 @@ def test_a_damaged_file_is_read_or_explained(tmp_path_factory, name, data):
 @pytest.mark.parametrize(
     ("encoding", "text"),
     [
+        ("cp1252", "Zoë paid 3 € for a crème brûlée at the café. How much do two cost?"),
         ("cp1251", "Сколько яблок осталось после обеда?"),
         ("cp932", "りんごが三個あります。半分はいくつですか。"),
     ],
@@ -147,7 +157,26 @@ def test_a_damaged_file_is_read_or_explained(tmp_path_factory, name, data):
 def test_other_windows_code_pages_are_found_and_reported(tmp_path, encoding, text, caplog):
     (tmp_path / "a.csv").write_text(f"question,answer\n{text},1\n", encoding=encoding)
     assert read(tmp_path / "a.csv") == [(text, "1")]
-    assert f"is read as {encoding}" in caplog.text
+    assert all(words in caplog.text for words in (f"is read as {encoding}", text, "`encoding`"))
+
+
+def test_a_guess_on_too_little_text_is_named_and_the_setting_settles_it(tmp_path, caplog):
+    prompt = "3\uff0b4は\uff1f"
+    (tmp_path / "a.csv").write_text(f"question,answer\n{prompt},7\n", encoding="cp932")
+    ((guessed, _),) = read(tmp_path / "a.csv")
+    assert repr(guessed) in caplog.text and "`encoding`" in caplog.text
+    caplog.clear()
+    assert read(tmp_path / "a.csv", "data.train.encoding=cp932") == [(prompt, "7")]
+    assert not caplog.text
+    with pytest.raises(UserError, match=r"a\.csv is not text in utf-8.*`encoding`"):
+        read(tmp_path / "a.csv", "data.train.encoding=utf-8")
+
+
+def test_utf_8_that_begins_as_ascii_is_read_with_no_warning(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(text_files, "EXAMINED_BYTES", 20)
+    (tmp_path / "a.csv").write_text("question,answer\nplain \x1b,1\ncafé,2\n")
+    assert read(tmp_path / "a.csv") == [("plain \x1b", "1"), ("café", "2")]
+    assert not caplog.text
 
 
 def test_a_late_string_or_null_among_integers_loads_and_json_numbers_stay_as_typed(tmp_path):

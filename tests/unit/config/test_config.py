@@ -1,13 +1,17 @@
 import json
 import re
-from pathlib import Path
+import runpy
 
 import jsonschema
 import pytest
 import yaml
+from places import ROOT
 
+from grpo_flow.grpo_stages.config.fields import FreeOnResume, SettledAt
 from grpo_flow.grpo_stages.config.loading import bundled_names, load_config
+from grpo_flow.grpo_stages.config.lookup import marks_along
 from grpo_flow.storage import UserError
+from grpo_flow.storage.manifest import flatten
 
 MINIMAL = "model: {name: some/model}\ndata: {train: train.jsonl}\n"
 
@@ -16,15 +20,6 @@ MINIMAL = "model: {name: some/model}\ndata: {train: train.jsonl}\n"
 def test_every_bundled_config_loads(name):
     assert name in bundled_names()
     assert load_config(name).reward_model.replay_fraction == 0.1
-
-
-def test_deepseekmath_has_the_papers_settings():
-    config = load_config("deepseekmath")
-    assert [reward.kind for reward in config.rewards] == ["reward_model"]
-    assert (config.sampling.group_size, config.sampling.max_new_tokens) == (64, 1024)
-    assert config.prompts_per_step * config.sampling.group_size == 1024
-    assert (config.algorithm.kl_coef, config.algorithm.updates_per_batch) == (0.04, 1)
-    assert (config.optimizer.learning_rate, config.reward_model.learning_rate) == (1e-6, 2e-5)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
@@ -72,6 +67,8 @@ def test_overrides_are_yaml_replace_sections_and_are_relative_to_the_working_fol
         ("rewards.7.weight=1", "no such place"),
         ("rounds.x=1", "no such place"),
         ("model={}", "model.name: required"),
+        ("data.train={path: a.csv, encoding: klingon}", "is no text encoding"),
+        ("algorithm.name=grop", "'grpo'"),
         ("rounds", "KEY=VALUE"),
         ("rounds=[", "Correct the YAML"),
         ("rounds=&a [*a]", "not valid YAML"),
@@ -105,10 +102,80 @@ def test_the_schema_accepts_what_the_loader_does_and_no_typo(cli):
         jsonschema.validate(short | {"sampling": {"groupsize": 4}}, schema)
 
 
-def test_every_setting_is_documented(cli):
-    schema, page = (
-        json.loads(cli("schema")[1]),
-        (Path(__file__).parents[1] / "docs/configuration.md").read_text(),
+def test_every_setting_has_a_description_and_the_docs_show_it(cli):
+    schema = json.loads(cli("schema")[1])
+    page = (ROOT / "docs/configuration.md").read_text()
+    settings = [
+        each
+        for section in [schema, *schema["$defs"].values()]
+        for each in section.get("properties", {}).items()
+    ]
+    assert len(settings) > 130
+    for key, setting in settings:
+        assert re.fullmatch(r"[A-Z].*\.", setting["description"]), key
+        assert key == "kind" or f"{setting['description']} |" in page, key
+
+
+def test_the_docs_tables_of_settings_are_up_to_date():
+    page = (ROOT / "docs/configuration.md").read_text()
+    assert runpy.run_path(str(ROOT / "scripts/update_docs.py"))["updated"](page) == page
+
+
+FREE = """rounds
+    checkpoint.every_steps reward_hacking.action reward_hacking.window_steps reward_hacking.threshold
+    trackers ray.address ray.cpus_per_worker ray.retries ray.wait_seconds ray.stall_seconds
+    learner.processes learner.device learner.token_budget learner.activation_checkpointing
+    learner.offload learner.deterministic
+    learner.matmul learner.batching sampling.engine sampling.replicas sampling.devices
+    sampling.max_logprob_gap
+    sampling.vllm.gpu_memory_utilization sampling.vllm.enforce_eager sampling.vllm.tensor_parallel_size
+    sampling.vllm.options.a judge.timeout_seconds judge.memory_mb judge.on_error rewards.0.timeout_seconds
+    rewards.0.memory_mb rewards.0.on_error"""
+
+
+def test_only_the_settings_of_how_and_how_long_may_change_on_resume():
+    # Users' own keys may have the names of settings.
+    overrides = [
+        "judge={path: a.py, kwargs: {rounds: 1, on_error: 1}}",
+        "rewards=[{kind: function, path: a.py}]",
+    ]
+    overrides += ["lora={}", "reward_model.lora={}", "sampling.vllm.options.a=1", "data.test_sets.path=a.csv"]
+    keys = [key for key, _ in flatten(load_config("tiny", overrides).model_dump(mode="json"))]
+    assert {key for key in keys if marks_along(key, FreeOnResume)} == set(FREE.split())
+
+
+@pytest.mark.parametrize(
+    ("key", "stage"),
+    [
+        *((key, "model") for key in ("model.revision", "lora", "lora.rank", "reward_model.lora.alpha")),
+        *(
+            (key, "prompts")
+            for key in ("data.test_sets.rounds.path", "reward_model.pairs", "data.train.size")
+        ),
+        ("sft.steps", "sft"),
+        *((key, None) for key in ("reward_model.epochs", "rewards.0.kwargs.model", "seed")),
+    ],
+)
+def test_a_setting_that_acts_once_says_where(key, stage):
+    assert marks_along(key, SettledAt) == ([SettledAt(f"round-000/{stage}")] if stage else [])
+
+
+def test_only_settings_that_are_paths_become_absolute(tmp_path):
+    (tmp_path / "job.yaml").write_text(
+        "model: ./m\ndata: {train: a/b, test_sets: {path: c.csv}, system_prompt: ./d.csv}\njudge: j.py:f\n"
+        "rewards: [{kind: classifier, model: ./k}, {kind: function, path: r.py, kwargs: {path: e.py}}]"
     )
-    keys = {key for section in [schema, *schema["$defs"].values()] for key in section.get("properties", ())}
-    assert [key for key in keys if not re.search(rf"[`.]{key}[`.]", page)] == []
+    config = load_config(tmp_path / "job.yaml", ["data.test_sets.path.encoding=cp932", "judge.on_error=skip"])
+    paths = [
+        config.model.name,
+        config.data.test_sets["path"].path,
+        config.judge.path,
+        config.rewards[0].model.name,
+        config.rewards[1].path,
+    ]
+    assert paths == [str(tmp_path / name) for name in ("m", "c.csv", "j.py:f", "k", "r.py")]
+    assert (config.data.train.dataset, config.data.system_prompt, config.rewards[1].kwargs) == (
+        "a/b",
+        "./d.csv",
+        {"path": "e.py"},
+    )

@@ -4,11 +4,11 @@ import json
 import random
 import re
 import shutil
-from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
 from forgery import edit, forge
+from places import ROOT
 from runs import manifest, snapshot, table, tables
 
 from grpo_flow.flows.api import audit, train
@@ -158,7 +158,7 @@ def test_frames_span_the_steps(tiny_run):
 
 def test_the_docs_duckdb_query_gives_what_pandas_does(tiny_run):
     duckdb = pytest.importorskip("duckdb")
-    page = (Path(__file__).parents[1] / "docs/auditing.md").read_text()
+    page = (ROOT / "docs/auditing.md").read_text()
     query = re.search(r"```sql\n(.*?)```", page, re.DOTALL)[1].replace("runs/tiny", str(tiny_run))
     expected = open_run(tiny_run).steps()
     assert duckdb.sql(query).df().reward.tolist() == pytest.approx(expected.reward.tolist())

@@ -7,12 +7,12 @@ import time
 from contextlib import closing
 from importlib.metadata import version
 from importlib.util import find_spec
-from pathlib import Path
 
 import oracle
 import pytest
 import torch
 from architectures import save_architecture
+from places import ROOT
 from runs import GSM8K, SMOL, manifest, manifests, needs_gsm8k, tables
 
 from grpo_flow.flows.api import audit, train
@@ -188,7 +188,7 @@ _REAL += ["sampling.max_new_tokens=160", "learner.token_budget=1024"]
     [pytest.param(_SMALL, id="small"), pytest.param(_REAL, id="real", marks=[pytest.mark.slow, needs_gsm8k])],
 )
 def test_gsm8k_under_prefect_is_killed_and_resumes_on_one_engine(job, tmp_path, monkeypatch):
-    pinned = (Path(__file__).parents[1] / "constraints-vllm.txt").read_text().split()
+    pinned = (ROOT / "constraints-vllm.txt").read_text().split()
     assert f"prefect=={version('prefect')}" in pinned
     # Neither model is often right, so one more reward tells the rollouts of a group apart.
     (tmp_path / "variety.py").write_text(

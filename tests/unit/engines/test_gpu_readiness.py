@@ -5,7 +5,6 @@ import subprocess
 import sys
 import types
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import reference_flash
@@ -14,8 +13,9 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from models import CPU, EOS, make_episodes, make_model
+from places import ROOT
 
-from grpo_flow.flows.api import check, train
+from grpo_flow.flows.api import check
 from grpo_flow.flows.reporting.display import describe_check
 from grpo_flow.grpo_stages.config.loading import load_config
 from grpo_flow.grpo_stages.config.runtime import Runtime
@@ -28,12 +28,9 @@ from grpo_flow.grpo_stages.engines.prefix_tree.packing import pack_trees
 from grpo_flow.grpo_stages.engines.protocols import Decoding, Request
 from grpo_flow.grpo_stages.engines.sampling import engine_choice
 from grpo_flow.grpo_stages.engines.sampling.torch_sampler import TorchSampler
-from grpo_flow.grpo_stages.execution.services import Services
 from grpo_flow.grpo_stages.operations.estimate import estimate, memory_warnings
 from grpo_flow.storage import UserError
-from grpo_flow.storage.run_folder import RunFolder
 
-ROOT = Path(__file__).parents[1]
 GPU = replace(CPU, device=torch.device("cuda"), precision="bfloat16")
 REQUESTS = [Request(episode.prompt_ids, seed) for seed, episode in enumerate(make_episodes(8, 20))]
 LLAMA_8B = transformers.LlamaConfig(
@@ -103,15 +100,6 @@ def test_a_tree_is_chosen_by_what_it_saves_unless_the_user_says(shared, compute,
     assert prefers_trees(sequences, 4096, compute) == is_tree
 
 
-def test_padding_can_be_forced_and_a_tree_only_where_it_is_right(small, tmp_path, monkeypatch):
-    with pytest.raises(UserError, match=r"has a window.*learner\.batching=auto"):
-        make_model("mistral", replace(CPU, batching="tree"))
-    monkeypatch.setattr("grpo_flow.grpo_stages.engines.models.causal_model.tree_batches", None)
-    assert (
-        train("tiny", tmp_path, [*small, "rounds=1", "learner.batching=padded"], direct=True).steps_done == 3
-    )
-
-
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(Compute, "on_gpu", True)
@@ -149,28 +137,6 @@ def test_waves_follow_the_free_memory_and_change_no_token(kind, request, monkeyp
     assert sample(2**30) == [160]
     assert 2 < len(sample(2**21)) < 6
     assert sample(2**30, most_rows=50) == [40] * 4
-
-
-def test_in_bfloat16_a_run_holds_its_frozen_models_in_it(small, tmp_path, monkeypatch):
-    held, close = {}, Services.close
-
-    def noting(self):
-        models = {
-            "policy": self.policies._live["policy"].model,
-            "reference": self.policies._frozen["reference"][1],
-        }
-        models["scoring"] = self.reward_models.learned(RunFolder(tmp_path).artifacts("reward_train")[-1])
-        held.update(
-            {role: model.module.model.layers[0].mlp.up_proj.weight.dtype for role, model in models.items()}
-        )
-        close(self)
-
-    monkeypatch.setattr(Services, "close", noting)
-    status = train(
-        "tiny", tmp_path, [*small, "rounds=1", "steps_per_round=1", "learner.precision=bfloat16"], direct=True
-    )
-    assert held == {"policy": torch.float32, "reference": torch.bfloat16, "scoring": torch.bfloat16}
-    assert status.rounds[1].kl == 0
 
 
 def test_lora_on_8b_fits_80_gb_beside_vllm_and_whole_training_is_warned_of():
@@ -213,15 +179,6 @@ def test_vllms_kernels_never_replace_the_learners(with_vllm_for_gpus, monkeypatc
     with pytest.raises(UserError, match=r"sampling\.replicas=1"):
         engine_choice.engine_for(with_vllm_for_gpus(), "cuda", shares_process=True)
     assert engine_choice.engine_for(with_vllm_for_gpus(), "cuda", shares_process=False)[0] == "vllm"
-
-
-@pytest.mark.parametrize("hot", ["sampling.temperature=2.5", "evaluation={samples: 2, temperature: 2.5}"])
-def test_a_temperature_that_vllm_refuses_is_found_early(hot, with_vllm_for_gpus, tmp_path):
-    assert engine_choice.engine_for(with_vllm_for_gpus(hot), "cuda", shares_process=True)[0] == "torch"
-    with pytest.raises(UserError, match="at most 2"):
-        check("tiny", ["sampling.engine=vllm", hot])
-    with pytest.raises(UserError, match="at most 2"):
-        train("tiny", tmp_path, ["sampling.engine=vllm", hot], direct=True)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import transformers
 from grpo_flow.flows.api import check, train
 from grpo_flow.grpo_stages.config.loading import load_config
 from grpo_flow.grpo_stages.config.runtime import Runtime
-from grpo_flow.grpo_stages.operations.estimate import estimate
+from grpo_flow.grpo_stages.operations.estimate import estimate, memory_warnings
 from grpo_flow.grpo_stages.scaling import cluster
 from grpo_flow.grpo_stages.scaling.layout import layout_of, weight_routes
 from grpo_flow.storage import UserError
@@ -64,7 +64,7 @@ def test_without_ray_the_extra_is_named(tmp_path, monkeypatch):
         train("tiny", tmp_path, ["learner.processes=2"], direct=True)
 
 
-def test_the_papers_set_up_fits_eight_gpus_of_80_gb():
+def test_the_papers_set_up_fits_eight_gpus_of_80_gb_and_not_two():
     shape = transformers.LlamaConfig(
         vocab_size=102400,
         hidden_size=4096,
@@ -72,12 +72,25 @@ def test_the_papers_set_up_fits_eight_gpus_of_80_gb():
         num_hidden_layers=30,
         tie_word_embeddings=False,
     )
-    config = load_config("deepseekmath")
-    result = estimate(config, {"policy": shape, "reward_model": shape}, 256)
-    memory = result["memory_gb"]
-    assert memory["policy_and_optimizer"] == pytest.approx(6.91 * 12 / 8, abs=0.01)
-    resting = memory["policy_and_optimizer"] + memory["reference"] + memory["reward_models"]
-    assert max(memory["total"], resting + 80 * config.sampling.vllm.gpu_memory_utilization) < 72
+
+    def needs(*overrides):
+        return estimate(load_config("deepseekmath", overrides), {"policy": shape, "reward_model": shape}, 256)
+
+    # In billions of weights. A frozen model holds its matrices in two bytes, and its embeddings in four.
+    embeddings, matrices = 102400 * 4096 / 1e9, 30 * (4 * 4096**2 + 3 * 4096 * 11008) / 1e9
+    expected = {
+        "policy_and_optimizer": 12 * (matrices + 2 * embeddings) / 8,
+        "reference": (2 * (matrices + embeddings) + 4 * embeddings) / 8,
+        "reward_models": (2 * matrices + 4 * embeddings) / 8,
+    }
+    result = needs()
+    assert {key: result["memory_gb"][key] for key in expected} == pytest.approx(expected, abs=0.01)
+    assert result["sampling_gb"]["models"] == pytest.approx(sum(expected.values()), abs=0.01)
+    assert max(result["memory_gb"]["total"], result["sampling_gb"]["total"]) < 0.9 * result["gpu_gb"]
+    assert not list(memory_warnings(result))
+    assert "more learner.processes" in next(
+        memory_warnings(needs("learner.processes=2", "sampling.replicas=2"))
+    )
 
 
 @pytest.mark.parametrize(

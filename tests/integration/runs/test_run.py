@@ -14,6 +14,7 @@ from runs import manifest, manifests, table, tables
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from grpo_flow.flows.api import train
+from grpo_flow.grpo_stages.config import load_config
 from grpo_flow.grpo_stages.engines.models.digest import weights_digest
 from grpo_flow.grpo_stages.execution.policies import PolicyCache
 
@@ -230,3 +231,33 @@ def test_without_a_kl_term_no_reference_runs_and_skipping_outputs_keeps_the_grad
     assert sizes[1] < sizes[0] == 24
     assert_same_gradient(*gradients)
     assert table(tmp_path / "lean", "round-001/step-0001/update/metrics").kl.isna().all()
+
+
+def test_deepseekmath_runs_with_the_papers_settings(warm_model, tmp_path):
+    """Only the models, the data, the hardware and the run's length are cut down."""
+    cuts = [f"model.name={warm_model}", "reward_model.name=null", "data={train: {task: sums}}"]
+    cuts += [
+        "learner={}",
+        "ray={}",
+        "sampling.engine=torch",
+        "sampling.replicas=null",
+        "evaluation.max_prompts=0",
+    ]
+    cuts += [
+        "rounds=1",
+        "steps_per_round=1",
+        "reward_model.initial_prompts=8",
+        "reward_model.heldout_prompts=1",
+    ]
+    assert load_config("deepseekmath").sampling.max_new_tokens == 1024
+    train("deepseekmath", tmp_path, [*cuts, "sampling.max_new_tokens=28"], direct=True)
+
+    rows = step_rows(tmp_path, "round-001/step-0001")
+    assert rows.groupby("group_id").size().tolist() == [64] * 16
+    assert rows.reward.nunique() > 1 and (rows.reward == rows.reward_model).all()
+    (update,) = table(tmp_path, "round-001/step-0001/update/metrics").itertuples()
+    assert update.learning_rate == 1e-6 and update.grad_norm > 0
+    assert manifest(tmp_path, "round-001/step-0001/update")["settings"]["algorithm"]["kl_coef"] == 0.04
+    assert manifest(tmp_path, "round-001/reward_train")["settings"]["learning_rate"] == 2e-5
+    assert table(tmp_path, "round-001/reward_data/examples").replayed.mean() == pytest.approx(0.1, abs=0.01)
+    assert (tmp_path / "round-001/reset_reference").exists()

@@ -3,11 +3,11 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from fractions import Fraction
-from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from places import CASES
 from runs import GSM8K, needs_gsm8k, write_jsonl
 
 from grpo_flow.grpo_stages.rewards.math import checker as checker_module
@@ -15,8 +15,8 @@ from grpo_flow.grpo_stages.rewards.math.checker import AnswerChecker
 from grpo_flow.grpo_stages.rewards.math.extraction import final_answer, reference_answer
 from grpo_flow.grpo_stages.rewards.math.numbers import plain_number
 
-CASES_FILE = Path(__file__).parent / "cases/answers.jsonl"
-CASES = [json.loads(line) for line in CASES_FILE.read_text().splitlines()]
+ANSWERS_FILE = CASES / "answers.jsonl"
+ANSWERS = [json.loads(line) for line in ANSWERS_FILE.read_text().splitlines()]
 
 RIGHT = [
     ("1234567", "So it costs $1,234,567."),
@@ -173,7 +173,7 @@ def checker():
         yield checker
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
+@pytest.mark.parametrize("case", ANSWERS, ids=lambda case: case["id"])
 def test_labelled_cases(checker, case):
     assert checker.check(case["gold"], case["completion"]).correct is case["correct"]
 
@@ -283,7 +283,7 @@ def test_a_checker_that_hangs_is_replaced_and_the_error_is_counted(tmp_path, cli
 
 
 def test_grade_refuses_a_row_without_its_keys_before_any_output(tmp_path, cli):
-    code, output, error = cli("grade", write_jsonl(tmp_path / "rows.jsonl", [CASES[0], {"gold": "1"}]))
+    code, output, error = cli("grade", write_jsonl(tmp_path / "rows.jsonl", [ANSWERS[0], {"gold": "1"}]))
     assert (code, output) == (2, "")
     assert "line 2" in error
 

@@ -1,8 +1,8 @@
 """A run folder that an earlier version wrote opens whole."""
 
 import shutil
-from pathlib import Path
 
+from places import CASES
 from runs import manifest
 
 from grpo_flow.flows.api import advance, audit, export, rerun
@@ -10,7 +10,7 @@ from grpo_flow.storage import open_run
 
 
 def test_format_1(tmp_path):
-    shutil.unpack_archive(Path(__file__).parent / "cases/format_1.tar.gz", tmp_path)
+    shutil.unpack_archive(CASES / "format_1.tar.gz", tmp_path)
     run = tmp_path / "run"
     assert "ranks" not in manifest(run, "round-001/checkpoint")["runtime"]
     result = audit(run, recompute=True)

@@ -1,5 +1,5 @@
-import ast
 import os
+import re
 import shutil
 import site
 import subprocess
@@ -9,29 +9,44 @@ import venv
 from pathlib import Path
 
 import pytest
+from places import ROOT
 
-ROOT = Path(__file__).parents[1]
 FOLDERS = ["configs", "flows", "grpo_stages", "storage"]
 
 
-def imports_of(folder):
-    for file in (ROOT / folder).rglob("*.py"):
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield node.module
-
-
 @pytest.mark.parametrize(
-    ("folder", "forbidden"),
+    ("file", "line", "broken"),
     [
-        ("grpo_stages", ("grpo_flow.flows", "prefect")),
-        ("storage", ("grpo_flow.flows", "grpo_flow.grpo_stages", "prefect", "torch", "transformers")),
+        ("storage/files.py", "import json", None),
+        ("grpo_stages/core/log.py", "import prefect", "Only flows imports Prefect"),
+        ("storage/files.py", "from ..grpo_stages.core import seeds", "flows, then grpo_stages, then storage"),
+        ("storage/files.py", "import torch", "storage imports no torch"),
+        ("grpo_stages/data/order.py", "from ..rewards import rules", "The layers of grpo_stages"),
+        ("grpo_stages/engines/options.py", "from ..config import Config", "Engines know no config"),
+        ("storage/files.py", "from .manifest import Link", "No circle"),
     ],
 )
-def test_imports_run_one_way(folder, forbidden):
-    assert [name for name in imports_of(folder) if name.startswith(forbidden)] == []
+def test_imports_run_one_way_even_for_types(file, line, broken, tmp_path):
+    for folder in FOLDERS:
+        shutil.copytree(
+            ROOT / folder, tmp_path / "grpo_flow" / folder, ignore=shutil.ignore_patterns("__pycache__")
+        )
+    with (tmp_path / "grpo_flow" / file).open("a") as source:
+        source.write(f"if TYPE_CHECKING:\n    {line}\n")
+    command = [
+        Path(sys.executable).with_name("lint-imports"),
+        "--no-cache",
+        "--config",
+        ROOT / "pyproject.toml",
+    ]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == bool(broken), result.stdout
+    assert not broken or re.search(f"{broken}.* BROKEN", result.stdout)
+
+
+def test_the_source_imports_itself_relatively_so_that_editors_can_follow():
+    files = [file for folder in FOLDERS for file in (ROOT / folder).rglob("*.py")]
+    assert [file for file in files if re.search(r"(?m)^ *(from|import) grpo_flow", file.read_text())] == []
 
 
 def test_light_commands_load_neither_torch_nor_prefect(tiny_copy):

@@ -14,7 +14,7 @@ from runs import ids, manifests, table, write_jsonl
 from served import HOSTILE, Served, is_gone, open_page, until
 
 from grpo_flow.flows.api import fork, report
-from grpo_flow.storage import UserError, read_status
+from grpo_flow.storage import read_status
 
 
 @pytest.fixture(scope="module")
@@ -232,34 +232,6 @@ def test_a_taken_port_and_an_open_address_without_a_password_are_refused(served)
     for arguments, cure in [([], "--port"), (["--host", "0.0.0.0"], "PREFECT_SERVER_API_AUTH_STRING")]:
         result = command(served, "serve", *arguments)
         assert (result.returncode, cure in result.stderr) == (2, True)
-
-
-@pytest.mark.parametrize(
-    "name", ["../up", "/etc", "a/../../b", "", ".hidden", "link/x", "x" * 300, "run/inside"]
-)
-def test_a_run_name_stays_under_the_runs_folder(name, tmp_path, monkeypatch):
-    from grpo_flow.flows.server.run_names import run_path
-
-    (tmp_path / "runs/run").mkdir(parents=True)
-    (tmp_path / "runs/run/run.json").touch()
-    (tmp_path / "runs/link").symlink_to(tmp_path)
-    monkeypatch.setenv("GRPO_FLOW_RUNS", str(tmp_path / "runs"))
-    assert run_path(" team/try-1 ") == str(tmp_path / "runs/team/try-1")
-    with pytest.raises(UserError):
-        run_path(name)
-
-
-def test_the_forms_overrides_split_outside_quotes_and_brackets():
-    from grpo_flow.flows.deployments import split_overrides
-
-    parts = [
-        "seed=1",
-        "data.system_prompt='Say x=1'",
-        "rewards=[{kind: format, name: a b=c}]",
-        "x=It's so",
-        "y=2",
-    ]
-    assert split_overrides(" " + " ".join(parts)) == split_overrides("\n".join(parts) + "\n") == parts
 
 
 @pytest.mark.slow

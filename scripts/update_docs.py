@@ -1,0 +1,69 @@
+"""Writes the tables of settings in docs/configuration.md, from the descriptions on the config's fields.
+
+Run it as `.venv/bin/python scripts/update_docs.py` after you add or change a setting.
+"""
+
+import inspect
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import get_args
+
+import yaml
+from pydantic.fields import FieldInfo
+from pydantic_core import to_jsonable_python
+
+from grpo_flow.grpo_stages.config import Config, Section
+from grpo_flow.grpo_stages.config.fields import FreeOnResume
+from grpo_flow.grpo_stages.config.lookup import marks, sections_of
+from grpo_flow.grpo_stages.config.sections.rewards import RewardSource
+
+PAGE = Path(__file__).parents[1] / "docs/configuration.md"
+MARKER = "<!-- scripts/update_docs.py writes the rest of this page. -->\n"
+
+
+def _places(section: type[Section], prefix: str) -> Iterator[tuple[type[Section], str]]:
+    """Yield each section below this one, with the words for where it stands."""
+    for name, field in section.model_fields.items():
+        for inner in sections_of(field):
+            if issubclass(inner, RewardSource):
+                yield RewardSource, "`rewards`"
+                kind = get_args(inner.model_fields["kind"].annotation)[0]
+                yield inner, f"A reward of `kind: {kind}`"
+            else:
+                yield inner, f"`{prefix}{name}`"
+                yield from _places(inner, f"{prefix}{name}.")
+
+
+def _default(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    if field.default is None or isinstance(field.default, Section):
+        return ""
+    value = to_jsonable_python(field.default, exclude_none=True)
+    return f"`{yaml.safe_dump([value], default_flow_style=True, width=999).strip()[1:-1]}`"
+
+
+def _block(section: type[Section], title: str) -> str:
+    about = re.sub(r"docs/(\w+\.md)", r"[\1](\1)", inspect.getdoc(section) or "")
+    rows = [
+        f"| `{name}`{' ↻' if marks([field], FreeOnResume) else ''} | {_default(field)} "
+        f"| {' '.join((field.description or '').split())} |\n"
+        for name, field in section.model_fields.items()
+        if name in inspect.get_annotations(section) and (name != "kind" or section is RewardSource)
+    ]
+    table = "\n| key | default | meaning |\n| --- | --- | --- |\n" + "".join(rows) if rows else ""
+    return f"\n### {title}\n\n{about}\n{table}"
+
+
+def updated(page: str) -> str:
+    """Return the page with a table for each section."""
+    titles: dict[type[Section], dict[str, None]] = {Config: {"Top level": None}}
+    for section, place in _places(Config, ""):
+        titles.setdefault(section, {})[place] = None
+    blocks = (_block(section, ", ".join(places)) for section, places in titles.items())
+    return page.partition(MARKER)[0] + MARKER + "".join(blocks)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(updated(PAGE.read_text(encoding="utf-8")), encoding="utf-8")

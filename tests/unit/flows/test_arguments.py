@@ -1,0 +1,80 @@
+"""How the command line reads its arguments."""
+
+import re
+
+import pytest
+from places import ROOT
+
+from grpo_flow.flows import api
+from grpo_flow.storage.errors import GrpoFlowError
+
+
+@pytest.fixture
+def given(monkeypatch):
+    calls = []
+
+    def record(*arguments, **options):
+        calls.append((*arguments, options))
+        raise GrpoFlowError("recorded")
+
+    for name in ("train", "fork", "advance", "export"):
+        monkeypatch.setattr(api, name, record)
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (
+            ["train", "c", "--set", "a=1", "b=[1, 2]", "--direct", "--set=c={d: x,y}"],
+            ("c", None, ("a=1", "b=[1, 2]", "c={d: x,y}"), {"direct": True}),
+        ),
+        (["train", "--run", "first", "--run=007", "1e3"], ("1e3", "007", (), {"direct": False})),
+        (["train", "c", "--run", "none"], ("c", "none", (), {"direct": False})),
+        (["train", "--direct", "--", "-odd"], ("-odd", None, (), {"direct": True})),
+        (["advance", "train", "--rounds", "-1"], ("train", -1, (), {"direct": False})),
+        (["fork", "--into", "null", "r", "--at", "x"], ("r", "x", "null", (), {"direct": False})),
+        (
+            ["export", "a b", "[c]", "--trust-code", "--processes", "2"],
+            ("a b", "[c]", None, {"adapter": False, "trust_code": True, "processes": 2}),
+        ),
+    ],
+)
+def test_arguments_arrive_as_they_were_typed(arguments, expected, given, cli):
+    assert cli(*arguments)[0] == 1
+    assert given == [expected]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ([], "train"),
+        (["trian"], "train"),
+        (["train"], "CONFIG"),
+        (["train", "c", "--dir"], "--dir"),
+        (["train", "c", "--set"], "--set"),
+        (["fork", "r", "--at", "x"], "--into"),
+        (["advance", "r", "--rounds", "many"], "--rounds"),
+        (["advance", "r", "--rounds", "1.5"], "--rounds"),
+        (["schedule", "r", "--every", "1d", "--remove"], "exactly one"),
+        (["report"], "at least one run"),
+    ],
+)
+def test_a_mistake_exits_2_with_one_message(arguments, words, given, cli):
+    code, output, error = cli(*arguments)
+    assert (code, output, given) == (2, "", [])
+    assert words in error
+
+
+def test_help_shows_every_command_and_option_that_the_docs_do(cli):
+    rows = re.findall(
+        r"(?m)^\| `(\w+)(.*?)` \|", (ROOT / "docs/runs.md").read_text().partition("## From Python")[0]
+    )
+    assert len(rows) == 15
+    for command, usage in rows:
+        assert command in cli("--help")[1]
+        code, output, _ = cli(command, "--help")
+        assert (code, set(re.findall(r"--[a-z-]+", usage)) - set(re.findall(r"--[a-z-]+", output))) == (
+            0,
+            set(),
+        )
