@@ -1,4 +1,7 @@
-"""The commands, as Python functions. `overrides` are KEY=VALUE, and `direct` leaves Prefect out."""
+"""The commands, as Python functions.
+
+`overrides` are settings written as KEY=VALUE. With `direct`, a command runs without Prefect.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,12 +22,16 @@ __all__ = ["advance", "audit", "check", "export", "fork", "prune", "report", "re
 
 
 def check(config: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
-    """What `grpo-flow check --json` prints. Loads no weights, and writes nothing."""
+    """Return what `grpo-flow check --json` prints. It loads no weights and writes nothing."""
     return check_config(load_config(config, overrides))
 
 
 def _finish(opened: OpenRun, direct: bool, flow: str, *parameters: Any) -> None:
-    """The run is opened here as well as in the flow, so that a refusal does not wait for Prefect to start."""
+    """Run what is left of an open run, either directly or through the Prefect flow named `flow`.
+
+    The caller has already opened the run, and the flow opens it again. That way a mistake is reported without
+    waiting for Prefect to start.
+    """
     if direct or opened.folder.record().outcome == "finished":
         drive(opened)
         return
@@ -76,6 +83,12 @@ def fork(
 def audit(
     run: str | Path, *, recompute: bool = False, trust_code: bool = False, processes: int | None = None
 ) -> Audit:
+    """Check every hash, schema and lineage link of a run.
+
+    With `recompute`, a run whose files are sound also has its stages computed again from their stored inputs.
+    `trust_code` lets that call the run's own functions, and `processes` is the number of Ray ranks on which
+    updates are re-applied.
+    """
     result = check_files(run)
     if recompute and result.sound:
         from ..grpo_stages.operations.recompute import recompute as add_recomputation
@@ -85,6 +98,7 @@ def audit(
 
 
 def report(runs: str | Path | Sequence[str | Path], out: str | Path = "report.html") -> Path:
+    """Write an HTML report on one run or several, and return its absolute path."""
     from .reporting.report import write_report
 
     return write_report([runs] if isinstance(runs, str | Path) else runs, out)

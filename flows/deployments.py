@@ -25,7 +25,7 @@ from .server.dead_runs import HEARTBEAT_SECONDS, TAG, mark_dead_runs_crashed
 from .server.run_names import RUNS_VARIABLE, run_path
 from .server.schedules import pause_own_schedule
 
-Empty = SkipJsonSchema[None]  # Shown as a plain field, where `| None` would get a pair of tabs.
+Empty = SkipJsonSchema[None]  # The UI shows this as a plain field. `| None` would get a pair of tabs.
 Run = Annotated[str, Field(description="The run's name: its folder under the runs folder.")]
 Into = Annotated[str, Field(description="The name of the new run.")]
 Address = Annotated[str, Field(description="Such as round-001/step-0002/score.")]
@@ -44,7 +44,7 @@ Rate = NonNegativeFloat | Empty
 
 
 def split_overrides(text: str) -> list[str]:
-    """At each `KEY=` that follows a space, outside quotes and brackets."""
+    """Split a form's text into overrides, at each `KEY=` that follows a space outside quotes and brackets."""
     overrides, depth = [""], 0
     for token in re.findall(
         r"""(?<![^\s=\[{,:])(?:"(?:\\.|[^"\\])*"|'[^']*')|\s+[\w.]+=|\S|\s""", text.strip()
@@ -58,7 +58,10 @@ def split_overrides(text: str) -> list[str]:
 
 
 def _outcome(work: Callable[[], Status | State[Any]]) -> State[Any]:
-    """Our own errors are the state's message, with no traceback."""
+    """Do the work, and return the flow's final state.
+
+    A `GrpoFlowError` becomes the message of a Failed state, with no traceback.
+    """
     try:
         with training.notices_in_run_log():
             result = work()
@@ -172,11 +175,12 @@ def audit(
 
 
 def deployments(**options: Any) -> list[RunnerDeployment]:
+    """Build the deployments of the five flows. `options` go to `RunnerDeployment.from_flow`."""
     flows: list[Flow[..., Any]] = [train, advance, rerun, fork, audit]
     options |= {"tags": [TAG], "entrypoint_type": EntrypointType.MODULE_PATH}
     made = [RunnerDeployment.from_flow(each, each.name, **options) for each in flows]
     for deployment in made:
-        deployment.model_fields_set.discard("schedules")  # Or registering it again would delete them.
+        deployment.model_fields_set.discard("schedules")  # Otherwise registering again would delete them.
         # The server takes a field that was left empty only if its schema names no default.
         for field in deployment._parameter_openapi_schema.properties.values():
             if field.get("default") is None:

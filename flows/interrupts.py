@@ -1,8 +1,9 @@
 """Making sure that Ctrl-C, SIGTERM and Prefect's Cancel end a run as an interruption.
 
-Python raises them at any line. A finalizer swallows them, some libraries turn them into errors of their own,
-and in the middle of Prefect's bookkeeping they leave locks and contexts half released. Only Ctrl-C can be
-held back until that is done, since inside a flow SIGTERM is Prefect's.
+Python can raise their exceptions at any line. A finalizer swallows them, some libraries turn them into errors
+of their own, and in the middle of Prefect's bookkeeping they leave locks and contexts half released. So this
+module records an interrupt and raises it again. Only Ctrl-C can be held back until the bookkeeping is done,
+because inside a flow Prefect handles SIGTERM itself.
 """
 
 import signal
@@ -17,7 +18,7 @@ from ..storage import Artifact
 
 
 class _State(threading.local):
-    """By thread, since only the main one gets signals."""
+    """The record of interrupts. Each thread has its own, since only the main thread gets signals."""
 
     interrupt: BaseException | None = None
     is_noting = False
@@ -34,9 +35,12 @@ def _on_signal(*_: object) -> None:
 
 
 def _note_cancel(error: BaseException | None) -> None:
-    """Prefect insists on its own SIGTERM handler, so a Cancel shows only in what it raised."""
+    """Record Prefect's Cancel as an interrupt, if it is this error or led to it.
+
+    Prefect always installs its own SIGTERM handler, so a Cancel shows only in the exception that it raises.
+    """
     while error is not None and _state.is_noting:
-        if type(error).__name__ == "TerminationSignal":  # By name, as a direct run loads no Prefect.
+        if type(error).__name__ == "TerminationSignal":  # A direct run must not import Prefect's class.
             _state.interrupt = error
         error = error.__context__
 
@@ -48,7 +52,10 @@ def _raise_if_interrupted() -> None:
 
 @contextmanager
 def interrupts(*, held: bool) -> Iterator[None]:
-    """However the block ends after an interrupt, it raises that. If `held`, a first Ctrl-C lets it finish."""
+    """Raise a recorded interrupt from the block, even if the block swallowed it or raised another error.
+
+    With `held`, the first Ctrl-C lets the block finish, and is raised afterwards.
+    """
     before, _state.is_held = _state.is_held, held
     try:
         _raise_if_interrupted()
@@ -65,7 +72,11 @@ def interrupts(*, held: bool) -> Iterator[None]:
 
 @contextmanager
 def noting_interrupts() -> Iterator[None]:
-    """Leaves a handler that is not Python's own as it is."""
+    """Record the interrupts that arrive during the block, so that none is lost.
+
+    It replaces only Python's own `KeyboardInterrupt` handler, and leaves any other signal handler in place.
+    It does nothing outside the main thread, or when it is already active.
+    """
     if _state.is_noting or threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -91,5 +102,6 @@ def noting_interrupts() -> Iterator[None]:
 
 
 def interruptible(perform: RunJob, job: Job) -> Artifact:
+    """Run a job so that an interrupt stops it at once, even inside a block that holds interrupts back."""
     with interrupts(held=False):
         return perform(job)

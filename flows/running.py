@@ -10,7 +10,7 @@ from .reporting.progress import progress_bars
 
 
 def drive(opened: OpenRun, *wrappers: JobWrapper) -> None:
-    """Run what is left of an open run. The first wrapper stands nearest to the stage."""
+    """Run what is left of an open run. The first of the wrappers is the innermost, nearest to the stage."""
     folder, config, rounds = opened
     if not folder.record().is_rerun:
         wrappers = HackingWatch(folder, config.reward_hacking).wrap, *wrappers

@@ -32,12 +32,13 @@ class _ToRunLog(logging.Handler):
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """A line for each task would bury the rest of the log."""
+    """Filter out Prefect's "Finished in state" line for each task, which would bury the rest of the log."""
     return record.levelno > logging.INFO or not record.getMessage().startswith("Finished in state")
 
 
 @contextmanager
 def notices_in_run_log() -> Iterator[None]:
+    """Copy grpo-flow's log messages to the current flow run's log during the block. It may be nested."""
     if any(isinstance(handler, _ToRunLog) for handler in log.handlers):
         yield
         return
@@ -65,6 +66,7 @@ def _as_task(perform: RunJob, job: Job) -> Artifact:
 
 
 def run_as_tasks(opened: OpenRun) -> Status:
+    """Run what is left of an open run, with each stage as a Prefect task, and show its progress in the UI."""
     with notices_in_run_log(), run_in_view(opened) as show:
         drive(opened, _as_task, show)
     return read_status(opened.folder.path)

@@ -1,4 +1,4 @@
-"""Where an artifact lives inside a run: `round-001/step-0003/score` or `round-001/evaluate`."""
+"""The address of an artifact inside a run, such as `round-001/step-0003/score` or `round-001/evaluate`."""
 
 import math
 import re
@@ -12,12 +12,15 @@ _PLACES = {name: place for place, name in enumerate(STAGES)}
 
 
 class Address(NamedTuple):
+    """The round, step and stage of an artifact. As text, it is the artifact's path in the run folder."""
+
     round: int
     step: int | None  # Counts from 1 in each round. None for a stage of the round itself.
     stage: str
 
     @classmethod
     def parse(cls, text: str) -> "Address":
+        """Read an address from text. Raise `UserError` if it is malformed or names no known stage."""
         match = ADDRESS.fullmatch(text.strip().strip("/"))
         if match is None:
             raise UserError(
@@ -29,6 +32,7 @@ class Address(NamedTuple):
 
     @classmethod
     def is_valid(cls, text: str) -> bool:
+        """Whether the text is the address of a known stage, with no spaces or slashes around it."""
         return (match := ADDRESS.fullmatch(text)) is not None and match[3] in STAGES
 
     @property
@@ -38,17 +42,20 @@ class Address(NamedTuple):
 
     @property
     def is_step_checkpoint(self) -> bool:
-        """Whether it is a checkpoint in mid-round. No artifact is made from one, so it may come and go."""
+        """Whether this is a checkpoint in the middle of a round.
+
+        No artifact is made from such a checkpoint, so it can be added or deleted freely.
+        """
         return self.facts.is_checkpoint and self.step is not None
 
     @property
     def position(self) -> tuple[int, float]:
-        """Its round and step. A round's own stages come after its steps."""
+        """The round and the step, as a sort key. A round's own stages come after its steps."""
         return self.round, math.inf if self.step is None else self.step
 
     @property
     def order(self) -> tuple[int, float, int]:
-        """Sorts addresses as the plan runs them."""
+        """A key that sorts addresses in the order in which the plan runs them."""
         return *self.position, _PLACES[self.stage]
 
     def steps_before(self, steps_per_round: int) -> int:

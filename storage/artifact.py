@@ -23,9 +23,10 @@ Row = dict[str, Any]
 
 
 class Artifact:
-    """A small handle on an immutable folder. Every read is checked against the manifest.
+    """A small handle on the immutable folder of a committed stage.
 
-    Not a dataclass: Prefect would walk through one, and draws its edges by object identity.
+    Every read is checked against the manifest. This is not a dataclass, because Prefect would walk through
+    the fields of one, and it draws the edges of its graph by object identity.
     """
 
     def __init__(self, path: Path) -> None:
@@ -34,27 +35,33 @@ class Artifact:
         self.address = Address.parse(self.manifest.address)
         self.id = self.manifest.id
         self.summary = self.manifest.summary
-        self._checked: dict[str, tuple[int, int]] = {}  # File -> its size and time when it was hashed.
+        self._checked: dict[str, tuple[int, int]] = {}  # File name -> size and ctime when it was hashed.
 
     def __repr__(self) -> str:
         return f"Artifact({self.address})"
 
     @property
     def link(self) -> Link:
+        """The address and id by which a later manifest names this artifact as an input."""
         return Link(address=str(self.address), id=self.id)
 
     @property
     def is_pruned(self) -> bool:
+        """Whether this is a checkpoint whose weights and optimizer state `prune` has deleted."""
         return self.address.facts.is_checkpoint and (self.path / PRUNED).exists()
 
     @property
     def lost_files(self) -> list[str]:
-        """Of a round's checkpoint. The one at the round's last step then stands in for it."""
+        """The files of a round's checkpoint that were damaged and could not be rebuilt exactly.
+
+        If there are any, the checkpoint at the round's last step is used in place of this one.
+        """
         has_lost = self.address.facts.is_checkpoint and (self.path / LOST).exists()
         return (self.path / LOST).read_text().splitlines() if has_lost else []
 
     @property
     def table_names(self) -> list[str]:
+        """The names of the artifact's tables, without the `.parquet` suffix."""
         return [name.removesuffix(".parquet") for name in self.manifest.files if name.endswith(".parquet")]
 
     def is_intact(self, name: str) -> bool:
@@ -68,6 +75,7 @@ class Artifact:
         return True
 
     def file(self, name: str) -> Path:
+        """Return a file's path. Raise `DamagedRunError` if the file is missing or has changed."""
         if not self.is_intact(name):
             raise DamagedRunError(
                 f"{self.path / name} is missing, or has changed since it was committed. "
@@ -76,9 +84,11 @@ class Artifact:
         return self.path / name
 
     def has_folder(self, name: str) -> bool:
+        """Whether the manifest lists files in this subfolder, and the artifact has not been pruned."""
         return not self.is_pruned and any(file.startswith(f"{name}/") for file in self.manifest.files)
 
     def folder(self, name: str) -> Path:
+        """Return a subfolder's path, after checking each of its files against the manifest."""
         for file in self.manifest.files:
             if file.startswith(f"{name}/"):
                 self.file(file)
@@ -90,17 +100,18 @@ class Artifact:
         return pq.ParquetFile(self.file(f"{name}.parquet"))
 
     def table(self, name: str, columns: Sequence[str] | None = None) -> "pa.Table":
+        """Read a table as Arrow. With `columns`, read only those."""
         return self._open(name).read(columns)
 
     def rows(self, name: str, columns: Sequence[str] | None = None) -> list[Row]:
+        """Read a table as a list of dicts. With `columns`, read only those."""
         return self.table(name, columns).to_pylist()
 
     def stream(self, name: str) -> Iterator[Row]:
-        """A table's rows, of which only a few are in memory at a time."""
+        """Yield a table's rows, keeping only a few of them in memory at a time."""
         file = self._open(name)
-        for group in range(
-            file.num_row_groups
-        ):  # Asked for all groups at once, Arrow keeps what it has read.
+        # Arrow keeps what it has read in memory if it is asked for all row groups at once.
+        for group in range(file.num_row_groups):
             for batch in file.iter_batches(STREAMED_ROWS, [group]):
                 yield from batch.to_pylist()
 
@@ -146,12 +157,14 @@ class Draft:
                     return
 
     def write_arrow(self, name: str, table: "pa.Table") -> None:
+        """Write an Arrow table as it is, without applying the catalog's schema."""
         import pyarrow.parquet as pq
 
         pq.write_table(table, self.path / f"{name}.parquet", compression="zstd", row_group_size=2**16)
         self._rows[f"{name}.parquet"] = table.num_rows
 
     def files(self) -> dict[str, FileRecord]:
+        """Return the hash, size and row count of every file written so far, by relative path."""
         paths = {path.relative_to(self.path).as_posix(): path for path in sorted(self.path.rglob("*"))}
         return {
             name: FileRecord(sha256=hash_file(path), bytes=path.stat().st_size, rows=self._rows.get(name))

@@ -15,22 +15,27 @@ from .run_folder import RECORD, RunFolder
 
 
 class Finding(BaseModel):
+    """Something that the audit found, with the address of the artifact (or `run.json`) that it concerns."""
+
     address: str
     message: str
 
 
 class Audit(BaseModel):
+    """The result of auditing a run: what was checked, and what is broken."""
+
     run: str
     artifacts: int = 0
     recomputed: int = 0
     broken: list[Finding] = []  # In the order of the run.
-    dependents: list[str] = []  # What was made from the first broken artifact.
-    not_reproducible_here: list[Finding] = []  # Equal but for rounding, as on other hardware.
+    dependents: list[str] = []  # The artifacts that were made from the first broken one.
+    not_reproducible_here: list[Finding] = []  # These differ only by rounding, as on other hardware.
     notes: list[str] = []  # What was not recomputed, and why.
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def sound(self) -> bool:
+        """Whether nothing is broken. Differences that come only from rounding do not count."""
         return not self.broken
 
 
@@ -54,7 +59,11 @@ def _table_problems(artifact: Artifact, name: str) -> Iterator[str]:
 
 
 def _may_lack(artifact: Artifact, name: str) -> bool:
-    """`prune` keeps the newest round's checkpoint, and one that has lost a file has a stand-in."""
+    """Whether a file that the manifest lists may be absent.
+
+    A table never may. A pruned checkpoint's files may if a later round has a checkpoint, since `prune` keeps
+    the newest. A file that is listed as lost may if a step's checkpoint can be used in its place.
+    """
     if name.endswith(".parquet"):
         return False
     if artifact.is_pruned:
@@ -75,7 +84,7 @@ def _file_problems(artifact: Artifact) -> Iterator[str]:
             yield from _table_problems(artifact, name)
     for path in sorted(artifact.path.rglob("*")):
         name = path.relative_to(artifact.path).as_posix()
-        # A loader would read an added file. File browsers' hidden ones do no harm.
+        # A model loader would read an added file. The hidden files that file browsers add do no harm.
         if path.is_file() and name not in (*listed, MANIFEST, PRUNED, LOST) and not path.name.startswith("."):
             yield f"{name} is not in the manifest"
 
@@ -96,7 +105,10 @@ def _manifest_problems(artifact: Artifact, address: Address) -> Iterator[str]:
 
 
 def _missing_round_ends(record: RunRecord, addresses: list[Address]) -> Iterator[Address]:
-    """Nothing links to the last stage of a round, so only this would miss one."""
+    """Yield the address of each round's last stage that should exist and does not.
+
+    No artifact links to the last stage of a round, so the check of links would not notice its absence.
+    """
     if record.is_rerun and record.parent:
         expected = [Address.parse(record.parent.at)] if record.outcome == "finished" else []
     else:
@@ -109,7 +121,7 @@ def _missing_round_ends(record: RunRecord, addresses: list[Address]) -> Iterator
 
 
 def add_findings(audit: Audit, artifacts: list[Artifact], problems: list[tuple[Address, str]]) -> None:
-    """Record what is broken, and what depends on the first of it."""
+    """Record the problems in the audit, and list the artifacts that depend on the first broken one."""
     problems = sorted(dict.fromkeys(problems), key=lambda problem: problem[0].order)
     audit.broken += [Finding(address=str(address), message=message) for address, message in problems]
     tainted = {str(address) for address, _ in problems[:1]}
@@ -120,7 +132,10 @@ def add_findings(audit: Audit, artifacts: list[Artifact], problems: list[tuple[A
 
 
 def check_files(run: str | Path) -> Audit:
-    """Reads only, so it is safe on a run that is training and on a folder from someone else."""
+    """Check every hash, schema and lineage link of a run.
+
+    It only reads, so it is safe on a run that is training and on a folder from someone else.
+    """
     folder = RunFolder(run)
     audit = Audit(run=str(folder.path))
     try:
@@ -145,9 +160,9 @@ def check_files(run: str | Path) -> Audit:
         except (GrpoFlowError, OSError) as error:
             found, artifact = [str(error).removesuffix(".")], None
         if folder.locate(address) is None:
-            continue  # A checkpoint that the running trainer has just dropped.
+            continue  # It was a checkpoint, and the running trainer has just deleted it.
         problems += [(address, message) for message in found]
-        if artifact is None or forged:  # Its links would only cast blame on others.
+        if artifact is None or forged:  # Its links cannot be trusted, and would blame sound artifacts.
             continue
         artifacts[str(address)] = artifact
         for link in artifact.manifest.inputs.values():

@@ -1,4 +1,4 @@
-"""Every stage as a run folder knows it: its place in the order, its tables, and what its artifact stands for.
+"""The catalog of stages: their order, their tables, and what each one's artifact stands for.
 
 A released column keeps its name, type and meaning. Types are named as text, so that this file needs no Arrow.
 """
@@ -15,7 +15,7 @@ class StoredStage(NamedTuple):
 
     tables: dict[str, dict[str, str]]  # The name of each table -> its columns and their types.
     holds_policy: bool = False  # It has a policy's weights, or their hub id, and nothing can rebuild them.
-    is_update: bool = False  # It ends a step. Its policy is rebuilt by applying it again.
+    is_update: bool = False  # It ends a step. Its policy is rebuilt by re-applying the update.
     is_checkpoint: bool = False  # It has the weights of its input `policy`, which can be rebuilt.
     points_to_policy: bool = False  # It stands for its input `policy`.
     trains_reward_model: bool = False
@@ -23,7 +23,7 @@ class StoredStage(NamedTuple):
 
     @property
     def makes_policy(self) -> bool:
-        """Whether its artifact stands for other weights than any before it."""
+        """Whether its artifact stands for new policy weights, which no earlier artifact has."""
         return self.holds_policy or self.is_update
 
 
@@ -45,7 +45,7 @@ _JUDGED_ROLLOUTS = _ROLLOUTS | _columns(correct=FLAG, label=NUMBER, label_error=
 
 ROLLOUT_TABLES = ("rollouts", "heldout", "samples", "completions")
 
-# In the order in which they run within a step or a round.
+# The stages are listed in the order in which they run within a step or a round.
 STAGES = {
     "model": StoredStage({"sources": _columns(role=TEXT, name=TEXT, revision=TEXT)}, holds_policy=True),
     "prompts": StoredStage({"train": _PROMPTS, "test": _PROMPTS, "pairs": _PAIRS}),

@@ -1,4 +1,4 @@
-"""How two outputs of one stage differ."""
+"""Comparing two results of one stage, file by file and column by column."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,19 +14,23 @@ if TYPE_CHECKING:
 
 
 class Difference(BaseModel):
+    """One way in which two results of a stage differ: in a whole file, or in one column of a table."""
+
     file: str
     column: str | None = None
-    change: str  # In words.
-    largest: float | None = None  # Absolute difference, where both sides are numbers of one shape.
+    change: str  # What changed, in words.
+    largest: float | None = None  # The largest absolute difference, if both sides are floats of one shape.
     mean_before: float | None = None
     mean_after: float | None = None
 
     @property
     def place(self) -> str:
+        """The file's name, followed by the column's if there is one."""
         return self.file if self.column is None else f"{self.file}, {self.column}"
 
     @property
     def description(self) -> str:
+        """The change in words, with the largest difference and the means where they are known."""
         largest = "" if self.largest is None else f", by up to {self.largest:.3g}"
         known = self.mean_before is not None and self.mean_after is not None
         means = f" (mean {self.mean_before:.4g} -> {self.mean_after:.4g})" if known else ""
@@ -37,14 +41,17 @@ class Difference(BaseModel):
 
 
 class Comparison(BaseModel):
+    """How a rerun of a stage differs from the original. `original` and `rerun` are the two folders."""
+
     original: str
     rerun: str
-    settings: dict[str, tuple[object, object]]  # Those that changed: before and after.
+    settings: dict[str, tuple[object, object]]  # Each setting that changed -> its old and new value.
     differences: list[Difference]
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def identical(self) -> bool:
+        """Whether the files have the same contents. The settings may still differ."""
         return not self.differences
 
 
@@ -57,7 +64,7 @@ def _column_difference(
 
     if before.equals(after):
         return None
-    # By their text, under which NaN equals NaN.
+    # Values are compared by their `repr`, so that NaN equals NaN.
     changed = sum(
         repr(old) != repr(new) for old, new in zip(before.to_pylist(), after.to_pylist(), strict=True)
     )
@@ -87,7 +94,7 @@ def _table_differences(file: str, before: "pa.Table", after: "pa.Table") -> Iter
 
 
 def differences(original: Artifact, folder: Path, files: dict[str, FileRecord]) -> Iterator[Difference]:
-    """Between an artifact and the `files` of another output in `folder`."""
+    """Yield the differences between an artifact and another result, whose `files` are in `folder`."""
     import pyarrow.parquet as pq
 
     old = original.manifest.files
@@ -104,6 +111,7 @@ def differences(original: Artifact, folder: Path, files: dict[str, FileRecord]) 
 
 
 def compare(original: Artifact, rerun: Artifact) -> Comparison:
+    """Compare the settings and the files of an artifact with those of its rerun."""
     old, new = (dict(flatten(artifact.manifest.settings)) for artifact in (original, rerun))
     return Comparison(
         original=str(original.path),

@@ -10,7 +10,10 @@ T = TypeVar("T")
 
 
 class DiskList(Generic[T]):
-    """Its file has no name, so no other process can write to it and a kill leaves nothing behind."""
+    """An append-only list whose items are pickled into a temporary file in `folder`.
+
+    The file has no name, so no other process can write to it and a kill leaves nothing behind.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (closed with the list)

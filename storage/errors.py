@@ -1,4 +1,4 @@
-"""Errors whose message is all a person needs: the cause and the cure."""
+"""Errors whose message is all that a user needs: what went wrong, and how to fix it."""
 
 import errno
 import os
@@ -14,7 +14,7 @@ class GrpoFlowError(Exception):
 
 
 class UserError(GrpoFlowError):
-    """Bad input: a config, a file or an argument."""
+    """The user's input is wrong: a config, a file or an argument."""
 
     exit_code = 2
 
@@ -28,17 +28,19 @@ class DamagedRunError(GrpoFlowError):
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, cut down to what fits inside one of our messages."""
+    """Return the first line of a library's error, or else its type's name, to quote in our messages."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
 def is_full_disk(error: Exception) -> bool:
-    # By the text, since safetensors and tokenizers raise types of their own that only quote the OS error.
+    """Whether an error means that the disk is full, or that a quota or a file size limit was reached."""
+    # The text is searched, since safetensors and tokenizers raise their own types that quote the OS error.
     return any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
 
 
 @contextmanager
 def explain_full_disk(folder: Path) -> Iterator[None]:
+    """Turn a full-disk error inside the block into a `GrpoFlowError` that says how to go on."""
     try:
         yield
     except GrpoFlowError:

@@ -18,31 +18,41 @@ if TYPE_CHECKING:
 
 
 class Training(BaseModel):
+    """A reward model that trained on a rollout, and whether the rollout was replayed from its history."""
+
     reward_model: str
     replayed: bool
 
 
 class Trace(BaseModel):
+    """The lineage of one rollout: what sampled and scored it, and what was trained on it."""
+
     rollout_id: str
     completion: str
     sampled_by: str  # The address of the policy.
-    policy_digest: str | None  # None for a given reply.
-    scored_by: str | None  # That of the reward model, if one was in its reward.
+    policy_digest: str | None  # None if the completion came with the prompt and was not sampled.
+    scored_by: str | None  # The address of the reward model, if one was part of the reward.
     reward: float | None
     correct: bool | None
-    updated: str | None  # That of the update that trained on it. None if its step left it out.
+    updated: str | None  # The address of the update that trained on it, or None if no update did.
     trained: list[Training]  # The reward models that had it among their examples.
 
 
 class StoredRun:
-    """A fork includes what it shares with its parent. Every table is checked against its hash."""
+    """A run's tables and figures, read as pandas frames.
+
+    A fork includes what it shares with its parent. Every table is checked against its hash.
+    """
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._steps_per_round = folder.record().config["steps_per_round"]
 
     def table(self, name: str) -> "pd.DataFrame":
-        """`STAGE/TABLE`, such as `score/scores`, across the run, after the columns `round` and `step`."""
+        """Return one table across the whole run. `name` is `STAGE/TABLE`, such as `score/scores`.
+
+        The frame begins with the column `round`, and with `step` if the stage runs within a step.
+        """
         import pandas as pd
 
         from .schemas import SCHEMAS
@@ -62,7 +72,7 @@ class StoredRun:
         return pd.concat(frames, ignore_index=True)
 
     def rollouts(self) -> "pd.DataFrame":
-        """Every step's rollouts, with their prompts, scores, reference log-probs and advantages."""
+        """Return every step's rollouts, with their prompts, scores, reference log-probs and advantages."""
         frame = self.table("sample/rollouts")
         prompts = self.table("prompts/train")[["prompt_id", "prompt", "answer"]].drop_duplicates("prompt_id")
         frame = frame.merge(prompts, on="prompt_id", how="left")
@@ -72,11 +82,13 @@ class StoredRun:
         return frame
 
     def steps(self) -> "pd.DataFrame":
+        """Return a row for each finished step, with its reward, accuracy, KL and other figures."""
         import pandas as pd
 
         return pd.DataFrame(step_rows(self._folder.artifacts(), self._steps_per_round))
 
     def rounds(self) -> "pd.DataFrame":
+        """Return a row for each round, with its held-out accuracy and the reward model's figures."""
         import pandas as pd
 
         return pd.DataFrame(round_rows(self._folder.artifacts(), self._steps_per_round))
@@ -90,6 +102,7 @@ class StoredRun:
                         break
 
     def trace(self, rollout_id: str) -> Trace:
+        """Return the lineage of a rollout, given an id such as `round-001/step-0002/sample:g0.3`."""
         place = rollout_id.partition(":")[0]
         source = self._folder.find(Address.parse(place)) if Address.is_valid(place) else None
         tables = set(ROLLOUT_TABLES).intersection(source.table_names) if source else ()
@@ -127,4 +140,5 @@ class StoredRun:
 
 
 def open_run(run: str | Path) -> StoredRun:
+    """Open a run folder for reading. It takes no lock, so the run may be training."""
     return StoredRun(RunFolder(run))

@@ -1,4 +1,7 @@
-"""One writer per run. The OS holds the lock, so it goes when its process does, however that ends."""
+"""The lock that gives a run one writer at a time.
+
+The OS holds the lock, so it is released when its process ends, even by a kill.
+"""
 
 import fcntl
 import os
@@ -27,7 +30,11 @@ def _try_lock(file: IO[str], mode: int) -> bool:
 
 @contextmanager
 def hold_lock(folder: Path) -> Iterator[None]:
-    """Re-entrant within a thread: the command line locks before Prefect starts, and the flow again."""
+    """Hold the run's lock during the block. Raise `RunInUseError` if another writer has it.
+
+    The lock is re-entrant within a thread, because the command line takes it before Prefect starts and the
+    flow takes it again.
+    """
     owner = (folder.resolve(), threading.get_ident())
     if owner in _held:
         yield
@@ -42,7 +49,7 @@ def hold_lock(folder: Path) -> Iterator[None]:
                     "Wait for it to end, stop it, or choose another run folder."
                 )
             time.sleep(0.01)
-        with suppress(OSError):  # Only a courtesy, which a full disk may deny.
+        with suppress(OSError):  # The holder's name is only for messages, and a full disk may refuse it.
             file.truncate(0)
             os.write(file.fileno(), f"process {os.getpid()} on {socket.gethostname()}\n".encode())
         _held.add(owner)
@@ -54,6 +61,7 @@ def hold_lock(folder: Path) -> Iterator[None]:
 
 
 def is_locked(folder: Path) -> bool:
+    """Whether a writer holds the run's lock at this moment."""
     try:
         with (folder / LOCK).open() as file:
             return not _try_lock(file, fcntl.LOCK_SH)

@@ -19,7 +19,7 @@ _PREFIXES = {"evaluate": "heldout_", "reward_train": "reward_model_"}
 
 
 def step_rows(artifacts: Iterable[Artifact], steps_per_round: int) -> list[Row]:
-    """A row for each step that has its update."""
+    """Return a row of figures for each step whose update is committed."""
     blank = dict.fromkeys(key for keys in STEP_FIGURES.values() for key in keys)
     rows: dict[tuple[int, float], Row] = {}
     done = []
@@ -39,7 +39,7 @@ def step_rows(artifacts: Iterable[Artifact], steps_per_round: int) -> list[Row]:
 
 
 def round_rows(artifacts: Iterable[Artifact], steps_per_round: int) -> list[Row]:
-    """A row for each round that has been evaluated or has trained its reward model."""
+    """Return a row of figures for each round that has been evaluated or has trained its reward model."""
     blank = dict.fromkeys(_PREFIXES[stage] + key for stage, keys in ROUND_FIGURES.items() for key in keys)
     rows: dict[int, Row] = {}
     for artifact in artifacts:

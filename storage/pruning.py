@@ -1,4 +1,4 @@
-"""Freeing disk: deleting the checkpoints that replaying the stored updates gives back."""
+"""Freeing disk space by deleting the checkpoints that can be rebuilt by re-applying the stored updates."""
 
 import shutil
 from pathlib import Path
@@ -12,9 +12,11 @@ from .run_folder import RunFolder
 
 
 class Pruning(BaseModel):
+    """What `prune` deleted, or in a dry run would delete. Checkpoints are given by their addresses."""
+
     pruned: list[str]
     freed_bytes: int
-    kept_inexact: list[str]  # Those that a replay would only come close to.
+    kept_inexact: list[str]  # The checkpoints that were kept because they could not be rebuilt exactly.
 
 
 def _heavy_files(checkpoint: Artifact) -> list[Path]:
@@ -23,7 +25,7 @@ def _heavy_files(checkpoint: Artifact) -> list[Path]:
 
 
 def _drop_weights(checkpoint: Artifact) -> None:
-    # The mark comes first, so that a kill in between leaves files to spare and none missing.
+    # The mark is written first, so a kill in between leaves extra files rather than unexplained gaps.
     (checkpoint.path / PRUNED).touch()
     flush(checkpoint.path)
     for path in checkpoint.path.iterdir():
@@ -34,7 +36,10 @@ def _drop_weights(checkpoint: Artifact) -> None:
 
 
 def _check_replayable(folder: RunFolder) -> None:
-    """What is about to be the only way back to those weights must be whole."""
+    """Check the lineage, and every file that re-applying the updates needs.
+
+    After pruning, these files are the only way to get the deleted weights back.
+    """
     folder.check_lineage()
     for artifact in folder.artifacts():
         if artifact.address.facts.holds_policy or artifact.address.step is not None:
@@ -51,7 +56,7 @@ def _set_up(update: Artifact) -> list[object]:
 
 
 def _inexact_rounds(folder: RunFolder) -> set[int]:
-    """Those whose updates would not replay bit for bit on the set-up that the run had last."""
+    """Return the rounds whose checkpoints could not be rebuilt bit for bit on the run's latest set-up."""
     updates = folder.artifacts("update")
     rounds = {
         update.address.round

@@ -23,19 +23,29 @@ SUPERSEDED = "superseded"
 
 
 class Inheritance(NamedTuple):
+    """What a fork shares with its parent: every artifact before the address `at`."""
+
     parent: "RunFolder"
     at: Address  # The first address that is the fork's own.
-    attempts: int
+    attempts: int  # How many superseded attempts the parent had when the fork was made.
 
 
 class RunFolder:
+    """The folder of one run: it finds, commits and removes artifacts.
+
+    In a fork, addresses before the fork point are looked up in the parent. Call the methods that write only
+    inside `locked`.
+    """
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path's raises on ~nobody)
 
     def exists(self) -> bool:
+        """Whether the folder holds a run, that is, whether it has a `run.json`."""
         return os.path.isfile(self.path / RECORD)  # noqa: PTH113 (Path's raises on a long name)
 
     def record(self) -> RunRecord:
+        """Read `run.json` from disk. Raise `UserError` if the folder holds no run."""
         if not self.exists():
             raise UserError(
                 f"{self.path} is not a run folder: it has no {RECORD}. "
@@ -44,9 +54,11 @@ class RunFolder:
         return RunRecord.read(self.path / RECORD)
 
     def attempts(self) -> list[Path]:
+        """Return the folders into which `supersede` has moved artifacts, oldest first."""
         return sorted(self.path.glob(f"{SUPERSEDED}/attempt-*"))
 
     def as_parent_of(self, fork: "RunFolder", at: Address) -> Parent:
+        """Return the record by which a fork that begins at `at` finds this run again."""
         return Parent(
             path=str(self.path.resolve()),
             relative_path=os.path.relpath(self.path.resolve(), fork.path.resolve()),
@@ -57,6 +69,11 @@ class RunFolder:
 
     @cached_property
     def inheritance(self) -> Inheritance | None:
+        """The parent run and the fork point, or None if this run is not a fork.
+
+        The parent is looked for at its relative path, and then at its absolute one. If it is at neither, this
+        raises `DamagedRunError`.
+        """
         record = self.record() if self.exists() else None
         if record is None or record.parent is None:
             return None
@@ -71,12 +88,14 @@ class RunFolder:
         )
 
     def inherits(self, address: Address) -> bool:
+        """Whether this run is a fork that reads the address from its parent."""
         return self.inheritance is not None and address.order < self.inheritance.at.order
 
     def inexact_replays(self) -> Iterator[tuple[Address, Address]]:
-        """Each time that this run or a parent went on from weights rebuilt only up to rounding.
+        """Yield each time that this run or a parent went on from weights rebuilt only up to rounding.
 
-        It gives the first update that did not repeat exactly, and the stage that took those weights.
+        Each pair has the first update that could not be re-applied exactly, and the stage that used those
+        weights.
         """
         for event in self.record().events:
             if event.kind == "inexact_replay":
@@ -87,17 +106,22 @@ class RunFolder:
             yield from (pair for pair in self.inheritance.parent.inexact_replays() if self.inherits(pair[0]))
 
     def _places(self, after_attempt: int | None = None) -> list[Path]:
-        """Where this run's own artifacts are, or were when it had that many superseded attempts."""
+        """Return the folders that hold this run's own artifacts.
+
+        With `after_attempt`, they include all but that many of the first superseded attempts. A fork thus
+        still finds the artifacts that its parent has superseded since.
+        """
         return [*(() if after_attempt is None else self.attempts()[after_attempt:]), self.path]
 
     def locate(self, address: Address, after_attempt: int | None = None) -> Path | None:
-        """The artifact's folder, here or in a run that this one was forked from."""
+        """Return the artifact's folder, here or in a run that this one was forked from, or else None."""
         if self.inheritance and self.inherits(address):
             return self.inheritance.parent.locate(address, self.inheritance.attempts)
         paths = (place / str(address) for place in self._places(after_attempt))
         return next((path for path in paths if path.is_dir()), None)
 
     def find(self, address: Address) -> Artifact | None:
+        """Return the artifact at an address, or None if none is committed there."""
         path = self.locate(address)
         try:
             return Artifact(path) if path else None
@@ -105,15 +129,17 @@ class RunFolder:
             # Nothing is made from a checkpoint in mid-round, so an unreadable one counts as absent.
             if path and path.is_dir() and not address.is_step_checkpoint:
                 raise
-            return None  # Or the writer took it away while we were reading.
+            return None  # It is also absent if the writer removed it while we were reading.
 
     def require(self, address: Address) -> Artifact:
+        """Return the artifact at an address. Raise `UserError` if none is committed there."""
         if artifact := self.find(address):
             return artifact
         last = "".join(f" Its last stage is {newest}." for newest in self.addresses()[-1:])
         raise UserError(f"{self.path} has no committed {address}.{last}")
 
     def input_of(self, artifact: Artifact, name: str) -> Artifact:
+        """Return an artifact's input `name`. Raise `DamagedRunError` if it is missing or was replaced."""
         link = artifact.manifest.inputs[name]
         found = self.find(Address.parse(link.address))
         if found is None or found.id != link.id:
@@ -124,7 +150,7 @@ class RunFolder:
         return found
 
     def addresses(self, pattern: str = "*", after_attempt: int | None = None) -> list[Address]:
-        """The committed addresses whose stage matches a glob pattern, inherited ones too, in order."""
+        """Return the committed addresses whose stage matches a glob, inherited ones too, in run order."""
         names = {
             path.relative_to(place).as_posix()
             for place in self._places(after_attempt)
@@ -139,10 +165,15 @@ class RunFolder:
         return sorted(found, key=lambda address: address.order)
 
     def artifacts(self, pattern: str = "*") -> list[Artifact]:
+        """Return the committed artifacts whose stage matches a glob, inherited ones too, in run order."""
         return [artifact for address in self.addresses(pattern) if (artifact := self.find(address))]
 
     def check_lineage(self, before: Address | None = None) -> None:
-        """Refuse a run with a hole in it, which going on would fill with something else."""
+        """Raise `DamagedRunError` if the input of any artifact is missing or was replaced.
+
+        If the run went on, it would fill the gap with a different artifact. With `before`, only the artifacts
+        before that address are checked.
+        """
         addresses = [each for each in self.addresses() if before is None or each.order < before.order]
         artifacts = list(filter(None, map(self.find, addresses)))
         ids = {str(artifact.address): artifact.id for artifact in artifacts}
@@ -166,7 +197,7 @@ class RunFolder:
                 f"Cannot write a run to {self.path}: {error.strerror}. Choose another run folder."
             ) from error
         with hold_lock(self.path), explain_full_disk(self.path):
-            shutil.rmtree(self.path / STAGING, ignore_errors=True)  # What a killed writer left.
+            shutil.rmtree(self.path / STAGING, ignore_errors=True)  # A killed writer may have left drafts.
             yield
 
     @contextmanager
@@ -180,6 +211,7 @@ class RunFolder:
             shutil.rmtree(path, ignore_errors=True)
 
     def write_record(self, record: RunRecord) -> None:
+        """Replace `run.json` atomically."""
         with self._scratch() as scratch:
             record.write(scratch / RECORD)
             flush(scratch / RECORD)
@@ -187,6 +219,7 @@ class RunFolder:
         self.__dict__.pop("inheritance", None)
 
     def amend_record(self, *events: Event, **fields: Any) -> None:
+        """Append events to `run.json` and set its fields. Nothing is written if nothing changes."""
         record = self.record()
         amended = record.model_copy(update={**fields, "events": [*record.events, *events]})
         if amended != record:
@@ -194,16 +227,18 @@ class RunFolder:
 
     @contextmanager
     def draft(self, address: Address) -> Iterator[Draft]:
+        """Yield an empty draft for a stage to write into. It is deleted unless the block commits it."""
         with self._scratch() as scratch:
             yield Draft(scratch, address.stage)
 
     def commit(self, draft: Draft, manifest: Manifest) -> Artifact:
+        """Add the manifest to a draft, flush it to disk, and rename it to its address in one step."""
         manifest.write(draft.path / MANIFEST)
         for path in [*draft.path.rglob("*"), draft.path]:
             if path.is_file():
                 shutil.copymode(draft.path / MANIFEST, path)  # safetensors ignores the umask.
             flush(path)
-        move(draft.path, self.path / manifest.address)  # Fails, not overwrites, if the address is taken.
+        move(draft.path, self.path / manifest.address)  # This fails if the address is already taken.
         return Artifact(self.path / manifest.address)
 
     def remove(self, address: Address) -> None:
@@ -212,7 +247,7 @@ class RunFolder:
             (self.path / str(address)).rename(scratch / "removed")
 
     def restore(self, damaged: Artifact, twin: Artifact, names: Iterable[str]) -> None:
-        """Mend some of an artifact's files with the equal ones of another artifact, which is used up."""
+        """Replace some damaged files of an artifact with the equal files of `twin`, and delete `twin`."""
         with self._scratch() as scratch:
             twin.path.rename(scratch / "twin")
             for name in names:
@@ -244,7 +279,7 @@ class RunFolder:
         attempt = Path(SUPERSEDED, f"attempt-{len(self.attempts()) + 1:03d}")
         details = {"first": str(first), "reason": reason, "kept_in": attempt.as_posix()}
         self.amend_record(Event(kind="superseded", details=details))
-        # Users go before what they were made from, so a kill in between leaves a sound run.
+        # Each artifact is moved before its inputs, so a kill in between leaves a sound run.
         for address in TopologicalSorter(graph).static_order():
             move(self.path / address, self.path / attempt / address)
         return self.path / attempt

@@ -15,7 +15,10 @@ State = Literal["finished", "running", "interrupted", "failed"]
 
 
 class RoundSummary(BaseModel):
-    """A figure is None where its stage has not run. Those of steps are means over the round."""
+    """The main figures of one round.
+
+    A figure is None if its stage has not run. A figure that each step has is the mean over the round's steps.
+    """
 
     round: int
     steps: int
@@ -31,12 +34,14 @@ class RoundSummary(BaseModel):
 
 
 class Status(BaseModel):
+    """The state and progress of a run, as `grpo-flow status` shows them."""
+
     run: str
     state: State
     rounds_done: int
     rounds_planned: int
     steps_done: int
-    weights_digest: str | None  # Of the newest policy. None until a stage has trained it.
+    weights_digest: str | None  # The newest policy's digest. None until a stage has trained it.
     error: str | None
     is_rerun: bool
     forked_from: str | None  # The parent's folder and the fork's first address.
@@ -67,14 +72,16 @@ def _summarise(number: int, artifacts: list[Artifact]) -> RoundSummary:
 
 
 def rounds_done(folder: RunFolder) -> int:
+    """Return the number of the last round that is complete, or 0 if there is none."""
     ends = folder.addresses(folder.record().round_ends_with)
     return max((address.round for address in ends if address.step is None), default=0)
 
 
 def read_status(run: str | Path) -> Status:
-    """The state of the run in folder `run`. Safe to call while it trains."""
+    """Return the status of the run in folder `run`. It is safe to call while the run trains."""
     folder = RunFolder(run)
-    running = folder.exists() and is_locked(folder.path)  # First, so that a run that just ended is finished.
+    # The lock is checked before the record is read, so a run that has just ended is not called interrupted.
+    running = folder.exists() and is_locked(folder.path)
     record = folder.record()
     artifacts = folder.artifacts()
     by_round = defaultdict(list)

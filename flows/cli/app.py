@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Prefect would print every task between the bars, and a traceback for each of our own errors.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     if isinstance(sys.stdout, io.TextIOWrapper):
-        # A prompt may have what the terminal's encoding lacks.
+        # A prompt may have characters that the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     log = logging.getLogger("grpo_flow")
     log.handlers, log.propagate = [NoticeHandler()], False
@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except GrpoFlowError as error:
         console.print(printable(f"Error: {error}"))
         return error.exit_code
-    except BrokenPipeError:  # As in `grpo-flow grade FILE | head`.
+    except BrokenPipeError:  # The reader has closed the pipe, as in `grpo-flow grade FILE | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except KeyboardInterrupt:

@@ -1,6 +1,6 @@
 """The subcommands. cyclopts reads their arguments from the signatures, and their help from the docstrings.
 
-Each imports what it needs, so that `status`, `audit` and `--help` answer at once.
+Each command imports what it needs when it runs, so that `status`, `audit` and `--help` answer at once.
 """
 
 import json
@@ -75,8 +75,8 @@ def export(
     Args:
         out: A new folder.
         at: Export the weights after the stage at this address. The default is the newest.
-        adapter: Write LoRA's adapter alone, and do not merge it.
-        trust_code: Allow the run's own loss to run, if the weights must be rebuilt.
+        adapter: Write only the LoRA adapter, and do not merge it into the model.
+        trust_code: Allow the run's own loss function to run, if the weights must be rebuilt.
     """
     from .. import api
 
@@ -142,7 +142,7 @@ def audit(
 
 
 def trace(run: Run, rollout_id: str, /, *, as_json: AsJson = False) -> None:
-    """Show what made a rollout, and what it trained.
+    """Show what sampled and scored a rollout, and what was trained on it.
 
     Args:
         rollout_id: The rollout, such as round-001/step-0002/sample:g0.3.
@@ -166,7 +166,7 @@ def prune(run: Run, /, *, inexact: bool = False, dry_run: bool = False) -> None:
     """Delete the checkpoints that can be rebuilt from the stored updates.
 
     Args:
-        inexact: Also delete those that can be rebuilt only up to rounding.
+        inexact: Also delete the checkpoints that can be rebuilt only up to rounding.
         dry_run: Only say what would be deleted.
     """
     from ...storage import pruning
@@ -181,7 +181,7 @@ def serve(
 
     Args:
         runs: The folder in which runs are kept. The default is runs.
-        host: The address to listen on. Any but 127.0.0.1 needs PREFECT_SERVER_API_AUTH_STRING.
+        host: The address to listen on. Any but a loopback address needs PREFECT_SERVER_API_AUTH_STRING.
         limit: The most flow runs at a time.
     """
     from . import serving
@@ -213,7 +213,7 @@ def schedule(
         every: An interval, such as 30m, 6h or 1d.
         remove: Remove the run's schedule.
         timezone: The time zone of the schedule. The default is UTC.
-        rounds: How many rounds each tick adds.
+        rounds: How many rounds to add each time.
         max_rounds: Stop once the run has this many rounds.
         patience: Stop after this many rounds with no new best held-out accuracy.
     """

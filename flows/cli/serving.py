@@ -57,7 +57,7 @@ def _keep_running(server: ServerHandle, stopping: threading.Event) -> None:
 
 @contextmanager
 def _own_server(host: str, port: int) -> Iterator[str]:
-    """Yields the address of its UI."""
+    """Run a Prefect server with its UI during the block, restarting it if it ends. Yield its address."""
     settings = get_current_settings()
     secret = settings.server.api.auth_string
     password = secret.get_secret_value() if secret else ""
@@ -106,7 +106,7 @@ async def _run_deployments(limit: int, announcement: str) -> None:
     async with get_client() as client:
         known = {each.entrypoint: each for each in await client.read_deployments() if TAG in each.tags}
     for deployment in deployments():
-        if old := known.get(deployment.entrypoint):  # What was set in the UI outlives a restart.
+        if old := known.get(deployment.entrypoint):  # Keep what was set in the UI across a restart.
             deployment.parameters, deployment.paused = old.parameters, old.paused
         await runner.aadd_deployment(deployment)
     print(announcement, flush=True)
@@ -124,6 +124,11 @@ def _answers() -> bool:
 def serve(
     runs: str | Path | None = None, host: str | None = None, port: int | None = None, limit: int = 4
 ) -> None:
+    """Register the deployments and run their flows, at most `limit` at a time, until interrupted.
+
+    It starts a Prefect server on `host` and `port`, unless PREFECT_API_URL names one. If the server stops
+    answering, it waits for the server to come back.
+    """
     if limit < 1:
         raise UserError(f"--limit is {limit}, so nothing would run. Give 1 or more.")
     root = Path(runs).expanduser().absolute() if runs else runs_folder()

@@ -1,4 +1,4 @@
-"""Notices, and each command's result in words."""
+"""Console output: log messages, and each command's result as text."""
 
 import logging
 import re
@@ -16,17 +16,20 @@ from ...storage.pruning import Pruning
 from ...storage.run_folder import RunFolder
 from ...storage.status import RoundSummary
 
-# Without markup, so that brackets in a path or a prompt stay text.
+# Markup is off, so that brackets in a path or a prompt are printed as they are.
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 def printable(text: str) -> str:
-    """With control characters spelt out, so that a prompt or a model's output cannot drive the terminal."""
+    """Escape the control characters in a text, so that a prompt or a rollout cannot control the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
 
 
 class NoticeHandler(logging.Handler):
+    """A logging handler that prints to standard error, above any progress bars."""
+
     def emit(self, record: logging.LogRecord) -> None:
+        """Print the message. A warning or an error is yellow, and begins with "Warning:"."""
         is_warning = record.levelno >= logging.WARNING
         console.print(
             ("Warning: " if is_warning else "") + printable(record.getMessage()),
@@ -35,6 +38,7 @@ class NoticeHandler(logging.Handler):
 
 
 def figure(value: float | None, form: str) -> str:
+    """Format a number with the format specification `form`. None becomes a dash."""
     return "-" if value is None else format(value, form)
 
 
@@ -54,6 +58,7 @@ ROUND_HEADINGS = [
 
 
 def round_cells(summary: RoundSummary) -> list[str]:
+    """Return a round's row of the status table, in the order of `ROUND_HEADINGS`."""
     return [
         str(summary.round),
         figure(summary.reward, ".3f"),
@@ -67,6 +72,7 @@ def round_cells(summary: RoundSummary) -> list[str]:
 
 
 def print_status(status: Status) -> None:
+    """Print the table of rounds, and then the run's state, warnings and error, to standard output."""
     output = Console(markup=False, emoji=False, highlight=False)
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for heading in ROUND_HEADINGS:
@@ -87,6 +93,7 @@ def print_status(status: Status) -> None:
 
 
 def describe_check(report: dict[str, Any]) -> str:
+    """Return the text of `grpo-flow check`: the data, the first prompt, size estimates and warnings."""
     layout = ", ".join(f"{role} {name!r}" for role, name in report["train"]["layout"].items() if name)
     lines = [*report["summary"], f"Columns: {layout}.", f"Rewards: {', '.join(report['rewards'])}."]
     if report["rendered_prompt"] is not None:
@@ -114,6 +121,7 @@ def describe_check(report: dict[str, Any]) -> str:
 
 
 def describe_comparison(comparison: Comparison) -> str:
+    """Return the text of `grpo-flow rerun`: the settings that changed, and how the files differ."""
     verdict = "is identical to" if comparison.identical else "differs from"
     lines = [
         *(f"Setting {key}: {old!r} -> {new!r}" for key, (old, new) in comparison.settings.items()),
@@ -124,6 +132,7 @@ def describe_comparison(comparison: Comparison) -> str:
 
 
 def describe_audit(audit: Audit) -> str:
+    """Return the text of `grpo-flow audit`: the verdict, up to 20 findings, and how to repair the run."""
     counts = f"{audit.artifacts} artifacts checked" + (
         f", {audit.recomputed} recomputed" if audit.recomputed else ""
     )
@@ -153,6 +162,7 @@ def describe_audit(audit: Audit) -> str:
 
 
 def describe_pruning(pruning: Pruning, dry_run: bool) -> str:
+    """Return the text of `grpo-flow prune`: the space freed, and how many checkpoints it had to keep."""
     verb = "Would free" if dry_run else "Freed"
     lines = [f"{verb} {pruning.freed_bytes / 1e6:,.1f} MB from {len(pruning.pruned)} checkpoint(s)."]
     if pruning.kept_inexact:
@@ -165,6 +175,7 @@ def describe_pruning(pruning: Pruning, dry_run: bool) -> str:
 
 
 def describe_trace(trace: Trace) -> str:
+    """Return the text of `grpo-flow trace`: what sampled and scored a rollout, and what was trained on it."""
     trained = [each.reward_model + " (replayed)" * each.replayed for each in trace.trained]
     lines = [
         f"{trace.rollout_id}: {trace.completion!r}",
@@ -180,7 +191,7 @@ def describe_trace(trace: Trace) -> str:
 
 
 def describe_step(folder: RunFolder, update: Artifact, separator: str) -> str:
-    """Give the reward, the accuracy and the KL of a step that has its update."""
+    """Return one line with the reward, the accuracy and the KL of the step that `update` ended."""
     scores = folder.require(update.address._replace(stage="score")).summary
     reward, accuracy = figure(scores["reward"], ".2f"), figure(scores["accuracy"], ".0%")
     return separator.join(

@@ -1,4 +1,4 @@
-"""A step's groups as people read them: each prompt with its outputs, rewards and advantages."""
+"""A step's groups as people read them: each prompt with its rollouts, rewards and advantages."""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -13,14 +13,14 @@ Item = TypeVar("Item")
 
 
 def spread(items: Sequence[Item], count: int) -> list[Item]:
-    """At most `count` of them, evenly spaced, with the first and the last."""
+    """Return at most `count` evenly spaced items, from the first to the last."""
     if len(items) <= count:
         return list(items)
     return [items[round(index * (len(items) - 1) / max(1, count - 1))] for index in range(count)]
 
 
 def shorten(text: str, limit: int) -> str:
-    """By its middle, since the answer is at the end."""
+    """Cut a text to about `limit` characters by removing its middle, since the answer is at the end."""
     return text if len(text) <= limit else f"{text[: limit // 2]} […] {text[-limit // 2 :]}"
 
 
@@ -58,7 +58,10 @@ def _step_groups(folder: RunFolder, advantages: Artifact, limit: int, characters
 def read_groups(
     folder: RunFolder, advantages: Sequence[Artifact], per_step: int, characters: int
 ) -> list[Row]:
-    """The first groups of the steps whose `advantage` artifacts are given."""
+    """Return the first `per_step` groups of each step whose `advantage` artifact is given.
+
+    Each text in them is shortened to about `characters` characters.
+    """
     groups = [group for step in advantages for group in _step_groups(folder, step, per_step, characters)]
     if not groups:
         return []

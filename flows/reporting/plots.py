@@ -23,14 +23,17 @@ PANEL_INCHES = (4.3, 2.7)
 
 @dataclass(frozen=True)
 class Curves:
+    """The figures of one run that the plots are drawn from."""
+
     steps: list[Row]
     rounds: list[Row]
     resets: list[int]  # The steps after which the reference was reset.
-    warnings: list[int]  # Those at which reward hacking was reported.
-    seconds: dict[str, float]  # By stage.
+    warnings: list[int]  # The steps at which reward hacking was reported.
+    seconds: dict[str, float]  # The total time of each stage.
 
     @classmethod
     def of(cls, folder: RunFolder, last_round: float = math.inf) -> Self:
+        """Read a run's figures from its manifests, up to and including `last_round`."""
         record = folder.record()
         artifacts = [artifact for artifact in folder.artifacts() if artifact.address.round <= last_round]
         per_round = record.config["steps_per_round"]
@@ -57,7 +60,11 @@ def _line(axes: Axes, rows: Sequence[Row], key: str, x: str = "global_step", **s
 
 
 def _by_step(*series: tuple[str, str | None], percent: bool = False, resets: bool = False) -> "Panel":
-    """Each series is a figure's key and its label. Runs differ by colour, and series by dashes."""
+    """Return a panel that plots figures against the step. Each series is a figure's key and its label.
+
+    With several runs, colours tell the runs apart and dashes the series. With one run, colours tell the
+    series apart.
+    """
 
     def draw(axes: Axes, runs: Sequence[Curves]) -> None:
         for number, run in enumerate(runs):
@@ -146,7 +153,10 @@ def _draw(axes: Axes, title: str, runs: Sequence[Curves]) -> None:
 
 
 def plot(titles: Sequence[str], runs: Sequence[Curves], kind: str) -> str:
-    """The panels, two abreast, as a `data:` URL of this kind: png or svg. It holds no text of the user's."""
+    """Draw the named panels, two to a row, and return the image as a `data:` URL.
+
+    `kind` is png or svg. The image holds no text that came from the user.
+    """
     columns, rows = min(2, len(titles)), (len(titles) + 1) // 2
     figure = Figure((PANEL_INCHES[0] * columns, PANEL_INCHES[1] * rows), dpi=100, layout="constrained")
     for number, title in enumerate(titles, 1):

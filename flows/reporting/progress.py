@@ -21,7 +21,7 @@ class _Tracker:
         self._steps_bar = progress.add_task("run", total=self._total, note="")
         self._round_bar = progress.add_task("round 0", total=self._steps_per_round, note="")
         self._folder = opened.folder
-        self._first_step: tuple[float, int] | None = None  # When it began, and the steps done before it.
+        self._first_step: tuple[float, int] | None = None  # Its start time, and the steps done before it.
 
     def _time_left(self, done: int) -> str:
         assert self._first_step is not None
@@ -63,6 +63,7 @@ class _Tracker:
 
 @contextmanager
 def progress_bars(opened: OpenRun) -> Iterator[JobWrapper]:
+    """Yield a job wrapper that shows progress: bars on a terminal, and otherwise a line for each step."""
     columns = [
         TextColumn("{task.description}"),
         BarColumn(bar_width=14),

@@ -16,7 +16,7 @@ from .display import ROUND_HEADINGS, round_cells
 from .groups import read_groups, spread
 from .plots import COLOURS, PANELS, Curves, plot
 
-# Of each run, which keeps the file small enough to open and to send.
+# These limits apply to each run. They keep the file small enough to open and to send.
 MAX_OUTPUTS = 4000
 MAX_STEPS = 60
 MAX_CHARACTERS = 4000
@@ -68,6 +68,7 @@ def _page(folders: Sequence[RunFolder]) -> str:
 
 
 def write_report(runs: Sequence[str | Path], out: str | Path) -> Path:
+    """Write the report on these runs to `out`, which must be named as HTML. Return its absolute path."""
     out = Path(out).absolute()
     if not runs:
         raise UserError("A report needs at least one run folder.")

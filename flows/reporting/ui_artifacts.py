@@ -1,7 +1,7 @@
-"""What a flow leaves in the Prefect UI.
+"""The progress bars, tables and plots that a flow publishes in the Prefect UI.
 
-Prefect renders markdown unescaped, descriptions too, so those hold only our own words and numbers. Text from
-a user or a model goes into tables, which are literal.
+Prefect renders markdown and descriptions without escaping them, so those hold only our own words and numbers.
+Text from a user or a model goes into tables, which Prefect shows literally.
 """
 
 import re
@@ -25,7 +25,10 @@ SHOWN_PANELS = 6
 
 
 def _key(run: str, what: str) -> str:
-    """Artifacts with one key are versions of each other, and so a run's rounds stand together."""
+    """Return the key of a Prefect artifact, made from the run's name and `what`.
+
+    Prefect treats artifacts with one key as versions of each other, so a run's rounds are shown together.
+    """
     name = re.sub(r"[^a-z0-9]+", "-", RunFolder(run).path.name.lower()).strip("-")[:100]
     return f"{name or 'run'}-{what}"
 
@@ -46,11 +49,11 @@ class _RunView:
         self._run = str(opened.folder.path)
         self._pool = pool
         self._round_ends_with = opened.folder.record().round_ends_with
-        self._progress: Any = None  # Its artifact's id.
+        self._progress: Any = None  # The id of Prefect's progress artifact, once there is one.
         self._events_seen = len(opened.folder.record().events)
 
     def _later(self, function: Callable[..., None], *arguments: Any) -> None:
-        """Off the training's thread, which a slow or absent server must not hold up."""
+        """Call a function on a background thread, so that a slow or absent server does not delay training."""
 
         def publish() -> None:
             try:
@@ -134,6 +137,10 @@ class _RunView:
 
 @contextmanager
 def run_in_view(opened: OpenRun) -> Iterator[JobWrapper]:
+    """Yield a job wrapper that publishes progress, round summaries, groups and warnings to the UI.
+
+    At the end it waits for what is not yet published. After an interrupt it drops that instead.
+    """
     pool = ThreadPoolExecutor(1)
     try:
         yield _RunView(opened, pool).wrap
@@ -144,6 +151,7 @@ def run_in_view(opened: OpenRun) -> Iterator[JobWrapper]:
 
 
 def show_comparison(comparison: Comparison, into: str) -> None:
+    """Publish a table of how the rerun in the folder `into` differs from the original."""
     changes = [(f"setting {key}", f"{old!r} -> {new!r}") for key, (old, new) in comparison.settings.items()]
     changes += [(each.place, each.description) for each in comparison.differences]
     if comparison.identical:
@@ -153,6 +161,7 @@ def show_comparison(comparison: Comparison, into: str) -> None:
 
 
 def show_audit(audit: Audit) -> None:
+    """Publish a table of the audit's findings, cut to 200 rows."""
     counts = f"{audit.artifacts} artifacts checked, {audit.recomputed} recomputed"
     findings = [
         ("sound" if audit.sound else "broken", "the run", counts),

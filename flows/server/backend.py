@@ -26,7 +26,10 @@ RECORD_SECONDS = 60
 
 
 def _wait_for_records() -> None:
-    """Task states travel as events, which the server writes in its own time."""
+    """Wait, up to a time limit, until the server has recorded the end of every task that was started.
+
+    Task states travel as events, which the server writes to its database some time later.
+    """
     APILogWorker.drain_all(timeout=RECORD_SECONDS)
     EventsWorker.drain_all(timeout=RECORD_SECONDS)
     ended = {"state": {"type": {"any_": ["COMPLETED", "FAILED", "CRASHED", "CANCELLED"]}}}
@@ -50,9 +53,8 @@ def _embedded_server() -> Iterator[None]:
     ):
         server.start()
         listener.close()
-        import_module(
-            "grpo_flow.grpo_stages.engines.training.learner"
-        )  # Seconds of torch, while the server starts.
+        # Importing torch takes seconds, so it is done while the server starts.
+        import_module("grpo_flow.grpo_stages.engines.training.learner")
         server.wait_until_healthy()
         with temporary_settings({PREFECT_API_URL: f"{server.address}/api"}):
             try:
@@ -63,6 +65,7 @@ def _embedded_server() -> Iterator[None]:
 
 
 def require_server(cure: str = "Start it, or unset PREFECT_API_URL.") -> None:
+    """Raise `UserError` unless the configured Prefect server answers. `cure` is the message's advice."""
     with get_client(sync_client=True) as client:
         try:
             client.hello().raise_for_status()
@@ -76,6 +79,7 @@ def require_server(cure: str = "Start it, or unset PREFECT_API_URL.") -> None:
 
 @contextmanager
 def prefect_backend() -> Iterator[None]:
+    """Provide a Prefect server for the block: the configured one, or else an embedded one."""
     if get_current_settings().api.url is None:
         with _embedded_server():
             yield
@@ -84,5 +88,5 @@ def prefect_backend() -> Iterator[None]:
         yield
 
 
-# Id of a flow run -> how many tasks it has started. The embedded server stays until it has them all.
+# Id of a flow run -> how many tasks it has started. The embedded server stays up until it has recorded them.
 tasks_started: Counter[str] = Counter()

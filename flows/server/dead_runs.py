@@ -8,14 +8,18 @@ from prefect.events.actions import ChangeFlowRunState
 from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
 from prefect.settings import get_current_settings
 
-TAG = "grpo-flow"  # On our deployments, and so on their runs.
-HEARTBEAT_SECONDS = 30  # Prefect's shortest.
+TAG = "grpo-flow"  # Our deployments have this tag, and so do their flow runs.
+HEARTBEAT_SECONDS = 30  # This is the shortest interval that Prefect allows.
 MISSED_HEARTBEATS = 3
 AUTOMATION = "grpo-flow: mark dead runs as crashed"
 
 
 def mark_dead_runs_crashed() -> None:
-    """A process that is killed with its runner, or loses its machine, would stay Running for good."""
+    """Create the automation on the server, unless it is there already.
+
+    Without it, a flow run would stay Running forever if its process were killed together with its runner, or
+    if its machine were lost.
+    """
     seconds = MISSED_HEARTBEATS * (get_current_settings().flows.heartbeat_frequency or HEARTBEAT_SECONDS)
     trigger = EventTrigger(
         match={"prefect.resource.id": "prefect.flow-run.*"},
@@ -30,6 +34,6 @@ def mark_dead_runs_crashed() -> None:
     crash = ChangeFlowRunState(state=StateType.CRASHED, message=message)
     automation = AutomationCore(name=AUTOMATION, trigger=trigger, actions=[crash])
     with get_client(sync_client=True) as client:
-        # Left alone once it exists: an update would forget the runs that it is waiting on.
+        # An existing automation is left alone: an update would make it forget the runs that it waits on.
         if not client.read_automations_by_name(AUTOMATION):
             client.create_automation(automation)

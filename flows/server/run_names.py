@@ -11,10 +11,15 @@ RUN_NAME = re.compile(r"\w[\w.-]{0,79}(/\w[\w.-]{0,79}){0,3}")
 
 
 def runs_folder() -> Path:
+    """Return the absolute path of the folder that holds named runs: GRPO_FLOW_RUNS, or else `runs`."""
     return Path(os.environ.get(RUNS_VARIABLE, "runs")).resolve()
 
 
 def run_path(name: str) -> str:
+    """Return the folder of the run with this name.
+
+    Raises `UserError` if the name is malformed, leads out of the runs folder, or lies inside another run.
+    """
     root, name = runs_folder(), name.strip()
     if not RUN_NAME.fullmatch(name) or not (root / name).resolve().is_relative_to(root):
         raise UserError(

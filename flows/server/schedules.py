@@ -23,6 +23,7 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def timing(cron: str | None, every: str | None, timezone: str | None) -> Timing:
+    """Build a Prefect schedule from a cron expression, or else from an interval such as `30m` or `1d`."""
     try:
         if cron is not None:
             return CronSchedule(cron=cron, timezone=timezone)
@@ -40,7 +41,7 @@ def timing(cron: str | None, every: str | None, timezone: str | None) -> Timing:
 
 
 def set_schedule(run: str, when: Timing | None, parameters: dict[str, int | None], port: int | None) -> None:
-    """Replace the run's schedule. None removes it."""
+    """Replace the run's schedule. If `when` is None, remove it."""
     slug = f"{re.sub(r'[^a-z0-9]+', '-', run.lower()).strip('-')}-{hash_value(run)[:6]}".lstrip("-")
     if not RUN_NAME.fullmatch(run):
         raise UserError(
@@ -70,7 +71,7 @@ def set_schedule(run: str, when: Timing | None, parameters: dict[str, int | None
 
 
 def pause_own_schedule() -> None:
-    """That which started the current flow run, if one did."""
+    """Pause the schedule that started the current flow run, if a schedule started it."""
     context = FlowRunContext.get()
     run = context.flow_run if context else None
     creator = run.created_by if run else None

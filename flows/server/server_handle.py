@@ -18,7 +18,10 @@ START_SECONDS = 300
 
 
 class ServerHandle:
-    """While the socket stays open, requests wait through a restart and are not refused."""
+    """A Prefect server in a child process, which serves the socket `listener`.
+
+    While the caller keeps the socket open, requests wait through a restart and are not refused.
+    """
 
     def __init__(self, listener: socket.socket, *, ui: bool) -> None:
         self._listener = listener
@@ -32,16 +35,18 @@ class ServerHandle:
     def _environment(self) -> dict[str, str]:
         settings = get_current_settings()
         defaults = {
-            "PREFECT_SERVER_UI_API_URL": "/api",  # Right under any name, as through an SSH tunnel.
-            "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(settings.home / "ui"),  # Not in site-packages.
+            "PREFECT_SERVER_UI_API_URL": "/api",  # This works under any host name, as in an SSH tunnel.
+            "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(settings.home / "ui"),  # Keep it out of site-packages.
             "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
-            "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": self.address,  # Or any web page could start a flow.
+            # With all origins allowed, any web page could start a flow.
+            "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": self.address,
             "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "10",
             "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
         }
         return defaults | dict(os.environ) | settings.to_environment_variables(exclude_unset=True)
 
     def start(self) -> None:
+        """Start the server's process without waiting for it. Call this again to replace a dead one."""
         descriptor = self._listener.fileno()
         arguments = [str(descriptor), "--ui"] if self._ui else [str(descriptor)]
         self._process = subprocess.Popen(
@@ -51,13 +56,15 @@ class ServerHandle:
             stderr=self._output,
             env=self._environment(),
             pass_fds=[descriptor],
-            start_new_session=True,  # Ctrl-C must leave it up, to record the interruption.
+            start_new_session=True,  # The server must survive Ctrl-C, to record the interruption.
         )
 
     def is_alive(self) -> bool:
+        """Whether the server's process is running. It may not answer requests yet."""
         return self._process is not None and self._process.poll() is None
 
     def wait_until_healthy(self) -> None:
+        """Wait until the server answers. Raise `GrpoFlowError` if it ends first or takes too long."""
         deadline = time.monotonic() + START_SECONDS
         while self.is_alive() and time.monotonic() < deadline:
             with suppress(httpx.TransportError):
@@ -72,9 +79,10 @@ class ServerHandle:
         )
 
     def close(self) -> None:
+        """Ask the server to stop, and kill it if it has not stopped after 10 seconds."""
         if self._process is not None:
             with suppress(subprocess.TimeoutExpired):
-                self._process.communicate(timeout=10)  # Closes its input, which is its signal to stop.
+                self._process.communicate(timeout=10)  # This closes its input, which tells it to stop.
             self._process.kill()
             self._process.wait()
         self._output.close()

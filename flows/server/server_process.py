@@ -23,6 +23,7 @@ def _stop_with_parent() -> None:
 
 
 def main() -> None:
+    """Serve Prefect's API on the socket whose descriptor is the first argument. `--ui` adds the UI."""
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     import uvicorn
     from prefect.server.api.server import create_app
@@ -43,8 +44,8 @@ def main() -> None:
     app = create_app(ephemeral="--ui" not in sys.argv, final=True)
     listener = socket.socket(fileno=int(sys.argv[1]))
     if not get_current_settings().server.api.auth_string:
-        # With no password, a web page must not get in by pointing a name of its own at loopback.
-        # The last is the name by which the server's own services, such as automations, call it.
+        # With no password, a web page could get in by pointing its own host name at loopback (DNS rebinding).
+        # The last host is the name by which the server's own services, such as automations, call it.
         hosts = ["localhost", "[::1]", listener.getsockname()[0], "prefect-in-memory"]
         app.add_middleware(TrustedHostMiddleware, allowed_hosts=hosts)
     config = uvicorn.Config(app, log_level="error", lifespan="on", timeout_graceful_shutdown=2)

@@ -1,4 +1,4 @@
-"""Which columns of a data set hold the prompt, the gold and the worked solution."""
+"""Finding which columns of a data set hold the prompt, the reference answer and the worked solution."""
 
 import ast
 import json
@@ -11,7 +11,8 @@ from ...storage import UserError
 from ..core.prompts import Prompt
 from .readers.rows import as_typed
 
-# A later tier counts only when no earlier one is present. Two names of one tier are an ambiguity.
+# Each tuple is a tier of column names. A later tier counts only when no name of an earlier one is present.
+# If two names of one tier are present, the choice is ambiguous.
 PROMPT_NAMES = [("prompt", "question", "problem"), ("messages", "query", "instruction", "input", "text")]
 ANSWER_NAMES = [
     ("reward_model.ground_truth",),
@@ -25,7 +26,7 @@ Row = dict[str, Any]
 
 
 class RowError(Exception):
-    """Its message goes on from the row's place."""
+    """A row cannot be used. The message continues a sentence that begins with the row's place."""
 
 
 def _folded(name: str) -> str:
@@ -33,11 +34,12 @@ def _folded(name: str) -> str:
 
 
 def is_column_name(text: str, *chosen: str | None) -> bool:
+    """Whether a text is a usual column name or one of `chosen`, ignoring case and the style of spacing."""
     return _folded(text) in _USUAL or _folded(text) in [_folded(name) for name in chosen if name]
 
 
 def lookup(row: Row, column: str | None) -> Any:
-    """A column, or with a dot a field of one."""
+    """Return a row's value in a column, or None if it has none. `a.b` names the field `b` of column `a`."""
     if column is None or column in row:
         return None if column is None else row[column]
     outer, _, inner = column.partition(".")
@@ -58,7 +60,10 @@ def _message(message: Any) -> dict[str, Any]:
 
 
 def as_prompt(value: Any) -> Prompt:
-    """Text, or chat messages, which a spreadsheet's cell holds as JSON or as Python printed them."""
+    """Convert a cell's value to a prompt: either text or chat messages.
+
+    A spreadsheet's cell may hold the messages as JSON, or as Python printed them.
+    """
     if isinstance(value, str):
         if not _PRINTED_MESSAGES.match(value):
             return value
@@ -75,7 +80,7 @@ def as_prompt(value: Any) -> Prompt:
 
 
 class Columns:
-    """The columns of a data set's first rows."""
+    """The columns found in a data set's first rows. `where` names the data set in messages."""
 
     def __init__(self, rows: Sequence[Row], where: str) -> None:
         self.where, self.first = where, rows[0]
@@ -88,7 +93,10 @@ class Columns:
         return f"{self.where} has the columns {', '.join(map(repr, self.names))}"
 
     def _is_made_from_the_others(self, found: list[str]) -> bool:
-        """As TRL scripts leave it: `prompt` was mapped from `question`, which is still there."""
+        """Whether the `prompt` column seems to be built from the other columns that were found.
+
+        TRL scripts often map `question` to `prompt`, and leave `question` in the data set.
+        """
         prompt = self.first.get("prompt")
         others = [self.first.get(name) for name in found if name != "prompt"]
         if isinstance(prompt, str):
@@ -98,6 +106,11 @@ class Columns:
     def pick(
         self, tiers: Sequence[Sequence[str]], chosen: str | None = None, setting: str = ""
     ) -> str | None:
+        """Return the column `chosen`, or else the one in the first tier that matches, or else None.
+
+        `setting` is the config key by which the user chooses. If it is given, an ambiguous match raises
+        `UserError`. A `chosen` column that does not exist always does.
+        """
         if chosen in self._folded:
             return chosen
         for tier in [[_folded(chosen)]] if chosen else tiers:
@@ -116,6 +129,8 @@ class Columns:
 
 
 class ColumnRoles(NamedTuple):
+    """The names of the columns that hold the prompt, the reference answer and the worked solution."""
+
     prompt: str
     answer: str | None
     solution: str | None
@@ -124,6 +139,10 @@ class ColumnRoles(NamedTuple):
     def of(
         cls, columns: Columns, prompt_column: str | None, answer_column: str | None, needs_gold: bool
     ) -> "ColumnRoles":
+        """Pick the columns, preferring those that the config names.
+
+        Raises `UserError` if there is no prompt column, or no answer column when `needs_gold` is true.
+        """
         prompt = columns.pick(PROMPT_NAMES, prompt_column, "data.prompt_column")
         if prompt is None:
             raise UserError(
@@ -138,7 +157,10 @@ class ColumnRoles(NamedTuple):
         return cls(prompt, answer, columns.pick(SOLUTION_NAMES))
 
     def read(self, row: Row) -> tuple[Prompt, str | None, str | None]:
-        """The prompt, the gold as typed, and the solution if that is not just the gold."""
+        """Return a row's prompt, its reference answer as it was written, and its worked solution.
+
+        The solution is None if it would come from the same column as the reference answer.
+        """
         value = lookup(row, self.prompt)
         if value is None and self.prompt.partition(".")[0] not in row and self.prompt not in row:
             raise RowError(
@@ -148,12 +170,12 @@ class ColumnRoles(NamedTuple):
         solution = lookup(row, self.solution)
         may_have_reply = _folded(self.prompt) != "prompt"
         if may_have_reply and isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant":
-            prompt, solution = prompt[:-1], prompt[-1:]  # A whole conversation, whose reply is no prompt.
+            prompt, solution = prompt[:-1], prompt[-1:]  # A conversation's last reply is the solution.
         return prompt, answer, None if self.solution == self.answer is not None else reply_text(solution)
 
 
 def reply_text(value: Any) -> str | None:
-    """A reply given as text, or as messages of which it is the last."""
+    """Return the text of a reply. If the value is a list of messages, the reply is the last one."""
     if isinstance(value, list) and value and isinstance(value[-1], dict):
         return _message(value[-1])["content"]
     return as_typed(value)

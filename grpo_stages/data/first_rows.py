@@ -12,7 +12,11 @@ from .readers.sources import describe, guess_encoding, read_rows
 
 
 def first_rows(source: Source, split: str, *chosen: str | None) -> tuple[Columns, Rows]:
-    """Return the columns, going by the first rows, and then all rows. A guessed code page is reported."""
+    """Return the columns of the first 1,000 rows, and an iterator over all rows.
+
+    `chosen` are the column names that the caller expects, with the prompt's first. If a file's encoding had
+    to be guessed and is not Unicode, a warning shows how its prompts read.
+    """
     guess = guess_encoding(source)
     source = source.model_copy(update={"encoding": guess or source.encoding})
     rows = read_rows(source, split, lambda text: is_column_name(text, *chosen))

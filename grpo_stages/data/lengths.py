@@ -1,15 +1,17 @@
-"""Prompt lengths after templating, without tokenizing the many prompts that are plainly short enough."""
+"""Checking prompt lengths after templating, without tokenizing the prompts that are clearly short enough."""
 
 import unicodedata
 
 from ..core.prompts import Prompt, as_messages
 from .rendering import Renderer
 
-_SLACK = 8  # Tokens a message for what a tokenizer adds of its own, such as a leading space.
+_SLACK = 8  # Extra tokens allowed per message for what a tokenizer adds itself, such as a leading space.
 _MAX_CHARACTERS_PER_TOKEN = 256
 
 
 class LengthCheck:
+    """Checks prompts against a limit in tokens, and keeps an upper bound on the longest that fits."""
+
     def __init__(self, renderer: Renderer, limit: int) -> None:
         self._renderer = renderer
         self._limit = limit
@@ -17,7 +19,10 @@ class LengthCheck:
         self.longest = 0  # No prompt that fits has more tokens.
 
     def _overhead(self, prompt: Prompt) -> int:
-        """What the template adds to a prompt with these roles. Also finds roles that it rejects."""
+        """Return an upper bound on the tokens that the template adds to a prompt with these roles.
+
+        As a side effect, it raises `UserError` if the template rejects the roles.
+        """
         roles = () if isinstance(prompt, str) else tuple(message["role"] for message in prompt)
         if roles not in self._overheads:
             empty: Prompt = [{"role": role, "content": "."} for role in roles] or "."
@@ -25,13 +30,18 @@ class LengthCheck:
         return self._overheads[roles]
 
     def fits(self, prompt: Prompt) -> bool:
+        """Whether the rendered prompt is within the limit.
+
+        The prompt is tokenized only if its size in bytes does not decide the question.
+        """
         messages = as_messages(prompt)
         # A token is at least a byte, even once the tokenizer has normalised the text.
         size = sum(_bytes_at_most(message["content"]) for message in messages)
         if size > _MAX_CHARACTERS_PER_TOKEN * self._limit:
             return False
         tokens = size + self._overhead(prompt)
-        if tokens > self._limit or any(len(message) > 2 for message in messages):  # Say, tool calls.
+        # The size does not cover a message's other keys, such as tool calls.
+        if tokens > self._limit or any(len(message) > 2 for message in messages):
             tokens = len(self._renderer.ids(prompt))
         if tokens <= self._limit:
             self.longest = max(self.longest, tokens)

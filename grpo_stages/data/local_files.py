@@ -1,4 +1,4 @@
-"""Knowing a user's file or folder again by what it holds, wherever it is."""
+"""Recognising a user's file or folder by its contents, even after it has moved."""
 
 from pathlib import Path
 
@@ -6,9 +6,11 @@ from ...storage.files import hash_file, hash_value
 
 
 def contents_digest(path: Path) -> str:
+    """Return a hash of a file, or of the files in a model's or a saved data set's folder."""
     if not path.is_dir():
         return hash_file(path)
-    # Below a model's top level lie other checkpoints, and `datasets` drops its caches beside the data.
+    # A model's subfolders are skipped, since they hold other checkpoints. So are the cache files that
+    # `datasets` writes beside the data.
     found = path.rglob("*") if (path / "dataset_dict.json").exists() else path.iterdir()
     files = [file for file in found if file.is_file() and not file.name.startswith((".", "cache-"))]
     return hash_value({file.relative_to(path).as_posix(): hash_file(file) for file in files})

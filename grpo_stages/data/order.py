@@ -13,6 +13,6 @@ def _epoch_order(size: int, seed: int, epoch: int) -> np.ndarray:
 
 
 def batch_rows(size: int, batch_size: int, batches_before: int, seed: int) -> list[int]:
-    """Row numbers from an endless series of shuffled epochs over `size` rows."""
+    """Return one batch's row numbers, from an endless series of shuffled epochs over `size` rows."""
     places = range(batches_before * batch_size, (batches_before + 1) * batch_size)
     return [int(_epoch_order(size, seed, place // size)[place % size]) for place in places]

@@ -1,4 +1,4 @@
-"""People's chosen and rejected replies, in TRL's preference layouts."""
+"""Reading preference pairs (a chosen and a rejected reply) in TRL's layouts."""
 
 import json
 import os
@@ -12,16 +12,20 @@ from .first_rows import first_rows
 
 
 def _pair(prompt: Any, chosen: Prompt, rejected: Prompt) -> tuple[Prompt, str | None, str | None]:
-    if isinstance(chosen, list) and len(chosen) > 1:  # Whole conversations.
+    if isinstance(chosen, list) and len(chosen) > 1:  # Each side is a whole conversation.
         return chosen[:-1], reply_text(chosen), reply_text(rejected)
-    if prompt is None and isinstance(chosen, str) and isinstance(rejected, str):  # Whole texts.
+    if prompt is None and isinstance(chosen, str) and isinstance(rejected, str):  # Both include the prompt.
         stem = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 (these are texts, not paths)
-        shared = max(stem.rfind(" "), stem.rfind("\n"), 0)  # Not in the middle of a word.
+        shared = max(stem.rfind(" "), stem.rfind("\n"), 0)  # Do not split in the middle of a word.
         return stem[:shared], chosen[shared:], rejected[shared:]
     return as_prompt(prompt), reply_text(chosen), reply_text(rejected)
 
 
 def read_pairs(source: Source) -> list[Row]:
+    """Read a source as rows of the `pairs` table.
+
+    If there is no prompt column, the prompt is the beginning that the two replies share.
+    """
     columns, rows = first_rows(source, "train", "chosen", "rejected")
     names = [columns.pick(PROMPT_NAMES[:1]), columns.pick([["chosen"]]), columns.pick([["rejected"]])]
     if None in names[1:]:

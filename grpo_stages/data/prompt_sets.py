@@ -1,4 +1,4 @@
-"""From the data settings to train and test tables, with a count of all that was left out."""
+"""Building the train and test tables from the data settings, and counting the rows that were left out."""
 
 import json
 import re
@@ -27,7 +27,8 @@ AnswerCheck = Callable[[str | None], object]  # Its result is true if the refere
 PREVIEW_ROWS = 20
 _CHUNK_ROWS = 8192
 _SCHEMA = SCHEMAS["prompts"]["train"]
-_PLACEHOLDER = re.compile(r"\\[A-Za-z]+(?:\{\w*\})+|\{([^\W\d]\w*)\}")  # A LaTeX command's braces are none.
+# The first alternative consumes a LaTeX command, so that its braces are not taken for a placeholder.
+_PLACEHOLDER = re.compile(r"\\[A-Za-z]+(?:\{\w*\})+|\{([^\W\d]\w*)\}")
 _DECIMAL_COMMA = re.compile(r"\s*-?[\d. \xa0]*\d,(\d\d?|\d{4,})\s*")
 _ENCODE = json.JSONEncoder(default=str).encode
 PROBLEMS = {
@@ -44,14 +45,15 @@ class PromptNeeds(Section):
     """What the rest of the config asks of the prompts."""
 
     gold: Literal["math_answer", "exact_match"]  # The reward whose check reads the reference answers.
-    needs_gold: bool  # Whether there must be a column of them.
-    keeps_unreadable: bool  # Whether some reward may still score a prompt without one.
+    needs_gold: bool  # Whether there must be a column of reference answers.
+    keeps_unreadable: bool  # Whether some reward can score a prompt whose reference answer is unreadable.
     needs_solutions: bool
     max_new_tokens: int
     evaluation_prompts: int
 
     @classmethod
     def of(cls, config: Config) -> Self:
+        """Work out the needs from a config's rewards, reward model, method, warm start and evaluation."""
         kinds = {reward.kind for reward in config.rewards}
         by_gold = kinds & {"math_answer", "exact_match"}
         unlabelled = config.reward_model and config.judge is None and config.reward_model.pairs is None
@@ -68,6 +70,8 @@ class PromptNeeds(Section):
 
 @dataclass
 class PromptSet:
+    """The prompts kept from one source, with a count of the rows read and of the problems found."""
+
     source: str
     layout: ColumnRoles
     columns: list[str]
@@ -79,25 +83,33 @@ class PromptSet:
 
     @property
     def table(self) -> pa.Table:
+        """The kept prompts, as one Arrow table in the stored schema."""
         return pa.Table.from_batches(self.batches, _SCHEMA)
 
     def note(self, problem: str, place: str) -> None:
+        """Count a problem, which is a key of `PROBLEMS`, and remember where it first occurred."""
         self.problems[problem] += 1
         self.first_problem.setdefault(problem, place)
 
     def describe_problems(self) -> str:
+        """Return the problems as text, such as "3 duplicate (first at line 7)"."""
         counts = self.problems.items()
         return ", ".join(
             f"{count} {PROBLEMS[name]} (first at {self.first_problem[name]})" for name, count in counts
         )
 
     def summary(self) -> dict[str, Any]:
+        """Return the counts and the column roles, as the manifest of the `prompts` stage stores them."""
         counts = {name: self.problems[name] for name in PROBLEMS}
         return {"rows": self.rows, "kept": self.table.num_rows, **counts, "layout": self.layout._asdict()}
 
 
 def _template(template: str | None, columns: Columns, gold: str | None) -> Callable[[Prompt, Row], Prompt]:
-    """Fills `{prompt}` and `{column}` in one pass, and leaves other braces, as in LaTeX, alone."""
+    """Return a function that applies `data.prompt_template` to a prompt and its row.
+
+    It fills `{prompt}` and `{column}` in one pass, and leaves other braces, as in LaTeX, alone. In a chat
+    prompt it changes only the last user message.
+    """
     if template is None:
         return lambda prompt, _: prompt
     names = {"prompt", *columns.names}
@@ -147,7 +159,7 @@ class _Reader:
                     continue
                 prompt = template(as_read, row)
                 identity = prompt_id(prompt)
-                # What has a column of its own is not stored twice. `PromptTable` puts it back.
+                # The prompt and the answer are not stored twice. `PromptTable.columns` puts them back.
                 stored = {layout.prompt: prompt, layout.answer: answer}
                 rest = {k: v for k, v in row.items() if k != "prompt" and (v is None or stored.get(k) != v)}
                 others = _ENCODE(rest)
@@ -175,7 +187,10 @@ class _Reader:
                 yield identity, text, not isinstance(prompt, str), answer, solution, others
 
     def read_test_sets(self, sources: dict[str, Source]) -> dict[str, PromptSet]:
-        """They may share prompts with each other, but none with the training set."""
+        """Read the test sets, which may share prompts with each other.
+
+        Call this first: the training set is then read without any prompt that a test set has.
+        """
         sets = {}
         seen: dict[str, str] = {}
         for name, source in sources.items():
@@ -198,6 +213,8 @@ class _Reader:
 
 @dataclass
 class PromptSets:
+    """A run's training prompts, its main test set if it has one, and its named test sets."""
+
     train: PromptSet
     test: PromptSet | None
     held_out: bool  # Whether the test set was split off the training prompts.
@@ -207,6 +224,7 @@ class PromptSets:
     test_sets: dict[str, PromptSet]
 
     def describe(self) -> Iterator[str]:
+        """Yield a line for each set, with its size, its source and the problems found."""
         named = ((f"Test set {name}", prompts) for name, prompts in self.test_sets.items())
         for split, prompts in (("Train", self.train), ("Test", self.test), *named):
             if prompts is not None:
@@ -218,7 +236,10 @@ class PromptSets:
 
 
 def _hold_out(train: PromptSet, count: int) -> PromptSet:
-    """The prompts with the highest ids: as good as random, and the same wherever a prompt stands."""
+    """Move the `count` prompts with the highest ids out of `train`, and return them as a test set.
+
+    Ids are hashes, so the choice is as good as random and does not depend on the order of the rows.
+    """
     ids = train.table["prompt_id"]
     threshold = pc.min(ids.take(pc.top_k_unstable(ids, count)))
     test = PromptSet(train.source, train.layout, train.columns, rows=count)
@@ -232,6 +253,10 @@ def _hold_out(train: PromptSet, count: int) -> PromptSet:
 def load_prompt_sets(
     data: Data, needs: PromptNeeds, renderer: Renderer, context_length: int, is_readable: AnswerCheck
 ) -> PromptSets:
+    """Read and filter every prompt set. If evaluation needs a test set and has none, hold one out.
+
+    Too few usable prompts do not raise an error here. The result's `shortage` reports them.
+    """
     limit = min(data.max_prompt_tokens, context_length - needs.max_new_tokens)
     if limit < 1:
         raise UserError(
@@ -264,6 +289,6 @@ def load_prompt_sets(
         )
     elif held_out:
         count = min(needs.evaluation_prompts, max(1, table.num_rows // 10))
-        del table  # So that each batch is freed as it is split.
+        del table  # This lets each batch be freed as it is split.
         test = _hold_out(train, count)
     return PromptSets(train, test, held_out and not shortage, limit, lengths.longest, shortage, others)

@@ -1,4 +1,4 @@
-"""From a prompt to the token ids that sampler, reference and learner all share."""
+"""Turning a prompt into the token ids that the sampler, the reference model and the learner all share."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -17,18 +17,21 @@ from ..core.tokenizing import dated_template
 
 @dataclass(frozen=True)
 class Renderer:
+    """Applies the system prompt, the chat template and the tokenizer to prompts."""
+
     tokenizer: Any
     system_prompt: str | None
-    chat_template: bool  # Whether plain-text prompts go through it. Messages always do.
-    today: date  # Some templates write the date, which must not move during a run.
+    chat_template: bool  # Whether plain-text prompts go through the chat template. Messages always do.
+    today: date  # Some templates write the date, which must not change during a run.
     variables: Mapping[str, Any] = field(default_factory=dict)  # Options of the template.
 
     @classmethod
     def of(cls, tokenizer: Any, data: Data, today: date) -> Self:
+        """Build a renderer from the config's `data` section."""
         return cls(tokenizer, data.system_prompt, data.chat_template, today, data.chat_template_kwargs)
 
     def unread_variables(self) -> Iterator[str]:
-        """A warning for each option that the chat template never reads, as after a slip of the pen."""
+        """Yield a warning for each option that the chat template never reads, such as a misspelt one."""
         template = self.tokenizer.get_chat_template() if self.tokenizer.chat_template else ""
         for name in self.variables:
             if not re.search(rf"\b{re.escape(name)}\b", template):
@@ -42,6 +45,10 @@ class Renderer:
         return bool(self.tokenizer.chat_template) and (self.chat_template or not isinstance(prompt, str))
 
     def text(self, prompt: Prompt) -> str:
+        """Return the prompt as the model sees it.
+
+        If the last message is the assistant's, the chat template leaves it open for the model to continue.
+        """
         messages = as_messages(prompt)
         if self.system_prompt is not None and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self.system_prompt}, *messages]
@@ -64,6 +71,7 @@ class Renderer:
             ) from error
 
     def ids(self, prompt: Prompt) -> list[int]:
+        """Return the token ids of the rendered prompt."""
         # A chat template writes its own BOS, and the tokenizer would add a second.
         special = not self._is_templated(prompt)
         return self.tokenizer(self.text(prompt), add_special_tokens=special, verbose=False).input_ids

@@ -1,4 +1,4 @@
-"""A rollout together with its prompt's row: all that any reward looks at."""
+"""The input of every reward: a rollout together with its prompt's row."""
 
 from typing import Any, NamedTuple
 
@@ -6,12 +6,14 @@ from ..core.prompts import Prompt
 
 
 class RewardInput(NamedTuple):
+    """One rollout with its prompt, its reference answer and the other columns of its row."""
+
     rollout_id: str
     prompt: Prompt
     answer: str | None  # The reference answer.
     columns: dict[str, Any]
     text: str
     ids: list[int]
-    finished: bool  # False where the token limit cut it off.
-    opens_think: bool  # The chat template ended the prompt with `<think>`.
-    steps: list[str] | None = None  # Only for a function that rewards each reasoning step.
+    finished: bool  # False if the token limit cut the rollout off.
+    opens_think: bool  # Whether the chat template ended the prompt with `<think>`.
+    steps: list[str] | None = None  # The reasoning steps, set only for a function that rewards each one.

@@ -12,6 +12,7 @@ _FORMAT = re.compile(
 
 
 def has_exact_answer(gold: str | None) -> bool:
+    """Whether `exact_match` can use a reference answer, that is, whether it is not blank."""
     return bool(gold and gold.strip())
 
 
@@ -20,7 +21,12 @@ ANSWER_CHECKS = {"math_answer": reference_answer, "exact_match": has_exact_answe
 
 
 def exact_match(output: RewardInput, ignore_case: bool) -> bool | None:
-    """What follows the thinking, or its one `<answer>`, is the gold, apart from runs of white space."""
+    """Whether the rollout's answer is the reference answer, apart from runs of white space.
+
+    The answer is the text after any thinking. If that text has `<answer>` tags, it is their content, and they
+    must agree. A rollout that was cut off counts only with tags. None means that there is no reference
+    answer.
+    """
     if output.answer is None or not has_exact_answer(output.answer):
         return None
     visible = visible_part(output.text, output.opens_think)
@@ -33,8 +39,13 @@ def exact_match(output: RewardInput, ignore_case: bool) -> bool | None:
 
 
 def has_format(output: RewardInput) -> bool:
+    """Whether the rollout is exactly `<think>...</think><answer>...</answer>`, with an answer in it.
+
+    White space around the two parts is allowed, and a `<think>` that ends the prompt counts.
+    """
     return _FORMAT.fullmatch("<think>" * output.opens_think + output.text) is not None
 
 
 def length_reward(output: RewardInput, target: int, max_new_tokens: int) -> float:
+    """Return minus the distance between the rollout's length and `target`, over `max_new_tokens`."""
     return -abs(len(output.ids) - target) / max_new_tokens

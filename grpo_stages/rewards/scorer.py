@@ -1,4 +1,4 @@
-"""The rule rewards of a run, with the worker processes that they keep."""
+"""Scoring rollouts with the answer checker and the user's functions, which run in worker processes."""
 
 from collections.abc import Sequence
 
@@ -11,16 +11,23 @@ from .verifier import Verifier
 
 
 def as_value(flag: bool | None, error: str | None = None) -> RewardValue:
+    """Convert a verdict to a reward: 1.0 for True, 0.0 for False, and no number for None."""
     return RewardValue(None if flag is None else float(flag), error)
 
 
 class Scorer:
+    """Owns the answer checker and the user's functions, and keeps their workers alive between steps."""
+
     def __init__(self) -> None:
         self._checker = AnswerChecker()
         self._functions: dict[str, tuple[str, UserFunction]] = {}
 
     def function(self, settings: Function, source: str) -> UserFunction:
-        """Loaded again once its file has changed, so that the recorded hash is that of the code that ran."""
+        """Return the user's function with these settings. `source` is its `source_id`.
+
+        The function is loaded again if its file has changed, so that the recorded hash is that of the code
+        that ran.
+        """
         key = settings.model_dump_json()
         if key in self._functions and self._functions[key][0] != source:
             self._functions.pop(key)[1].close()
@@ -29,14 +36,20 @@ class Scorer:
     def call(
         self, settings: Function, source: str, outputs: Sequence[RewardInput], progress: TrainerState
     ) -> list[RewardValue]:
+        """Call a user's function on a batch, and return a value for each rollout."""
         return self.function(settings, source)(outputs, progress)
 
     def math_answer(self, outputs: Sequence[RewardInput]) -> list[RewardValue]:
+        """Give each rollout 1 if its final answer equals the reference answer, and otherwise 0.
+
+        A rollout gets no number if its reference answer cannot be read.
+        """
         return [as_value(*self._checker.check(o.answer, o.text, o.finished, o.opens_think)) for o in outputs]
 
     def labels(
         self, verifier: Verifier, outputs: Sequence[RewardInput], progress: TrainerState
     ) -> list[RewardValue]:
+        """Return the verifier's label for each rollout: a judge's grade, or 1 or 0 from an answer check."""
         if verifier.judge is not None and verifier.judge_source is not None:
             return self.call(verifier.judge, verifier.judge_source, outputs, progress)
         if verifier.kind == "exact_match":
@@ -44,6 +57,7 @@ class Scorer:
         return self.math_answer(outputs)
 
     def close(self) -> None:
+        """Stop every worker process. A later call starts the one that it needs."""
         self._checker.close()
         while self._functions:
             self._functions.popitem()[1][1].close()

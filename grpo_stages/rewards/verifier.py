@@ -1,4 +1,4 @@
-"""The verifier: what says whether an output is right. It labels reward-model data and measures accuracy."""
+"""The verifier, which says whether a rollout is right. It labels reward-model data and measures accuracy."""
 
 from typing import Literal, Self
 
@@ -8,15 +8,21 @@ from .functions.function_source import source_id
 
 
 class Verifier(Section):
+    """The settings that say which check is the verifier. `Scorer.labels` applies it."""
+
     kind: Literal["judge", "math_answer", "exact_match"]
-    steps_per_round: int  # For the step count that a function is told.
+    steps_per_round: int  # This is needed to compute the `global_step` that a judge is given.
     ignore_case: bool = False
     judge: Function | None = None
     judge_source: str | None = None
 
     @classmethod
     def of(cls, config: Config) -> Self:
-        """The judge if there is one, else exact match if it is the only answer reward, else the checker."""
+        """Choose a config's verifier.
+
+        It is the judge if there is one, else exact match if that is the only answer reward, and else the
+        answer checker.
+        """
         steps = config.steps_per_round
         if config.judge is not None:
             return cls(

@@ -19,29 +19,38 @@ _POLL_SECONDS = 0.05
 
 
 class WorkerError(Exception):
-    """Its message goes on from a subject: "raised ValueError: ...", "took more than 5 s"."""
+    """A call in a worker failed.
+
+    The message is a sentence without its subject, such as "raised ValueError: ..." or "took more than 5 s".
+    """
 
 
 class Worker:
+    """A child process that runs calls one at a time. `memory_mb` limits it and its children together."""
+
     def __init__(self, memory_mb: int, set_up: tuple[Any, ...]) -> None:
-        """`set_up` is the first call of each new process, and the place for slow imports."""
+        """Prepare a worker, without starting its process.
+
+        `set_up` is the first call of each new process, as a target and its arguments. Slow imports belong
+        there.
+        """
         self._memory_mb = memory_mb
         self._set_up = set_up
         self._live: tuple[subprocess.Popen[bytes], Connection] | None = None
         self._set_up_result: Any = None
 
     def start(self) -> Any:
-        """Start, unless running. Returns what the set-up call did."""
+        """Start the process unless it is running, and return the result of its set-up call."""
         if self._live is None:
             ours, theirs = Pipe()
             with theirs:
                 process = subprocess.Popen(
                     [sys.executable, "-P", "-m", f"{__package__}.worker_process", str(theirs.fileno())],
-                    stdin=subprocess.PIPE,  # Closes when we end, however we do.
+                    stdin=subprocess.PIPE,  # This closes when our process ends, even by a kill.
                     stdout=2,  # What a function prints must not get into our JSON.
                     pass_fds=[theirs.fileno()],
                     env={"PYTHONHASHSEED": "0", **os.environ},
-                    start_new_session=True,  # A group of its own, to be killed with all that it starts.
+                    start_new_session=True,  # Its own group lets us kill it with all that it starts.
                 )
             self._live = process, ours
             try:
@@ -90,6 +99,7 @@ class Worker:
         return value
 
     def stop(self) -> None:
+        """Kill the process and its process group, if it is running. `start` can then start a new one."""
         if self._live is not None:
             (process, connection), self._live = self._live, None
             with suppress(ProcessLookupError, PermissionError):

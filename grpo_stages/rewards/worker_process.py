@@ -1,4 +1,4 @@
-"""The other end of a `Worker`."""
+"""The child process of a `Worker`. It receives calls and sends back their results."""
 
 import os
 import pkgutil
@@ -12,7 +12,10 @@ _OURS = str(Path(__file__).parent)
 
 
 def _die_with_parent(connection: Connection) -> None:
-    """By a process and not a thread, which a computation that holds the interpreter lock would starve."""
+    """Fork a watcher that kills this process group when the parent ends.
+
+    The watcher is a process, because a thread could not run while a computation holds the interpreter lock.
+    """
     if os.fork() == 0:
         connection.close()
         os.read(0, 1)
@@ -33,6 +36,7 @@ def _describe(error: BaseException) -> str:
 
 
 def main() -> None:
+    """Answer calls until the connection closes. The first argument is the connection's file descriptor."""
     connection = Connection(int(sys.argv[1]))
     del sys.argv[1:]  # A user's module may parse them.
     _die_with_parent(connection)

@@ -1,7 +1,7 @@
-"""Rows from CSV and TSV, as spreadsheets and people save them.
+"""Reading rows from CSV and TSV files, as spreadsheets and people save them.
 
-Python's `csv` splits the cells. Finding the header is ours, because `csv.Sniffer` and pandas pass over no
-title rows. So is choosing the numeric columns, because the libraries would read 007 as 7.
+Python's `csv` splits the cells. We find the header ourselves, because `csv.Sniffer` and pandas do not skip
+title rows above it. We also choose the numeric columns ourselves, because the libraries would read 007 as 7.
 """
 
 import csv
@@ -25,7 +25,10 @@ IsKnown = Callable[[str], bool]
 
 
 def _find_header(sample: str, delimiters: str, is_known: IsKnown) -> tuple[str, int]:
-    """The delimiter and row that give the most known column names, or else the most regular table."""
+    """Return the delimiter and the header's row number.
+
+    The best pair gives the most known column names, or else the most regular table.
+    """
     candidates = []
     for preference, delimiter in enumerate(delimiters):
         rows: list[list[str]] = []
@@ -81,7 +84,7 @@ def _table(path: Path, records: Iterator[tuple[int, list[str]]], header_row: int
 
 
 def _numeric_columns(rows: Rows) -> set[str]:
-    """Those whose every cell is a number that loses nothing as one, so not 007 or 1,234."""
+    """Return the columns in which every cell can become a number without loss. 007 and 1,234 cannot."""
     numeric: set[str] | None = None
     for _, row in rows:
         numeric = {
@@ -95,6 +98,10 @@ def _number(cell: str | None) -> Any:
 
 
 def delimited_rows(path: Path, is_known: IsKnown, encoding: str | None = None) -> Rows:
+    """Yield the rows of a CSV or TSV file, after detecting its delimiter and its header.
+
+    `is_known` says whether a cell is a known column name. An empty cell becomes None.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     with open_text(path, encoding) as file:
         sample = file.read(2**18)
@@ -107,7 +114,7 @@ def delimited_rows(path: Path, is_known: IsKnown, encoding: str | None = None) -
             return _table(path, _records(path, file, delimiter, quoted), header_row)
 
         quoted = True
-        try:  # A first pass, which also finds every mistake before a row is used.
+        try:  # This first pass also finds any mistake in the file before a row is used.
             numeric = _numeric_columns(rows(quoted))
         except UserError as error:
             if delimiter != "\t" or not isinstance(error.__cause__, csv.Error):

@@ -1,7 +1,8 @@
-"""Rows from JSON, told apart by content and not by name: lines of objects, an array, or one document.
+"""Reading rows from JSON: lines of objects, an array of objects, or one document that holds a table.
 
-Python's `json` decodes each value. The loop around it is ours, because the readers of pandas, Arrow and
-`datasets` give a column one type, which turns 1.50 into 1.5 or refuses a late string, and name no row's line.
+Python's `json` decodes each value. We wrote the loop around it ourselves, because the readers of pandas,
+Arrow and `datasets` give each column one type. That turns 1.50 into 1.5, or refuses a string late in a column
+of numbers. They also do not report the line of a row.
 """
 
 import json
@@ -81,7 +82,10 @@ def _objects(path: Path, line: int, text: str) -> Rows:
 
 
 def _rows_of_document(document: dict[str, Any]) -> list[dict[str, Any]] | None:
-    """Of {"data": [rows]}, or of a table as pandas and `datasets` write it. None for a single row."""
+    """Return the rows of a document that holds a table, or None if the document is itself one row.
+
+    The table may be {"data": [rows]}, or in one of the layouts that pandas and `datasets` write.
+    """
     values = list(document.values())
     if "".join(document).isdigit() and all(isinstance(row, dict) for row in values):
         return values
@@ -103,13 +107,14 @@ def _rows_of_document(document: dict[str, Any]) -> list[dict[str, Any]] | None:
 
 
 def _lines(file: TextIO) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, each cut off just beyond the limit on a row."""
+    """Yield the lines that are not blank, with their numbers. Each is cut just beyond a row's size limit."""
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 2), ""), 1):
         if not _SPACE.fullmatch(line):
             yield number, line
 
 
 def json_rows(path: Path, encoding: str | None = None) -> Rows:
+    """Yield the rows of a JSON or JSONL file. The content decides the layout, not the file's name."""
     with open_text(path, encoding) as file:
         start = [line.strip("\ufeff \t\n") for _, line in islice(_lines(file), 2)]
         file.seek(0)

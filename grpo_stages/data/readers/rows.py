@@ -1,4 +1,4 @@
-"""What every reader yields: rows with their places, in which a number keeps its spelling."""
+"""What every reader yields: rows with their places in the source, and numbers that keep their spelling."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -7,21 +7,26 @@ from typing import Any
 from ....storage import UserError
 from ...core.text_files import MAX_ROW_CHARACTERS
 
-Rows = Iterator[tuple[str, dict[str, Any]]]  # With each row's place in the file: "line 2", "row 7".
+Rows = Iterator[tuple[str, dict[str, Any]]]  # Each row comes with its place, such as "line 2" or "row 7".
 
 
 class TypedFloat(float):
-    """Remembers its spelling, so that the answer 1.50 stays 1.50."""
+    """A float that remembers how it was written, so that the answer 1.50 stays 1.50."""
 
     text: str
 
     def __new__(cls, text: str) -> "TypedFloat":
+        """Parse the text as a float, and keep the text."""
         number = super().__new__(cls, text)
         number.text = text
         return number
 
 
 def as_typed(value: Any) -> str | None:
+    """Return a cell's value as text, spelt as in the source. None and NaN give None.
+
+    A list of one item gives that item's text. Other lists, dicts and booleans are written as JSON.
+    """
     if value is None or isinstance(value, str):
         return value
     if isinstance(value, TypedFloat):
@@ -35,8 +40,10 @@ def as_typed(value: Any) -> str | None:
 
 
 def too_large(where: str) -> UserError:
+    """Return the error for a row that is over the size limit. `where` names the file and the line."""
     return UserError(f"{where} has more than {MAX_ROW_CHARACTERS:,} characters. Shorten or remove the row.")
 
 
 def numbered(rows: Iterable[dict[str, Any]]) -> Rows:
+    """Give each row its place, "row 1", "row 2" and so on, for a source whose rows are not lines."""
     return ((f"row {number}", row) for number, row in enumerate(rows, 1))

@@ -23,11 +23,15 @@ _FORMATS = "JSONL, JSON, CSV, TSV, Parquet or a `save_to_disk` folder"
 
 
 def describe(source: Source) -> str:
+    """Name a source for messages: by its path, its name on the hub, or its task."""
     return source.path or source.dataset or f"the task {source.task}"
 
 
 def _python_rows(batch: pa.RecordBatch | pa.Table) -> list[dict[str, Any]]:
-    """With text that was stored as bytes as text, and a float32 0.1 as 0.1, not 0.10000000149."""
+    """Convert Arrow rows to dicts.
+
+    Text that was stored as bytes becomes text, and a float32 0.1 becomes 0.1 rather than 0.10000000149.
+    """
     for index, field in enumerate(batch.schema):
         if field.type in (pa.float32(), pa.binary(), pa.large_binary()):
             with suppress(pa.ArrowInvalid):
@@ -92,7 +96,11 @@ def guess_encoding(source: Source) -> str | None:
 
 
 def read_rows(source: Source, split: str, is_known: IsKnown) -> Rows:
-    """`is_known` tells a column's name from other text, which finds the header below title rows."""
+    """Return the rows of a source, using the reader for its kind or its file's suffix.
+
+    `is_known` tells a column's name from other text. The CSV reader uses it to find a header below title
+    rows.
+    """
     if source.task is not None:
         return numbered(generate(source.task, split, source.size))
     if source.path is None:

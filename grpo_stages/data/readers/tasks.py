@@ -1,4 +1,4 @@
-"""Generated tasks. A problem's numbers decide whether it is train or test, so the two never share one."""
+"""Generated tasks. A problem's numbers decide its split, so train and test never share a problem."""
 
 from collections.abc import Iterator
 from itertools import accumulate, product
@@ -15,7 +15,10 @@ def _is_test(*numbers: int) -> bool:
 
 
 def _sums(test: bool) -> Iterator[dict[str, str]]:
-    """`6+5+4+1=`, worked as `6+5=11`, `11+4=15`, `15+1=16` and `#### 16` on lines of their own."""
+    """Yield sums of four terms, such as `6+5+4+1=`.
+
+    That sum's solution has the lines `6+5=11`, `11+4=15`, `15+1=16` and `#### 16`.
+    """
     for terms in product(range(1, 7), repeat=4):
         if _is_test(*terms) == test:
             totals = list(accumulate(terms))
@@ -25,7 +28,7 @@ def _sums(test: bool) -> Iterator[dict[str, str]]:
 
 
 def _sums_with_slips(test: bool) -> Iterator[dict[str, str]]:
-    """The same sums, worked by a poor teacher: adding a 5 or a 6, it is one over, 6 times in 10."""
+    """Yield the same sums with faulty solutions: adding a 5 or a 6 gives one too many, 6 times in 10."""
     for row in _sums(test):
         total, *terms = map(int, row["prompt"][:-1].split("+"))
         solution = ""
@@ -50,7 +53,10 @@ def _word_problems(test: bool) -> Iterator[dict[str, str]]:
 
 
 def generate(task: str, split: str, size: int | None) -> list[dict[str, str]]:
-    """The same rows in the same order for every run, so that runs can be compared."""
+    """Return the first `size` problems of a task's split, or all of them if `size` is None.
+
+    Every run gets the same rows in the same order, so that runs can be compared.
+    """
     tasks = {"sums": _sums, "sums_with_slips": _sums_with_slips, "word_problems": _word_problems}
     rows = list(tasks[task](split == "test"))
     if size is not None and size > len(rows):

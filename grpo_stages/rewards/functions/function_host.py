@@ -1,4 +1,4 @@
-"""Inside a worker: loading a user's function, and calling it as TRL or verl would."""
+"""The code that runs inside a worker: it loads a user's function, and calls it as TRL or verl would."""
 
 import asyncio
 import importlib
@@ -17,16 +17,19 @@ _function: Callable[..., Any]
 _parameters: Mapping[str, inspect.Parameter]
 _convention: Literal["trl", "verl", "verl batch"]
 _VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
-_GIVEN = {  # Besides, for TRL, the data's columns.
+_GIVEN = {  # The arguments that each convention passes. TRL's also passes the data's columns.
     "trl": ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric"),
     "verl": _VERL,
     "verl batch": tuple(f"{name}s" for name in _VERL),
 }
-_loop = cache(asyncio.new_event_loop)  # One for good, since a function may keep a client that is bound to it.
+_loop = cache(asyncio.new_event_loop)  # One loop is reused, since a function may keep a client bound to it.
 
 
 class NotANumber(NamedTuple):
-    """Stands for a returned object, which the parent might not be able to unpickle."""
+    """The text of a returned object that is not a number.
+
+    The object itself is not sent, because the parent might not be able to unpickle it.
+    """
 
     text: str
 
@@ -35,14 +38,17 @@ Plain = float | NotANumber | None
 
 
 class _FreshLoader(SourceFileLoader):
-    """Ignores cached bytecode, which misses an edit within a second that keeps the file's size."""
+    """A loader that ignores cached bytecode.
+
+    The cache misses an edit that is made within the same second and keeps the file's size.
+    """
 
     def get_code(self, fullname: str) -> CodeType:
         return self.source_to_code(self.get_data(self.path), self.path)
 
 
 def import_file(path: Path) -> ModuleType:
-    """Under the name it has in its package, if any, so that it can import its neighbours."""
+    """Import a Python file, under its name in its package if it has one, so it can import its neighbours."""
     root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
     sys.path[:0] = [str(root), str(path.parent)] if root != path.parent else [str(root)]
     name = ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
@@ -56,7 +62,10 @@ def import_file(path: Path) -> ModuleType:
 
 
 def load(location: str, name: str) -> list[str]:
-    """Returns the columns that the function cannot do without."""
+    """Load the function `name` from a file or a module, and detect its calling convention.
+
+    Returns the names of its required parameters that the convention does not supply, such as data columns.
+    """
     global _function, _parameters, _convention
     sys.path.append(str(Path.cwd()))
     module = import_file(Path(location)) if location.endswith(".py") else importlib.import_module(location)
@@ -67,7 +76,7 @@ def load(location: str, name: str) -> list[str]:
         raise LookupError(f"there is no function `{name}`, only: {', '.join(found) or 'none'}")
     _function = getattr(module, name)
     _parameters = inspect.signature(_function).parameters
-    # A decorator may hide the signature, and then the name is all there is to go by.
+    # A decorator may hide the signature, and then only the function's name shows the convention.
     is_verl = "solution_str" in _parameters or (name == "compute_score" and "completions" not in _parameters)
     _convention = "verl batch" if "solution_strs" in _parameters else "verl" if is_verl else "trl"
     named = (
@@ -97,7 +106,7 @@ def _awaited(results: list[Any]) -> list[Any]:
 
 
 def _plain(value: Any) -> Plain:
-    if isinstance(value, dict) and "score" in value:  # verl's way to return more than the score.
+    if isinstance(value, dict) and "score" in value:  # A verl function may return more than the score.
         value = value["score"]
     try:
         if value is None or not isinstance(value, str | bytes):
@@ -108,12 +117,17 @@ def _plain(value: Any) -> Plain:
 
 
 def _ignore(*_: Any, **__: Any) -> None:
-    """Stands for TRL's logging callbacks."""
+    """Do nothing. This is passed in place of TRL's logging callbacks."""
 
 
 def call(
     trl: dict[str, Any], verl: dict[str, list[Any]], constants: dict[str, Any], seed: int
 ) -> list[Plain | list[Plain]] | NotANumber:
+    """Seed the global random generators, and call the loaded function on a batch.
+
+    `trl` and `verl` hold the batch's arguments in each convention, and `constants` the config's `kwargs`.
+    Returns the function's values as plain data, or one `NotANumber` if it returned no sequence.
+    """
     random.seed(seed)
     if "numpy" in sys.modules:
         sys.modules["numpy"].random.seed(seed % 2**32)

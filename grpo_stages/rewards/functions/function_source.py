@@ -20,7 +20,7 @@ def _module_file(name: str) -> Path | None:
 
 
 def source_id(function: Function) -> str:
-    """Its name and the sha256 of the file that holds it. What that file imports is not covered."""
+    """Return `name@hash`, with the sha256 of the function's file. Files that it imports are not covered."""
     location = function.location
     file = Path(location) if location.endswith(".py") else _module_file(location)
     if file is None or not file.is_file():
@@ -32,7 +32,7 @@ def source_id(function: Function) -> str:
 
 
 def functions_of(config: Config) -> dict[str, Function]:
-    """By the setting that names them."""
+    """Return the config's reward functions and judge, keyed by their settings, such as `rewards.0`."""
     named = {f"rewards.{index}": reward for index, reward in enumerate(config.rewards)} | {
         "judge": config.judge
     }

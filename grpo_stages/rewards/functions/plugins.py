@@ -22,20 +22,25 @@ def _load(path: str, source: str) -> Callable[..., Any]:
 
 
 class Plugin(Section):
+    """A user's advantage function or loss, as a stage's settings record it. Calling it calls the function."""
+
     path: str
-    source: str  # Its name and its file's hash.
+    source: str  # The function's name and its file's hash, from `source_id`.
 
     @classmethod
     def of(cls, path: str | None) -> Self | None:
+        """Find and hash the function at `path` without running it. Return None if there is no path."""
         return None if path is None else cls(path=path, source=source_id(Function(path=path)))
 
     def is_unchanged(self) -> bool:
+        """Whether the function's file can still be found, and still has the recorded hash."""
         try:
             return source_id(Function(path=self.path)) == self.source
         except UserError:
             return False
 
     def __call__(self, *arguments: Any) -> Any:
+        """Call the function, loading it if need be. An exception from it becomes a `UserError`."""
         try:
             return _load(self.path, source_id(Function(path=self.path)))(*arguments)
         except UserError:
@@ -44,6 +49,7 @@ class Plugin(Section):
             raise self.mistake(f"raised {type(error).__name__}: {first_line(error)}") from error
 
     def mistake(self, problem: str) -> UserError:
+        """Return the error for a fault of the function. `problem` continues a sentence after its path."""
         return UserError(
             f"{self.path} {problem}. Mend it and run the same command again: nothing committed is lost."
         )

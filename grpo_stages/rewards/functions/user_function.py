@@ -1,4 +1,4 @@
-"""Calling a user's function on a batch of rollouts, and pinning a failure on one of them."""
+"""Calling a user's function on a batch of rollouts, and finding the rollout that caused a failure."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,21 +16,25 @@ _HOST = "grpo_flow.grpo_stages.rewards.functions.function_host"
 
 
 class RewardValue(NamedTuple):
+    """What one reward source gives one rollout: a number, an error, both or neither."""
+
     number: float | None  # None where the function does not apply, or failed.
     error: str | None = None
-    steps: tuple[float | None, ...] | None = None  # Of a source that rewards each reasoning step.
+    steps: tuple[float | None, ...] | None = None  # Each reasoning step's reward, if the source has them.
 
     @classmethod
     def of_steps(cls, steps: Sequence[float | None]) -> "RewardValue":
-        """A whole output is worth its worst step."""
+        """Build a value from step rewards. The rollout gets the lowest, ignoring None and NaN."""
         known = tuple(None if step is None or math.isnan(step) else step for step in steps)
         return cls(min((step for step in known if step is not None), default=None), None, known)
 
 
-NAN = RewardValue(None, "returned NaN")  # Counted as an error, but otherwise taken as None, as TRL does.
+NAN = RewardValue(None, "returned NaN")  # It counts as an error, but is otherwise taken as None, as in TRL.
 
 
 class TrainerState(NamedTuple):
+    """The seed for a function's call, and the step counts that a TRL function gets as `trainer_state`."""
+
     seed: int
     global_step: int
     max_steps: int
@@ -89,6 +93,8 @@ def _checked(value: Plain | list[Plain], output: RewardInput) -> RewardValue:
 
 
 class UserFunction:
+    """A user's reward function or judge, which runs in a worker process of its own."""
+
     def __init__(self, settings: Function) -> None:
         self._settings = settings
         self._worker = Worker(
@@ -96,7 +102,7 @@ class UserFunction:
         )
 
     def start(self) -> set[str]:
-        """Returns the columns that the function cannot do without."""
+        """Load the function unless it is loaded, and return the data columns that it requires."""
         try:
             given = {"steps"} if getattr(self._settings, "per_step", False) else set()
             return set(self._worker.start()) - given - set(self._settings.kwargs)
@@ -134,6 +140,11 @@ class UserFunction:
                 yield RewardValue(None, str(error))
 
     def __call__(self, outputs: Sequence[RewardInput], progress: TrainerState) -> list[RewardValue]:
+        """Return a value for each rollout.
+
+        If the call on the whole batch fails, the function is called on each rollout alone. With `on_error:
+        stop`, a failure raises `UserError`. Otherwise it is returned in that rollout's value.
+        """
         batch_error = None
         try:
             results: Iterable[RewardValue] = self._call(outputs, progress) if outputs else []
@@ -153,4 +164,5 @@ class UserFunction:
         return values
 
     def close(self) -> None:
+        """Stop the function's worker process. A later call starts a new one."""
         self._worker.stop()

@@ -1,4 +1,7 @@
-"""Whether an output's final answer is the gold: plain numbers exactly and here, the rest by math-verify."""
+"""Checking whether a rollout's final answer equals the reference answer.
+
+Plain numbers are compared exactly, in this process. Other maths goes to math-verify, in a worker process.
+"""
 
 import re
 from functools import lru_cache
@@ -16,16 +19,23 @@ _TOWER = re.compile(r"\^[{(\s]*\d+\s*\^[{(\s]*\d+\s*\^")
 
 
 def _variables(text: str) -> set[str]:
-    """Letters that are written against a number."""
+    """Return the runs of letters just after a digit, as in `2ab`. A plain number with units has none."""
     return set() if plain_number(text) else set(re.findall(r"(?<=\d)[a-z]{2,}(?![a-z(])", text))
 
 
 class Verdict(NamedTuple):
-    correct: bool | None  # None where the gold cannot be read.
-    error: str | None = None  # A check that failed counts as wrong, or hanging it would dodge a penalty.
+    """The result of checking one answer.
+
+    A check that failed counts as wrong. Otherwise a policy could avoid a penalty by making the check hang.
+    """
+
+    correct: bool | None  # None if the reference answer cannot be read.
+    error: str | None = None  # Why the check failed, if it did.
 
 
 class AnswerChecker:
+    """Checks maths answers. It starts its math-verify worker when first needed, and caches its verdicts."""
+
     def __init__(self) -> None:
         self._worker = Worker(CHECK_MEMORY_MB, (f"{_SYMBOLIC}:equivalent", "1", "1"))
         self._symbolic = lru_cache(maxsize=4096)(self._ask_worker)
@@ -40,6 +50,11 @@ class AnswerChecker:
     def check(
         self, gold: str | None, completion: str, finished: bool = True, opens_think: bool = False
     ) -> Verdict:
+        """Compare a completion's final answer with the reference answer `gold`.
+
+        `finished` is False if the token limit cut the completion off. `opens_think` says that the prompt
+        ended inside a `<think>`.
+        """
         expected = reference_answer(gold)
         if expected is None:
             return Verdict(None)
@@ -56,7 +71,7 @@ class AnswerChecker:
         # As maths, a word is a product of its letters, and equals its anagrams.
         if not re.search(r"\d", expected) and is_words(without_text_commands(expected)):
             return Verdict(comparable(expected).casefold() == comparable(answer).casefold())
-        # Against one number, math-verify would accept an equation or a list by a part of it.
+        # If the reference is one number, math-verify would accept an equation or a list that contains it.
         sides = [side for side in map(plain_number, answer.split("=")) if side]
         if expected_number and (_SEVERAL.search(answer) or not all(map(expected_number.matches, sides))):
             return Verdict(False)
@@ -65,4 +80,5 @@ class AnswerChecker:
         return self._symbolic(expected, answer)
 
     def close(self) -> None:
+        """Stop the worker process. A later check starts a new one if it needs to."""
         self._worker.stop()

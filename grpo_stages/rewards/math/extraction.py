@@ -1,4 +1,4 @@
-"""The one final answer of an output, or of a gold solution. docs/rewards.md states the rule."""
+"""Extracting the one final answer from a rollout or a reference answer. docs/rewards.md states the rules."""
 
 import re
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import NamedTuple
 from .numbers import GOES_ON, NUMBER, normalise, plain_number, without_text_commands
 
 MAX_ANSWER_CHARACTERS = 1000
-_NEAR = 80  # How far around an answer a hedge is looked for. Bounded, so that time is linear in the text.
+_NEAR = 80  # How many characters around an answer are searched for a hedge. The bound keeps the time linear.
 
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)\s*(?:(\{)|(?<= )([^\s$]+))")
 _BRACE = re.compile(r"\\.|[{}]")
@@ -29,20 +29,20 @@ _LATEX_NAME = re.compile(r"\\(?:begin|end|operatorname)\{\w+\*?\}")
 _TEXT_GROUP = re.compile(r"\\[a-z]+\{[^{}]*\}")
 _RESULT = re.compile(r"[-+*/x^()\s\d.,$]*+(?:\\(?:times|div|cdot)[-+*/x^()\s\d.,$]*+)*+=\s*")
 
-# Takes an answer back, even with none in its place.
+# These phrases take an answer back, even if no other answer follows.
 _RETRACTION = re.compile(
     r"\b(?:(?:that|this|it|which|answer)(?:'s| is| was| seems| looks) (?:wrong|incorrect|a mistake|an error"
     r"|not (?:right|correct))|(?:I made an?|my) (?:mistake|error)|oops|scratch that)\b"
     r"|(?:^|[.!?]\s+|wait,? )no\b[,.!]",
     re.I,
 )
-# Replaces an answer with the number that follows.
+# These phrases replace an answer with the number that follows.
 _REPLACEMENT = re.compile(
     r"\b(?:actually|correct(?:ed|ion|ing)|I (?:missed|forgot|meant?)|mis(?:count|calcul|read)\w*|sorry"
     r"|it should (?:be|have)|(?:right|correct) (?:result|answer|total|value)|wait,? it(?:'s| is))\b",
     re.I,
 )
-# Lets a later marked answer differ from an earlier one.
+# These phrases let a later marked answer differ from an earlier one.
 _CORRECTION = re.compile(
     rf"{_RETRACTION.pattern}|{_REPLACEMENT.pattern}|\b(?:wait|wrong|mistake|incorrect|error|missed|forgot|instead"
     r"|should (?:be|have)|again|double[- ](?:count|check)"
@@ -67,7 +67,7 @@ _ALTERNATIVE = re.compile(
 _LISTED = re.compile(r"[ $*]*(?:[,;|/-]|,? ?and|to)?[ $*]*")
 _BULLET = re.compile(r" *(?:[-*•] )?")
 _OPERATOR = re.compile(r" ?(?:[-+*/^÷]|\\times|\\cdot|\\div|x ) ?")
-# Missing values, a spreadsheet's errors, and an accountant's negative number.
+# These are not reference answers: missing values, a spreadsheet's errors, and numbers with a trailing minus.
 _NOT_GOLD = re.compile(r"n/?a|nan|none|null|#\S+|[\d.,]+-", re.I)
 
 
@@ -85,10 +85,12 @@ def _bare(text: str) -> str:
 
 
 def is_words(text: str) -> bool:
+    """Whether a text has words in it, apart from LaTeX commands and function names such as `sqrt`."""
     return _WORD.search(_LATEX_NAME.sub("", text)) is not None
 
 
 def comparable(text: str) -> str:
+    """Remove white space and LaTeX text commands, so that two answers can be compared as strings."""
     return "".join(without_text_commands(text).split())
 
 
@@ -118,7 +120,10 @@ def _boxes(text: str) -> Iterator[_Answer]:
 
 
 def _stated(text: str, start: int) -> _Answer | None:
-    """What the sentence from `start` gives as the answer: all of it if it is maths, else its first number."""
+    """Return the answer in the sentence from `start`: all of it if it is maths, else its first number.
+
+    If that number begins a calculation, as in "2 + 3 = 5 apples", the answer is the result.
+    """
     rest = text[start : start + MAX_ANSWER_CHARACTERS]
     if math := _MATH.match(rest):
         return _Answer(_bare(math[0]), start, start + math.end())
@@ -138,7 +143,10 @@ def _stated(text: str, start: int) -> _Answer | None:
 
 
 def _opens_working(text: str, phrase: re.Match[str]) -> bool:
-    """Base models write "Answer:" before their reasoning, not only before its result."""
+    """Whether the phrase is an "Answer:" that is followed by reasoning rather than by a result.
+
+    Base models often write this label before their reasoning.
+    """
     is_label = phrase[0].lower().startswith("answer:") and not _is_final(text, phrase.start())
     return is_label and _PROSE.match(text, phrase.end()) is not None
 
@@ -148,7 +156,11 @@ def _is_final(text: str, start: int) -> bool:
 
 
 def _marked(text: str) -> list[_Answer]:
-    """Boxes, `####` lines and "the answer is", of which the last is often only a lead-in to a box."""
+    """Return the marked answers in order: boxes, `####` lines and phrases such as "the answer is".
+
+    Such a phrase often only leads up to a box. So before the last box or `####`, it counts only if the rest
+    of its sentence is a plain number.
+    """
     answers = list(_boxes(text))
     for hashes in _HASHES.finditer(text):
         if not _PROSE.match(text, hashes.end()) and (answer := _stated(text, hashes.end())):
@@ -163,13 +175,16 @@ def _marked(text: str) -> list[_Answer]:
 
 
 def _unmarked(text: str) -> _Answer | None:
-    """The last number or piece of maths, if it is a statement and no part of a larger expression."""
+    """Return the last number or piece of maths.
+
+    A number in a question or in a larger expression gives an answer with no text.
+    """
     offset = max(0, len(text) - 2 * MAX_ANSWER_CHARACTERS)
     numbers, maths = list(NUMBER.finditer(text, offset)), list(_MATH.finditer(text, offset))
     if "\n" not in text.strip() and not is_words(text) and not offset:
         return _stated(text, len(text) - len(text.lstrip()))
     if maths and numbers and not NUMBER.search(maths[-1][0]) and maths[-1].start() <= numbers[-1].end() + 1:
-        maths = []  # Only the number's unit.
+        maths = []  # That piece of maths is only the number's unit.
     if maths and (not numbers or maths[-1].end() >= numbers[-1].end()):
         content = _bare(maths[-1][0])
         return _Answer(_bare(content.rpartition("=")[2]), *maths[-1].span())
@@ -187,7 +202,7 @@ def _unmarked(text: str) -> _Answer | None:
 
 
 def _in_words(text: str) -> _Answer | None:
-    """A marked answer without digits, such as a name."""
+    """Return a marked answer that has no digits, such as a name."""
     markers = [*_HASHES.finditer(text), *_PHRASE.finditer(text)]
     if len(markers) != 1:
         return None
@@ -198,7 +213,7 @@ def _in_words(text: str) -> _Answer | None:
 
 
 def _rivals(before: str, after: str) -> Iterator[str]:
-    """The nearest number on either side of an answer, where it is offered beside it."""
+    """Yield the nearest number on each side of an answer, if it is listed with it or offered instead."""
     for number in list(NUMBER.finditer(before))[-1:]:
         lead, between = before[: number.start()], before[number.end() :]
         ends_clause = between == ", " and re.match(r" [a-z]", after) and not lead.endswith(", ")
@@ -215,7 +230,7 @@ def _rivals(before: str, after: str) -> Iterator[str]:
 
 
 def _is_doubted(text: str, answer: _Answer) -> bool:
-    """Denied, or offered beside a different number."""
+    """Whether the answer is denied, or is offered beside a different number."""
     before, after = text[max(0, answer.start - _NEAR) : answer.start], text[answer.end : answer.end + _NEAR]
     return bool(_DENIAL.search(before) or _DENIAL_AFTER.match(after)) or not all(
         _same(rival, answer.text) for rival in _rivals(before, after)
@@ -223,7 +238,7 @@ def _is_doubted(text: str, answer: _Answer) -> bool:
 
 
 def _agreed(text: str, answers: list[_Answer]) -> str | None:
-    """The last answer, if the earlier ones are the same or were corrected."""
+    """Return the last answer, if it is not doubted and the earlier ones are the same or were corrected."""
     last = answers[-1]
     for earlier, later in zip(answers[-2::-1], answers[::-1], strict=False):
         between = text[earlier.end : later.start]
@@ -235,7 +250,7 @@ def _agreed(text: str, answers: list[_Answer]) -> str | None:
 
 
 def _answer(text: str, answers: list[_Answer], finished: bool) -> str | None:
-    """`answers` are the marked ones."""
+    """Return the text's final answer, allowing for a late correction. `answers` are its marked answers."""
     if answers:
         rest = text[answers[-1].end :]
         replacement = _REPLACEMENT.search(rest)
@@ -262,7 +277,7 @@ _THINKING_MARKS = {
 
 
 def visible_part(completion: str, opens_think: bool = False) -> str:
-    """What follows the thinking. `opens_think` says that the prompt ended inside a `<think>`."""
+    """Return the text after the thinking. `opens_think` says that the prompt ended inside a `<think>`."""
     for mark, tag in _THINKING_MARKS.items():
         completion = completion.replace(mark, tag)
     _, closed, visible = completion.rpartition("</think>")
@@ -270,10 +285,15 @@ def visible_part(completion: str, opens_think: bool = False) -> str:
 
 
 def tagged_answers(text: str) -> list[str]:
+    """Return the content of each `<answer>...</answer>` in a text, in order."""
     return _TAG.findall(text)
 
 
 def final_answer(completion: str, finished: bool = True, opens_think: bool = False) -> str | None:
+    """Return a completion's final answer, or None if it gives none, hedges, or contradicts itself.
+
+    If the token limit cut the completion off (`finished` is False), only a marked answer counts.
+    """
     text = normalise(visible_part(completion, opens_think))
     tags = [
         _Answer(_answer(tag[1], _marked(tag[1]), True) or _short_words(tag[1]), *tag.span())
@@ -288,7 +308,7 @@ def _short_words(text: str) -> str | None:
 
 
 def reference_answer(gold: str | None) -> str | None:
-    """The answer in a gold, be it bare or a worked solution. None if there is none to read."""
+    """Return the final answer in `gold`, which is a bare answer or a worked solution. None if it has none."""
     if gold is None or (gold.isascii() and gold.isdigit()):
         return gold
     if "####" in gold:

@@ -48,7 +48,8 @@ _UNITS = re.compile(
     r"(?:\^\{?\\circ\}?[CF]?|°[CF]?|[ /]*+(?!(?:or|not)\b)[^\W\d_]{2,}+|[ /]*+[mgslLhCFNVWJK](?![A-Za-z])"
     r"|(?<=[a-z])\^?\{?[23]\}?|[ .$€£])*+"
 )
-# What makes a number only the start of a value: a variable or function written against it, or such words.
+# This matches what makes a number only the start of a value: a variable, a power or a function directly after
+# it, or words such as "squared" and "and a half".
 GOES_ON = re.compile(
     r"(?!(?:[kmc]?[mglL][23]?|mph|kph|ft|in|yd|mi|lbs?|oz|hrs?|mins?|sec|s|h|[ap]m|st|nd|rd|th)\b)[A-Za-z]"
     r"|\^(?!\{?\\circ)| ?\\(?:pi|sqrt)"
@@ -58,11 +59,13 @@ GOES_ON = re.compile(
 
 
 class Number(NamedTuple):
+    """An exact number, and whether it was written as a percentage. The value of 35% is 35."""
+
     value: Fraction
     is_percent: bool
 
     def matches(self, other: "Number") -> bool:
-        """Where only one has a percent sign, it may be a unit (35% and 35) or a factor (35% and 0.35)."""
+        """Whether two numbers are equal. If only one is a percentage, 35% equals both 35 and 0.35."""
         if self.value == other.value or self.is_percent == other.is_percent:
             return self.value == other.value
         percent, plain = (self, other) if self.is_percent else (other, self)
@@ -70,7 +73,7 @@ class Number(NamedTuple):
 
 
 def normalise(text: str) -> str:
-    """One spelling for signs, digits and digit groups, and no markdown."""
+    """Give signs, digits and digit groups one spelling each, and remove markdown."""
     if not text.isascii():
         text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+", lambda power: f"^{{{power[0].translate(_SUPERSCRIPTS)}}}", text)
         text = text.translate(_CHARACTERS)
@@ -81,11 +84,12 @@ def normalise(text: str) -> str:
 
 
 def without_text_commands(text: str) -> str:
+    r"""Replace each LaTeX text command, such as `\text{cm}`, with a space and its content."""
     return _TEXT_COMMAND.sub(r" \1", text)
 
 
 def value_of(match: re.Match[str]) -> Number | None:
-    """Of a match of `NUMBER`. None for a division by zero."""
+    """Return the value of a match of `NUMBER`, or None if it divides by zero."""
 
     def part(name: str, default: str = "0") -> Fraction:
         return Fraction((match[name] or default).replace(",", "").replace(" ", ""))
@@ -104,7 +108,7 @@ def value_of(match: re.Match[str]) -> Number | None:
 
 
 def plain_number(text: str) -> Number | None:
-    """The value of a text that is one number, apart from `x =`, a currency sign and units."""
+    """Return the value of a text that is one number, apart from `x =`, a currency and units, or else None."""
     if text.isascii() and text.isdigit() and len(text) <= 1000:
         return Number(Fraction(int(text)), False)
     text = re.sub(r"(?:\\[,;! ]|[\s~])+", " ", without_text_commands(text)).strip()
