@@ -1,8 +1,8 @@
-"""Iterative GRPO as a plan of stages, with no orchestrator."""
+"""Iterative GRPO as a plan of stages. Nothing in this package depends on Prefect."""
 
 import os
 
-# Hugging Face, vLLM and Ray read these on import. The user's own values win.
+# Hugging Face, vLLM and Ray read these on import. A value that the user has set is kept.
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")

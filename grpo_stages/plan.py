@@ -1,8 +1,11 @@
 """Iterative GRPO: Algorithm 1 of DeepSeekMath (Shao et al. 2024).
 
-Where it departs from the paper: the reference is reset at the end of a round rather than the start of the
-next, the verifier may add to the learned reward or replace it, and round 0 makes what the paper takes as
-given. Each name below is an artifact, and each argument an edge of the graph.
+Each call of `run` is one stage, and returns the artifact that the stage stored. The artifacts that it takes
+as arguments are the edges of the graph.
+
+The loop departs from the paper in three ways. The reference is reset at the end of a round, and not at the
+start of the next. The verifier may add to the learned reward or replace it. Round 0 makes the starting policy
+and the first reward model, which the paper takes as given.
 """
 
 from typing import Protocol
@@ -27,12 +30,16 @@ from .stages.update import UPDATE
 
 
 class Run(Protocol):
+    """The function through which the plan asks for a stage."""
+
     def __call__(
         self, stage: Stage, round: int, step: int | None = None, /, **inputs: Artifact | list[Artifact] | None
-    ) -> Artifact: ...
+    ) -> Artifact:
+        """Return the stage's artifact for this round and step. An input that is None is left out."""
 
 
 def iterative_grpo(config: Config, rounds: int, run: Run) -> None:
+    """Call `run` for every stage in order, from round 0 to the end of round `rounds`."""
     algorithm, recipe = config.algorithm.resolved(), config.algorithm.recipe
     history: list[Artifact] = []
 
@@ -64,12 +71,12 @@ def iterative_grpo(config: Config, rounds: int, run: Run) -> None:
         samples, verdicts = [], []
         for step in range(1, config.steps_per_round + 1):
             at = round, step
-            critic = policy if recipe.has_critic else None  # It travels with its policy.
+            critic = policy if recipe.has_critic else None  # The policy's artifact includes its critic.
             rollouts = run(SAMPLE, *at, policy=policy if recipe.is_on_policy else starting, prompts=prompts)
             scores = run(SCORE, *at, rollouts=rollouts, prompts=prompts, reward_model=reward_model)
             logprobs = run(LOGPROBS, *at, rollouts=rollouts, reference=reference, policy=critic)
             advantages = run(ADVANTAGE, *at, rollouts=rollouts, scores=scores, logprobs=critic and logprobs)
-            # The paper's μ optimizer steps on this batch.
+            # This stage takes all of the paper's μ optimizer steps on the batch.
             policy = run(
                 UPDATE, *at, policy=policy, rollouts=rollouts, logprobs=logprobs, advantages=advantages
             )

@@ -1,1 +1,1 @@
-"""The maths: numbers in, numbers out, no I/O."""
+"""The maths of training and evaluation. These modules read and write no files."""

@@ -16,7 +16,7 @@ def per_token(batch: Rollouts, column: Sequence[list[float] | None]) -> Tensor:
 
 
 def with_gradient(batch: Rollouts, algorithm: Algorithm) -> Rollouts:
-    """Leave out the rollouts with no advantage, where they would add nothing to the method's gradient."""
+    """Leave out the rollouts whose advantages are all 0, if that does not change the method's gradient."""
     recipe = algorithm.recipe
     is_sum = LOSSES[recipe.loss].by_token and recipe.denominator != "batch"
     if algorithm.kl_coef or recipe.has_critic or not is_sum:
@@ -25,7 +25,7 @@ def with_gradient(batch: Rollouts, algorithm: Algorithm) -> Rollouts:
 
 
 def loss_of(batch: Rollouts, algorithm: Algorithm, count: int, max_new_tokens: int) -> GrpoLoss:
-    """Build the loss of a batch's first update. `count` includes the rollouts that have been left out."""
+    """Build the loss of a batch's first update. `count` includes rollouts that `with_gradient` left out."""
     recipe, lengths = algorithm.recipe, batch.trained_lengths
     numbers: dict[str, int] = {}
     groups = [pair_id or group_id for pair_id, group_id in zip(batch.pair_id, batch.group_id, strict=True)]

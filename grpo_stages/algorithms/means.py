@@ -1,9 +1,9 @@
-"""Small statistics over values of which some are unknown."""
+"""The mean of values of which some may be None."""
 
 from collections.abc import Iterable
 
 
 def mean(values: Iterable[float | None]) -> float | None:
-    """Of the values that are known."""
+    """Return the mean of the values that are not None, or None if there are no such values."""
     known = [value for value in values if value is not None]
     return sum(known) / len(known) if known else None

@@ -1,4 +1,4 @@
-"""What K samples of a prompt achieve, each estimated from all n >= K that were drawn."""
+"""Pass@K and similar rates for one prompt. Each is estimated from all n >= K rollouts that were sampled."""
 
 import math
 import random
@@ -12,12 +12,12 @@ MAX_SUBSETS = 200
 
 
 def pass_at_k(correct: Sequence[bool], k: int) -> float:
-    """The chance that any of k is right: the unbiased estimator of Chen et al. 2021."""
+    """Return the chance that any of k rollouts is right, by the unbiased estimator of Chen et al. 2021."""
     return 1 - math.comb(len(correct) - sum(correct), k) / math.comb(len(correct), k)
 
 
 def best_of_k(correct: Sequence[bool], scores: Sequence[float], k: int) -> float:
-    """The chance that the highest-scored of k is right. Ties are broken at random."""
+    """Return the chance that the highest-scored of k rollouts is right. Ties are broken at random."""
     total, below = 0.0, 0
     for score in sorted(set(scores)):
         tied = [right for right, each in zip(correct, scores, strict=True) if each == score]
@@ -27,7 +27,11 @@ def best_of_k(correct: Sequence[bool], scores: Sequence[float], k: int) -> float
 
 
 def majority_at_k(correct: Sequence[bool], answers: Sequence[Hashable | None], k: int) -> float:
-    """The chance that the commonest answer of k is right. Ties fall at random, and None casts no vote."""
+    """Return the chance that the most common answer of k rollouts is right.
+
+    Ties are broken at random, and an answer of None has no vote. If there are more than `MAX_SUBSETS` ways to
+    choose k rollouts, that many are drawn with a fixed seed.
+    """
 
     def vote(members: Sequence[int]) -> float:
         votes = defaultdict(list)
@@ -44,7 +48,10 @@ def majority_at_k(correct: Sequence[bool], answers: Sequence[Hashable | None], k
 
 
 def wilson_interval(values: Sequence[float]) -> tuple[float, float]:
-    """95%, for the mean over prompts. It errs on the wide side for values between 0 and 1."""
+    """Return the 95% Wilson interval for the mean of one value per prompt.
+
+    It assumes values of 0 or 1, and is wider than it needs to be for values between them.
+    """
     n, p = len(values), fmean(values)
     centre, half = p + Z**2 / (2 * n), Z * math.sqrt(max(0, p * (1 - p)) / n + Z**2 / (4 * n**2))
     return max(0.0, (centre - half) / (1 + Z**2 / n)), min(1.0, (centre + half) / (1 + Z**2 / n))

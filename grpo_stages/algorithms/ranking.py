@@ -1,10 +1,10 @@
-"""How well scores put right outputs above wrong ones. A tie counts half."""
+"""How well scores rank right rollouts above wrong ones. A tie counts as half right."""
 
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-Scored = Sequence[tuple[float, float]]  # (score, label), where right is 1 and wrong 0, or a judge's grade.
+Scored = Sequence[tuple[float, float]]  # (score, label). A label is 1 (right), 0 or a judge's grade.
 
 
 def _wins_and_pairs(outputs: Scored) -> tuple[float, int]:
@@ -21,12 +21,15 @@ def _wins_and_pairs(outputs: Scored) -> tuple[float, int]:
 
 
 def pair_accuracy(groups: Iterable[Scored]) -> tuple[float | None, int]:
-    """The share of (better, worse) pairs within a group that are in order, and how many pairs there are."""
+    """Return the share of (better, worse) pairs that the scores put in order, and the number of pairs.
+
+    Only rollouts of the same group are paired. The share is None if there are no pairs.
+    """
     counts = [_wins_and_pairs(group) for group in groups]
     pairs = sum(pairs for _, pairs in counts)
     return (sum(wins for wins, _ in counts) / pairs if pairs else None), pairs
 
 
 def auc(outputs: Scored) -> float | None:
-    """The area under the ROC curve: the same share, over all pairs."""
+    """Return the area under the ROC curve, which is the pair accuracy with all rollouts in one group."""
     return pair_accuracy([outputs])[0]

@@ -6,7 +6,11 @@ from ..config import Optimizer
 
 
 def learning_rate(optimizer: Optimizer, steps_before: int) -> float:
-    """A linear warm-up, then a decay to `final_fraction` of the peak, where it stays."""
+    """Return the learning rate of the step that follows `steps_before` earlier ones.
+
+    The rate rises linearly to its peak. With `decay_steps`, it then falls to `final_fraction` of the peak,
+    and stays there.
+    """
     if steps_before < optimizer.warmup_steps:
         return optimizer.learning_rate * (steps_before + 1) / optimizer.warmup_steps
     if optimizer.decay_steps is None:

@@ -9,7 +9,11 @@ Stretch = Sequence[tuple[float, float]]  # (time, value)
 
 
 def trend(stretches: Sequence[Stretch]) -> float:
-    """The least-squares slope in standard errors (its t statistic). Each stretch has a level of its own."""
+    """Return the least-squares slope divided by its standard error (its t statistic).
+
+    The stretches share one slope, but each has its own intercept. The result is 0 if there are too few
+    points, or if they do not vary.
+    """
     points = [np.array(stretch, dtype=np.float64) for stretch in stretches if stretch]
     freedom = sum(map(len, points)) - len(points) - 1
     if freedom < 1:

@@ -1,4 +1,4 @@
-"""What a section of settings is, and the marks with which a setting declares facts about itself.
+"""The base class of the config's sections, and the marks that a setting's type can carry.
 
 A setting's description is the string below its field. `grpo-flow schema` and the docs' tables show it.
 """

@@ -1,4 +1,4 @@
-"""From a YAML file or a bundled name, plus KEY=VALUE overrides, to a checked `Config`."""
+"""Loading a checked `Config` from a YAML file or a bundled name, with KEY=VALUE overrides."""
 
 import re
 from collections.abc import Sequence
@@ -21,6 +21,7 @@ _BUNDLED = resources.files("grpo_flow.configs")
 
 
 def bundled_names() -> list[str]:
+    """Return the names of the configs that come with the package, without `.yaml`."""
     return sorted(
         file.name.removesuffix(".yaml") for file in _BUNDLED.iterdir() if file.name.endswith(".yaml")
     )
@@ -55,7 +56,7 @@ def _anchor(value: Any, base: Path, key: str = "") -> Any:
 
 
 def _opened(value: Any, key: str) -> Any:
-    """Return a section as keys, also if it was left out or written as one string."""
+    """Return a section as a dict, also if it was left out or written as one string."""
     kinds = [kind for field in fields_at(key) for kind in sections_of(field) if issubclass(kind, Shorthand)]
     return kinds[0].expand(value) if kinds and isinstance(value, str) else {} if value is None else value
 
@@ -83,15 +84,24 @@ def _override(settings: dict[str, Any], override: str) -> None:
 
 
 def load_config(config: str | Path, overrides: Sequence[str] = ()) -> Config:
+    """Load a YAML file or a bundled config, and apply the KEY=VALUE overrides.
+
+    A path in a file is relative to that file's folder. A path in an override is relative to the working
+    folder.
+    """
     return build_config(_read(config), f"The config {config}", overrides)
 
 
 def stored_config(folder: RunFolder, overrides: Sequence[str] = ()) -> Config:
-    """Settings that are newer than the run get their defaults."""
+    """Load the config that a run has stored. Settings that are newer than the run get their defaults."""
     return build_config(folder.record().config, f"The config of {folder.path}", overrides)
 
 
 def build_config(settings: dict[str, Any], origin: str, overrides: Sequence[str]) -> Config:
+    """Apply the overrides to `settings` in place, and return the checked config.
+
+    A mistake raises a `UserError`, whose message names the config as `origin`.
+    """
     for override in overrides:
         _override(settings, override)
     try:

@@ -21,7 +21,10 @@ def sections_of(field: FieldInfo) -> list[type[Section]]:
 
 
 def _fields_along(key: str) -> Iterator[list[FieldInfo]]:
-    """Yield the fields that each part of the key may mean. An entry of a list or mapping has its holder's."""
+    """Yield the fields that each part of the key may mean.
+
+    A part that names an entry of a list or mapping yields the fields of that list or mapping.
+    """
     fields, is_entry = [FieldInfo.from_annotation(Config)], False
     for part in key.split("."):
         if not is_entry:

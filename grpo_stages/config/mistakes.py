@@ -1,4 +1,4 @@
-"""Turning pydantic's errors into sentences that name the setting and the cure."""
+"""Turning pydantic's errors into sentences that name the setting and say how to correct it."""
 
 import difflib
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ def _known_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[s
 
 
 def _suggest(location: Sequence[str | int]) -> str:
-    """The nearest key in the same section, or else the same key in another section."""
+    """Suggest the most similar key in the same section, or else the same key in another section."""
     parent = ".".join(part for part in location[:-1] if isinstance(part, str))
     keys = [key.rpartition(".") for key in _known_keys()]
     siblings = list(dict.fromkeys(name for section, _, name in keys if section == parent))
@@ -34,6 +34,7 @@ def _suggest(location: Sequence[str | int]) -> str:
 
 
 def explain_mistakes(error: ValidationError) -> Iterator[str]:
+    """Yield one line for each mistake in the config. It begins with the setting's key, if there is one."""
     problems = error.errors()
     for problem in problems:
         key = ".".join(map(str, problem["loc"]))

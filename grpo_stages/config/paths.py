@@ -1,4 +1,4 @@
-"""Making a config's paths absolute. A name that could be a hub id is a path only if that exists."""
+"""Making a config's paths absolute. A name that could be a hub id is a path only if that path exists."""
 
 import os
 from pathlib import Path

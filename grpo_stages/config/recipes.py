@@ -15,7 +15,7 @@ class Recipe:
     # A token's term is divided by its rollout's length, by `max_new_tokens`, or by the batch's tokens.
     denominator: Literal["output", "constant", "batch"] = "output"
     needs_groups: bool = True  # It compares a rollout with the rest of its group.
-    needs_verdicts: bool = False  # It learns from the verifier, and not from the reward.
+    needs_verdicts: bool = False  # It learns from the verifier's verdicts, and not from the reward.
     takes_pairs: bool = False  # It learns from pairs, against the reference.
     has_critic: bool = False
     drops_groups_without_signal: bool = False

@@ -11,7 +11,7 @@ from .sections.sampling import Vllm
 
 
 class Runtime(Section):
-    """How stages are computed, not what they compute. Changing it moves results by rounding at most."""
+    """How stages are computed, not what they compute. A change here affects results by rounding at most."""
 
     learner: Learner
     engine: Literal["auto", "vllm", "torch"]
@@ -22,10 +22,11 @@ class Runtime(Section):
     replicas: int | None = None
     sampler_devices: Literal["auto", "shared", "own"] = "auto"
     ray: Ray = Ray()
-    max_temperature: float = 1.0  # Of sampling and evaluation.
+    max_temperature: float = 1.0  # The highest that training or evaluation samples with.
 
     @classmethod
     def of(cls, config: Config, rounds: int = 0) -> Self:
+        """Take these settings from a config. `rounds` is the number of rounds that are planned."""
         sampling = config.sampling
         evaluated = config.evaluation.temperature if config.evaluation.samples else None
         return cls(
@@ -43,11 +44,13 @@ class Runtime(Section):
 
     @property
     def uses_ray(self) -> bool:
+        """Whether the models run in Ray's workers, and not in this process."""
         is_spread = max(self.learner.processes, self.vllm.tensor_parallel_size) > 1
         return is_spread or bool(self.replicas or self.ray.address) or self.sampler_devices == "own"
 
     @property
     def samplers(self) -> int:
+        """The number of samplers. By default it is as many as fit on the learner's devices, or else 1."""
         return self.replicas or max(1, self.learner.processes // self.vllm.tensor_parallel_size)
 
     @property
@@ -57,6 +60,7 @@ class Runtime(Section):
         return self.sampler_devices != "own" and ranks % width == 0 and self.samplers * width <= ranks
 
     def check(self) -> None:
+        """Raise a `UserError` if these settings contradict each other."""
         if self.sampler_devices == "shared" and not self.shares_devices:
             raise UserError(
                 "To share devices, learner.processes must be a multiple of "
@@ -71,9 +75,9 @@ class Runtime(Section):
             raise UserError("learner.offload does not act on Ray's workers. Set it to false.")
 
     def for_reading(self, processes: int | None) -> Self:
-        """For an audit or an export: in this process, or on that many ranks.
+        """Return the runtime for an audit or an export, on `processes` ranks or, with None, in this process.
 
-        They sample nothing, and never join a cluster that a folder names.
+        An audit or an export samples nothing, and never joins a cluster that the run folder names.
         """
         if processes is not None and processes < 1:
             raise UserError(f"Cannot compute on {processes} processes. Give 1 or more.")

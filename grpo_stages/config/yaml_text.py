@@ -10,7 +10,7 @@ from ...storage import UserError
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which YAML would silently keep the last."""
+    """A loader that refuses a repeated key. PyYAML would silently keep the last value."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -25,11 +25,11 @@ class _Loader(yaml.SafeLoader):
 
 
 def _integer(loader: yaml.SafeLoader, node: yaml.ScalarNode) -> int:
-    """YAML 1.1 reads 010 as 8."""
+    """Read digits as a decimal number. YAML 1.1 would read 010 as 8."""
     return int(node.value) if node.value.isdigit() else loader.construct_yaml_int(node)
 
 
-# YAML 1.1 reads 1e-6 as text, for want of a dot.
+# YAML 1.1 reads 1e-6 as text, because it has no dot.
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789"
 )
@@ -39,6 +39,7 @@ _Loader.add_constructor("tag:yaml.org,2002:int", _integer)
 
 
 def parse_yaml(text: str, origin: str) -> Any:
+    """Parse YAML text. A mistake raises a `UserError`, whose message names the text as `origin`."""
     # Text copied from a web page has no-break spaces where YAML needs plain ones.
     text = re.sub(r"(?m)^[ \xa0-]+|:\xa0", lambda found: found[0].replace("\xa0", " "), text)
     try:

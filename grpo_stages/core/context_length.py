@@ -1,4 +1,4 @@
-"""How many tokens a model can take, going by its Hugging Face config."""
+"""How many tokens a model can take, according to its Hugging Face config."""
 
 from typing import Any
 
@@ -6,10 +6,10 @@ _NO_LIMIT = 10**9
 
 
 def longrope_limit(model_config: Any) -> int | None:
-    """The context beyond which LongRoPE changes its scale, for a model that has it.
+    """Return the length beyond which LongRoPE changes its scale, or None for a model without LongRoPE.
 
-    Transformers changes it for a whole batch, by its longest sequence, and vLLM for a whole engine. So past
-    this length a token has no log-prob of its own, on which the learner and the sampler could agree.
+    Transformers changes the scale for a whole batch, by its longest sequence, and vLLM for a whole engine.
+    Past this length a token's log-prob depends on the batch, so the learner and the sampler cannot agree.
     """
     shape = model_config.get_text_config()
     rope = getattr(shape, "rope_parameters", None) or {}
@@ -19,6 +19,6 @@ def longrope_limit(model_config: Any) -> int | None:
 
 
 def context_length(model_config: Any) -> int:
-    """The most tokens that a prompt and its output may have together."""
+    """Return the most tokens that a prompt and its rollout may have together."""
     declared = getattr(model_config.get_text_config(), "max_position_embeddings", None)
     return longrope_limit(model_config) or declared or _NO_LIMIT

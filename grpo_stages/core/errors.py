@@ -5,11 +5,14 @@ from ...storage.errors import GrpoFlowError
 
 
 class WorkerLostError(GrpoFlowError):
-    """An actor or its node has died. New ones can go on from what is stored."""
+    """A Ray actor or its node has died. New workers can continue from what is stored."""
 
 
 class UnusableArtifactError(GrpoFlowError):
-    """The run cannot build on a committed artifact, so it and all made from it are to be superseded."""
+    """The run cannot build on the committed artifact at `address`.
+
+    The executor supersedes it: it moves that artifact, and all that were made from it, out of the way.
+    """
 
     def __init__(self, address: Address, message: str) -> None:
         super().__init__(message)
@@ -17,8 +20,11 @@ class UnusableArtifactError(GrpoFlowError):
 
 
 class NotReproducibleError(UnusableArtifactError):
-    """Applying an update again gave another result, beyond rounding. The run can do that work again."""
+    """Re-applying an update gave a result that differs by more than rounding. The run can redo that work."""
 
 
 class UntrustedCodeError(GrpoFlowError):
-    """The work needs a run's own code, which a command that only reads the run does not execute."""
+    """The work needs the user's own code, which is not trusted or has changed since the run used it.
+
+    Only commands that read a run, such as an audit or an export, raise this.
+    """

@@ -1,4 +1,4 @@
-"""The logger for all that grpo-flow tells its user."""
+"""The logger for grpo-flow's messages to its user."""
 
 import logging
 

@@ -10,19 +10,25 @@ Prompt = str | Messages
 
 
 def stored_prompt(row: Mapping[str, Any]) -> Prompt:
-    """The prompt of a row of a prompts table."""
+    """Return the prompt in a row of a prompts table, where chat messages are stored as JSON."""
     return json.loads(row["prompt"]) if row["is_chat"] else row["prompt"]
 
 
 def as_messages(prompt: Prompt) -> Messages:
+    """Return the prompt as chat messages. Plain text becomes one user message."""
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
 def as_text(prompt: Prompt) -> str:
+    """Return the contents of the prompt's messages, without roles and with blank lines between them."""
     return "\n\n".join(message["content"] for message in as_messages(prompt))
 
 
 def prompt_id(prompt: Prompt) -> str:
-    """The same for text and for one user message, and whatever the white space."""
+    """Return a hash of the prompt, as 16 hex digits.
+
+    Plain text has the same id as one user message with that text. The kind and amount of white space between
+    words do not matter.
+    """
     turns = (f"{message['role']}\0{' '.join(message['content'].split())}" for message in as_messages(prompt))
     return hashlib.sha256("\0".join(turns).encode()).hexdigest()[:16]

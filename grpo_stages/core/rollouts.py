@@ -43,15 +43,15 @@ class Column(Generic[T]):
 
 
 class OptionalColumn(Column[T | None]):
-    """A column whose values may be None. Where a batch lacks it, they all are."""
+    """A column whose values may be None. If a batch lacks the column, every value reads as None."""
 
     is_optional = True
 
 
 class Rollouts:
-    """A batch of rollouts, held as Arrow columns. Each stage adds its own, under the names that it stores.
+    """A batch of rollouts, held as Arrow columns. Each stage adds columns, under the names that it stores.
 
-    A list of numbers has one entry for each completion token, unless its comment says otherwise.
+    A rollout's list of numbers has one entry for each completion token, unless its comment says otherwise.
     """
 
     # From sampling.
@@ -64,14 +64,14 @@ class Rollouts:
     completion = Column[str](TEXT)
     finish_reason = Column[Literal["stop", "length"]](TEXT)
     loss_mask = OptionalColumn[list[bool]]("list of bool")  # True where the policy sampled. None is all true.
-    sampler_logprobs = OptionalColumn[list[float]](LOGPROBS)  # None for a reply that came with its prompt.
+    sampler_logprobs = OptionalColumn[list[float]](LOGPROBS)  # None for a reply from the data set.
     policy_digest = OptionalColumn[str](TEXT)
     test_set = Column[str](TEXT)
     # From scoring.
     label = OptionalColumn[float](NUMBER)  # The verifier's grade.
     correct = OptionalColumn[bool](FLAG)
     label_error = OptionalColumn[str](TEXT)
-    score = OptionalColumn[float](NUMBER)  # What reward models alone give it.
+    score = OptionalColumn[float](NUMBER)  # The score from reward models alone.
     reward = OptionalColumn[float](NUMBER)
     step_ends = OptionalColumn[list[int]](TOKEN_IDS)  # For each reasoning step, the index of its last token.
     step_rewards = OptionalColumn[list[float | None]](NUMBERS)  # One for each reasoning step.
@@ -80,7 +80,7 @@ class Rollouts:
     old_logprobs = OptionalColumn[list[float]](LOGPROBS)
     values = OptionalColumn[list[float]](LOGPROBS)
     # From the advantage stage.
-    over_baseline = Column[float](NUMBER)  # The reward less the batch's mean.
+    over_baseline = Column[float](NUMBER)  # The reward minus the batch's mean reward.
     advantages = Column[list[float]](NUMBERS)
     kept = Column[bool](FLAG)  # Whether the update trains on it.
     pair_id = OptionalColumn[str](TEXT)
@@ -103,7 +103,7 @@ class Rollouts:
         return Rollouts(artifact.table(name, columns))
 
     def write(self, draft: Draft, name: str) -> None:
-        """Write the columns that the catalog lists for this table."""
+        """Write the batch as the table `name`, with the columns that `storage/catalog.py` lists for it."""
         schema = SCHEMAS[draft.stage][name]
         columns = [self._array(field.name, field.type) for field in schema]
         draft.write_arrow(name, pa.table(columns, schema=schema).combine_chunks())
@@ -141,7 +141,7 @@ class Rollouts:
 
     @property
     def masks(self) -> list[list[bool]]:
-        """The loss mask of each rollout, also where the batch has none."""
+        """The loss mask of each rollout. It is all true for a rollout that has no `loss_mask`."""
         pairs = zip(self.loss_mask, self.completion_ids, strict=True)
         return [mask or [True] * len(ids) for mask, ids in pairs]
 
@@ -161,6 +161,6 @@ class Rollouts:
 
     @property
     def steps(self) -> list[list[tuple[int, float | None]]]:
-        """Each rollout's reasoning steps, as (last token, reward). They are empty without step rewards."""
+        """Each rollout's reasoning steps, as (last token's index, reward). Empty without step rewards."""
         pairs = zip(self.step_ends, self.step_rewards, strict=True)
         return [list(zip(ends or (), rewards or (), strict=True)) for ends, rewards in pairs]

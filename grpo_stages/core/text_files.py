@@ -33,7 +33,7 @@ def _explained(path: Path, cure: str = "") -> Iterator[None]:
 
 
 def detect_encoding(path: Path) -> str:
-    """Return chardet's guess at the file's encoding. ASCII is a part of UTF-8, and is named so."""
+    """Return chardet's guess at the file's encoding. An ASCII file is reported as UTF-8."""
     with _explained(path), _open_bytes(path) as file:
         guess = chardet.detect(
             file.read(EXAMINED_BYTES),
@@ -46,13 +46,19 @@ def detect_encoding(path: Path) -> str:
 
 
 def name_guess(path: Path | str, guess: str, shown: str, cure: str = "") -> str:
-    """Return the warning for a guess that is not Unicode, with text that shows whether it is right."""
+    """Return the warning that a file is read in a guessed encoding that is not Unicode.
+
+    `shown` quotes the file, so that the user can see whether the guess is right. `cure` is another remedy.
+    """
     return f"{path} is not Unicode, and is read as {guess}. {shown} If that is wrong, {cure}save it as UTF-8."
 
 
 @contextmanager
 def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
-    """Open a file, and read any line ending as a newline. With no `encoding`, it is detected and named."""
+    """Open a text file, and read any line ending as a newline.
+
+    With no `encoding`, it is detected. A warning names a detected encoding that is not Unicode.
+    """
     cure = "Save it as UTF-8" + (", or give the right `encoding` beside its `path`." if encoding else ".")
     chosen = encoding or detect_encoding(path)
     with _explained(path, f"{chosen}. {cure}"), io.TextIOWrapper(_open_bytes(path), chosen) as file:

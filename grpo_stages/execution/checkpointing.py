@@ -1,4 +1,4 @@
-"""A run's checkpoints outside the plan: dropping old ones, saving one at a stop, and mending damaged ones."""
+"""The work on checkpoints that is not in the plan: deleting, saving at a stop, and repairing."""
 
 from collections.abc import Callable
 
@@ -14,14 +14,16 @@ TABLE = "checkpoint.parquet"
 
 
 class Checkpoints:
+    """Deletes a run's old checkpoints, saves one when the run stops, and repairs damaged ones."""
+
     def __init__(self, folder: RunFolder, policies: PolicyCache, commit: Callable[[Job], Artifact]) -> None:
-        """`commit` runs a job and commits its artifact."""
+        """Take the run's folder and policies, and `commit`, which runs a job and commits its artifact."""
         self._folder = folder
         self._policies = policies
         self._commit = commit
 
     def _own(self) -> list[Artifact]:
-        """The checkpoints in this run's folder that have weights, oldest first."""
+        """Return the checkpoints in this run's own folder that are not pruned, oldest first."""
         found = self._folder.artifacts("checkpoint")
         return [each for each in found if not each.is_pruned and not self._folder.inherits(each.address)]
 
@@ -29,7 +31,10 @@ class Checkpoints:
         return self._commit(Job(CHECKPOINT, update.address._replace(stage="checkpoint"), {"policy": update}))
 
     def drop_superseded(self) -> None:
-        """Delete the checkpoints in mid-round that a newer one has replaced, or that cannot be read."""
+        """Delete the mid-round checkpoints that a newer one has replaced, or that cannot be read.
+
+        One is kept if it stands in for a round's checkpoint that has lost files.
+        """
         own = self._own()
         standing_in = {
             self._folder.input_of(each, "policy").address.position for each in own if each.lost_files
@@ -40,7 +45,7 @@ class Checkpoints:
                 self._folder.remove(address)
 
     def save_before_stopping(self) -> None:
-        """Store the newest policy if it is in memory, so that a resume has no update to apply again.
+        """Store the newest policy if it is in memory, so that a resume has no update to re-apply.
 
         A failure here costs only that time, so it must not hide the reason for stopping.
         """
@@ -55,18 +60,19 @@ class Checkpoints:
             log.warning("No checkpoint was saved (%s). A resume rebuilds the weights.", first_line(error))
 
     def _rewrite_table(self, checkpoint: Artifact) -> None:
-        """A checkpoint's table only repeats its manifest's summary."""
+        """Write a checkpoint's table again from its manifest's summary, which holds the same values."""
         with self._folder.draft(checkpoint.address) as draft:
             draft.write_table("checkpoint", [checkpoint.summary])
             if draft.files()[TABLE] == checkpoint.manifest.files[TABLE]:
                 move(draft.path / TABLE, checkpoint.path / TABLE)
 
     def _rebuild(self, damaged: Artifact, names: list[str]) -> None:
+        """Re-apply the updates that led to a damaged checkpoint, and save the result."""
         update, is_rounds_end = self._folder.input_of(damaged, "policy"), damaged.address.step is None
         try:
             self._policies.learner(update)
         except NotReproducibleError as error:
-            # Later rounds may rest on a finished one, and are not given up for it.
+            # A finished round is not done again, because later rounds may depend on it.
             if self._folder.locate(damaged.address._replace(step=None)):
                 raise DamagedRunError(
                     f"{damaged.path} is damaged, and cannot be rebuilt. {error} "
@@ -79,7 +85,7 @@ class Checkpoints:
         is_exact = all(rebuilt.manifest.files.get(name) == damaged.manifest.files[name] for name in names)
         details = {"checkpoint": str(damaged.address), "exact": is_exact}
         self._folder.amend_record(Event(kind="checkpoint_rebuilt", details=details))
-        # Other artifacts link to the one at a round's end, so it can take only the very same files.
+        # Other artifacts link to the one at a round's end, so only identical files may repair it.
         if is_rounds_end and is_exact and not damaged.lost_files:
             self._folder.restore(damaged, rebuilt, names)
         elif is_rounds_end:

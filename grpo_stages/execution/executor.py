@@ -1,4 +1,4 @@
-"""Running one stage: skip it if it is committed, otherwise run it and commit."""
+"""Running the plan. A stage that is committed is skipped, and any other is run and then committed."""
 
 import platform
 import re
@@ -36,6 +36,7 @@ _RECORDED_PACKAGES = ("torch", "transformers", "tokenizers", "numpy", "pyarrow",
 
 @cache
 def library_versions() -> dict[str, str]:
+    """Return the versions of Python and of the main installed libraries, which every manifest records."""
     versions = {"python": platform.python_version()}
     for package in ("grpo-flow", *_RECORDED_PACKAGES):
         with suppress(PackageNotFoundError):
@@ -61,7 +62,7 @@ def _explain_out_of_memory(address: Address) -> Iterator[None]:
 
 
 class Executor:
-    """Drives a run whose lock the caller holds."""
+    """Runs the stages that a run still lacks, and commits them. The caller must hold the run's lock."""
 
     def __init__(self, folder: RunFolder, config: Config) -> None:
         self._folder = folder
@@ -72,20 +73,23 @@ class Executor:
             planned = origin.parent.require(origin.at).manifest.runtime["planned_steps"]
             self._runtime = self._runtime.model_copy(update={"planned_steps": planned})
         self._sources: dict[str, str] = {}
-        self._losses: Counter[Address] = Counter()  # Of workers, by the stage that they failed.
+        self._losses: Counter[Address] = Counter()  # How often each stage has lost its workers.
         self._performing = PINNED_MODELS
         self.services = Services(folder, self._runtime, Reapplier(folder, on_inexact=self._record_inexact))
         self._checkpoints = Checkpoints(folder, self.services.policies, self._run_and_commit)
 
     def _record_inexact(self, first: Address, last: Address) -> None:
-        # Before any stage has begun, the weights are for a damaged checkpoint of that round.
+        # If no later stage has begun, the weights were rebuilt to repair that round's checkpoint.
         has_begun = self._performing.order > last.order
         at = self._performing if has_begun else Address(last.round, None, "checkpoint")
         details = {"first": str(first), "last": str(last), "at": str(at)}
         self._folder.amend_record(Event(kind="inexact_replay", details=details))
 
     def _load_functions(self) -> None:
-        """A function that cannot load fails before any work, and one whose file has changed is recorded."""
+        """Load the user's functions, and record any whose file has changed.
+
+        A function that cannot be loaded then fails before the stage does any work.
+        """
         functions = functions_of(self._config)
         for path in (self._config.algorithm.advantage, self._config.algorithm.loss):
             Plugin.of(path)
@@ -105,6 +109,7 @@ class Executor:
         self._sources = sources
 
     def perform(self, job: Job) -> Artifact:
+        """Run one job, and commit its artifact. After a checkpoint, delete the ones that it replaces."""
         self._performing = job.address
         if "scorer" in job.stage.needs or not self._is_rerun:
             self._load_functions()
@@ -219,7 +224,7 @@ class Executor:
         except Exception as error:
             is_ours = isinstance(error, GrpoFlowError)
             message = str(error) if is_ours else f"{type(error).__name__}: {first_line(error)}"
-            with suppress(GrpoFlowError):  # A full disk may not even take this.
+            with suppress(GrpoFlowError):  # On a full disk, even this write may fail.
                 self._folder.amend_record(outcome="failed", error=message)
             self._checkpoints.save_before_stopping()
             raise

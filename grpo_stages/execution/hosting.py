@@ -1,4 +1,4 @@
-"""Where a run's models live. Torch and Ray start on first use, so that a finished run answers at once."""
+"""Where a run's models are loaded. Torch and Ray start on first use, so a finished run returns at once."""
 
 from contextlib import ExitStack
 from functools import cached_property
@@ -27,7 +27,7 @@ class Hosting:
 
     @cached_property
     def _on_ray(self) -> Runtime:
-        """The connection to Ray outlasts any loss of workers."""
+        """The runtime after connecting to Ray. The connection stays open when workers are lost."""
         return self._at_close.enter_context(connected(self.runtime))
 
     @property

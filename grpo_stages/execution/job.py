@@ -1,4 +1,4 @@
-"""A stage at an address with its inputs, and walking the plan as a series of those."""
+"""Jobs, and `walk`, which turns the plan into a series of them."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,6 +14,8 @@ from ..stages.stage import Inputs, Stage
 
 @dataclass(frozen=True)
 class Job:
+    """One stage at one address of the run, with its input artifacts."""
+
     stage: Stage
     address: Address
     inputs: Inputs
@@ -24,6 +26,7 @@ class Job:
         return self.stage.is_optional or self.address.is_step_checkpoint
 
     def links(self) -> dict[str, Link]:
+        """Return the links to the inputs, as a manifest stores them. A list's entries are `NAME.INDEX`."""
         links: dict[str, Link] = {}
         for name, value in self.inputs.items():
             if isinstance(value, list):
@@ -39,11 +42,15 @@ JobWrapper = Callable[[RunJob, Job], Artifact]  # It does something around one r
 
 
 class StopWalk(Exception):
-    """Raised by a visitor that has gone as far as it wants."""
+    """Ends `walk` early, without an error. The `visit` function raises it."""
 
 
 def walk(config: Config, rounds: int, visit: Callable[[Job], Artifact | None]) -> None:
-    """`visit` may answer None for an optional job."""
+    """Call `visit` on each job of the plan in order, up to the end of round `rounds`.
+
+    `visit` returns the job's artifact, which later jobs take as an input. For an optional job it may return
+    None.
+    """
 
     def run(
         stage: Stage, round: int, step: int | None = None, /, **given: Artifact | list[Artifact] | None

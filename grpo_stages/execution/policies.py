@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class LivePolicy:
-    """A model with its optimizer. It equals the artifact `weights_id` until it begins another step."""
+    """A loaded policy with its optimizer. It equals the artifact `weights_id` until its next step begins."""
 
     model: "Policy"
     learner: Learner
@@ -29,12 +29,15 @@ class LivePolicy:
 
 
 def _weights_id(policy: Artifact) -> str:
-    """A checkpoint has the weights of its update."""
+    """Return the id of the artifact that made these weights. For a checkpoint, that is its update."""
     return policy.manifest.inputs["policy"].id if policy.address.facts.is_checkpoint else policy.id
 
 
 class PolicyCache:
-    """The `Policies` service. It keeps one live or frozen policy for each role, such as `reference`."""
+    """The `Policies` service. It keeps one policy in memory for each role, such as `reference`.
+
+    A live policy has an optimizer and can be trained. A frozen one is never trained.
+    """
 
     def __init__(self, folder: RunFolder, hosting: Hosting, reapplier: Reapplier) -> None:
         self._folder = folder
@@ -61,7 +64,7 @@ class PolicyCache:
 
         learner = host.learner(model, specs.optimizer(stored), critic)
         if stored.has_folder("critic"):
-            learner.critic()  # It is loaded now, because a checkpoint in mid-round does not stay.
+            learner.critic()  # It is loaded now, because a mid-round checkpoint is deleted later.
         if stored.summary.get("weights_digest") not in (None, learner.weights_digest()):
             raise DamagedRunError(
                 f"The weights of {stored.address} load with another digest than they were saved with. "
@@ -72,6 +75,7 @@ class PolicyCache:
         return model, learner
 
     def _rebuild(self, policy: Artifact) -> LivePolicy:
+        """Load the nearest stored weights, and re-apply the updates from there to `policy`."""
         earlier, updates = policy, []
         while (stored := self.weights.find(earlier)) is None:
             updates += [earlier] if earlier.address.facts.is_update else []
@@ -85,7 +89,7 @@ class PolicyCache:
         return role in self._live and self._live[role].equals(policy)
 
     def live(self, policy: Artifact, role: str = "policy") -> LivePolicy:
-        """Return a policy with its optimizer. The sampler is sent to sleep only if it must be loaded."""
+        """Return a policy with its optimizer. The sampler is sent to sleep only if the policy must load."""
         if not self.holds(policy, role):
             self.forget(role)
             self._hosting.host.make_room()
@@ -93,7 +97,11 @@ class PolicyCache:
         return self._live[role]
 
     def learner(self, policy: Artifact, *, to_train: bool = False, needs_room: bool = True) -> Learner:
-        """Return the policy's learner. After a step it equals no artifact, so no retry trains twice."""
+        """Return the learner that holds this policy.
+
+        After an optimizer step it equals no artifact until the stage commits. So a retry loads the policy
+        again, and never applies an update twice.
+        """
         if needs_room:
             self._hosting.host.make_room()
         live = self.live(policy)
@@ -115,7 +123,7 @@ class PolicyCache:
         """Return a policy that is never trained. Two roles with the same policy share one model."""
         if self._frozen.get(role, ("", None))[0] != policy.id:
             self._frozen.pop(role, None)
-            self._hosting.memory.trim()  # The loader's threads cannot reuse what the steps have kept.
+            self._hosting.memory.trim()  # The loader's threads cannot reuse memory that training has freed.
             offloads = self._hosting.runtime.learner.offload
             twins = [model for held, model in self._frozen.values() if held == policy.id]
             model = twins[0] if twins and not offloads else self._load_frozen(policy)

@@ -1,4 +1,4 @@
-"""Applying a committed update again, which is how a policy is rebuilt from an earlier checkpoint."""
+"""Re-applying committed updates, which is how a policy is rebuilt from an earlier checkpoint."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +17,7 @@ TOLERANCE = {"float32": 5e-3, "bfloat16": 0.5}
 
 
 def _differences(stored: Row, now: Row, precision: str) -> Iterator[str]:
-    """The figures of one optimizer step that differ by more than rounding explains."""
+    """Describe each figure of one optimizer step that differs by more than rounding explains."""
     for key in ("logprob_gap", "loss", "kl", "grad_norm", "value_loss"):
         old, new = stored[key], now[key]
         if old is None or new is None or not (math.isfinite(old) or math.isfinite(new)):
@@ -30,7 +30,7 @@ def _differences(stored: Row, now: Row, precision: str) -> Iterator[str]:
 
 
 def _reapply(folder: RunFolder, learner: Learner, update: Artifact, precision: str) -> bool:
-    """Apply an update with its own settings and micro-batches. Returns whether it repeated bit for bit.
+    """Re-apply an update with its own settings and micro-batches, and say whether it repeated bit for bit.
 
     It raises `NotReproducibleError` if the result differs by more than rounding in `precision` explains.
     """
@@ -62,11 +62,12 @@ class Reapplier:
 
     folder: RunFolder
     check_code: Callable[[Plugin], None] = lambda _: None  # It raises if the user's own loss may not run.
-    on_inexact: Callable[[Address, Address], None] = lambda *_: None  # It is told which updates those were.
+    # It is given the first and the last update that repeated only up to rounding.
+    on_inexact: Callable[[Address, Address], None] = lambda *_: None
     is_inexact: bool = False  # The newest rebuilt policy equals the recorded one only up to rounding.
 
     def apply(self, learner: Learner, start: Artifact, updates: Sequence[Artifact], precision: str) -> None:
-        """Apply the updates that followed `start` again, in order."""
+        """Re-apply the updates that followed `start`, in order."""
         if updates:
             log.info("Applying %d stored update(s) again, from %s.", len(updates), start.address)
         self.is_inexact, inexact = False, []

@@ -28,10 +28,10 @@ class RewardModelCache:
     def learned(self, artifact: Artifact, *, to_train: bool = False) -> ScoringModel:
         """Return a trained reward model, or the pretrained model that the first one starts from."""
         self._hosting.host.make_room()
-        # While it only scores, it takes half the memory. That is worth loading it again in each round.
+        # Frozen in bfloat16, it takes half the memory. That is worth loading it again in each round.
         is_frozen = not to_train and self._hosting.precision == "bfloat16"
         if self._learned is None or self._equals != (artifact.id, is_frozen):
-            self._learned = None  # The old one goes before the new one comes.
+            self._learned = None  # The old model is freed before the new one is loaded.
             spec = self._hosting.specs.reward_model(artifact)._replace(is_frozen=is_frozen)
             self._learned = self._hosting.host.reward_model(spec)
         self._equals, self.is_in_training = None if to_train else (artifact.id, is_frozen), to_train

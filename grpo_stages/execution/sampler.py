@@ -16,18 +16,18 @@ if TYPE_CHECKING:
 
 
 class CheckedSampler:
-    """The `PolicySampler` service.
+    """The `PolicySampler` service, which compares the sampler's log-probs with the policy's.
 
-    `update` checks the sampler on every step's batch. This checks it where that would come too late: on its
-    first use, and for the stages at a round's end.
+    The `update` stage makes that check on every step's batch. This class makes it where that would be too
+    late: on the sampler's first use, and for the stages at a round's end.
     """
 
     def __init__(self, hosting: Hosting, pinned: PinnedInputs, policies: PolicyCache) -> None:
         self._hosting = hosting
         self._pinned = pinned
         self._policies = policies
-        self.checked_digest: str | None = None  # Of the weights with which it was last checked.
-        self.rebuilt_digest: str | None = None  # Of what this stage sampled from, if that is not on record.
+        self.checked_digest: str | None = None  # The digest of the weights in the last check.
+        self.rebuilt_digest: str | None = None  # The digest sampled from, if it is not the recorded one.
 
     @cached_property
     def engine(self) -> str:

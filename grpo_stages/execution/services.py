@@ -27,7 +27,7 @@ class Services:
 
     def begin(self, stage: Stage, context: StageContext, **stand_ins: object) -> None:
         """Give a stage that is about to run the services that it needs, or stand-ins for them."""
-        # What a failed stage trained stays unlike any artifact.
+        # A model that a failed stage trained must not become this stage's artifact at the commit.
         self.policies.in_training, self.reward_models.is_in_training = None, False
         self.sampler.rebuilt_digest = None
         for name in stage.needs:

@@ -7,7 +7,10 @@ from ..core.log import log
 
 
 class StoredWeights:
-    """A damaged checkpoint counts as absent, so its weights are rebuilt as a pruned one's are."""
+    """Finds the stored weights of a policy.
+
+    A damaged checkpoint counts as absent, so its weights are rebuilt like those of a pruned one.
+    """
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
@@ -15,7 +18,7 @@ class StoredWeights:
         self._reported: set[Path] = set()
 
     def checkpoints_of(self, update: Artifact) -> list[Artifact]:
-        """The checkpoints of an update that are not pruned. Their files are not read."""
+        """Return the checkpoints of an update that are not pruned. Their files are not checked."""
         addresses = (
             update.address._replace(step=step, stage="checkpoint") for step in (None, update.address.step)
         )
@@ -23,7 +26,7 @@ class StoredWeights:
         return [each for each in found if each.manifest.inputs["policy"].id == update.id]
 
     def damaged_files(self, checkpoint: Artifact, prefix: str = "") -> list[str]:
-        """Those that are missing or have changed, among the files whose names begin so."""
+        """Return the missing or changed files whose names begin with `prefix`, and warn once about each."""
         checkpoint = self._opened.setdefault((checkpoint.path, checkpoint.id), checkpoint)
         names = (name for name in checkpoint.manifest.files if name.startswith(prefix))
         damaged = [name for name in names if not checkpoint.is_intact(name)]
@@ -34,7 +37,10 @@ class StoredWeights:
         return damaged
 
     def find(self, policy: Artifact, *, weights_only: bool = False) -> Artifact | None:
-        """The artifact that holds this policy's weights, and unless `weights_only` its optimizer's state."""
+        """Return the artifact that holds this policy's weights, or None if they must be rebuilt.
+
+        Unless `weights_only` is set, a checkpoint's optimizer state must be undamaged too.
+        """
         if policy.address.facts.holds_policy:
             return policy
         if policy.address.facts.is_update:

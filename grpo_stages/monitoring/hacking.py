@@ -20,9 +20,11 @@ SHOWN_CHARACTERS = 2000
 
 
 class Step(NamedTuple):
+    """One training step's scores, as the reward-hacking check uses them."""
+
     scores: Artifact
-    scale: str  # Learned rewards compare only between steps with the same models and weights.
-    # Mean learned reward and accuracy. Outputs of a group are not independent.
+    scale: str  # It names the rewards and the reward model. Only steps with the same scale can be compared.
+    # Each group's mean learned reward and accuracy. Means are used, as its rollouts are not independent.
     groups: list[tuple[float, float]]
 
 
@@ -47,7 +49,7 @@ def _read_step(folder: RunFolder, scores: Artifact) -> Step:
 
 
 def trends(steps: Sequence[Step]) -> tuple[float, float]:
-    """Of the learned reward and of accuracy, in standard errors."""
+    """Return the trends of the learned reward and of accuracy over these steps, in standard errors."""
     learned: dict[str, list[tuple[float, float]]] = defaultdict(list)
     for time, step in enumerate(steps):
         learned[step.scale] += [(time, reward) for reward, _ in step.groups]
@@ -56,7 +58,7 @@ def trends(steps: Sequence[Step]) -> tuple[float, float]:
 
 
 def _responsible(folder: RunFolder, steps: Sequence[Step]) -> list[Row]:
-    """Return the wrong rollouts of the last steps that the models liked best, each text once."""
+    """Return the last steps' wrong rollouts that have the highest learned reward, each text once."""
     batch = Rollouts.concat([_rollouts(folder, step.scores) for step in steps[-MIN_STEPS:]])
     wrong = batch.where(not correct for correct in batch.correct)
     scores = [score or 0.0 for score in wrong.score]
@@ -82,7 +84,10 @@ def _message(steps: Sequence[Step], rising: float, falling: float) -> str:
 
 
 class HackingWatch:
-    """Looks before each update, from stored scores alone, so a resumed run sees what an unbroken one does."""
+    """Checks for reward hacking before each update.
+
+    It reads only stored scores, so a resumed run sees the same as a run that was never interrupted.
+    """
 
     def __init__(self, folder: RunFolder, settings: RewardHacking) -> None:
         self._folder = folder
@@ -102,7 +107,7 @@ class HackingWatch:
                 for address in earlier[-self._settings.window_steps :]
             ]
         self._steps = [*self._steps, _read_step(self._folder, newest)][-self._settings.window_steps :]
-        rewards = newest.manifest.settings["rewards"]  # A fork with other rewards starts with a clean slate.
+        rewards = newest.manifest.settings["rewards"]  # A fork with other rewards ignores the older steps.
         alike = (step for step in self._steps if step.scores.manifest.settings["rewards"] == rewards)
         return [step for step in alike if step.groups]
 
@@ -129,6 +134,7 @@ class HackingWatch:
             )
 
     def wrap(self, perform: RunJob, job: Job) -> Artifact:
+        """Perform the job. If it is an update, first run the check, which may warn or stop the run."""
         if job.address.facts.is_update and self._settings.action != "ignore":
             self._look(job)
         return perform(job)

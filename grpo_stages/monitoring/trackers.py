@@ -1,4 +1,4 @@
-"""Sending a run's figures to TensorBoard, Weights & Biases or MLflow. The run folder stays the record."""
+"""Sending copies of a run's figures to TensorBoard, Weights & Biases or MLflow."""
 
 import os
 import time
@@ -19,20 +19,26 @@ PROJECT = "grpo-flow"
 
 
 class Tracker(Protocol):
-    last_step: int  # That it has from an earlier start, or -1.
+    """A service that shows a run's figures. The run folder stays the record of them."""
 
-    def log(self, step: int, figures: dict[str, float]) -> None: ...
+    last_step: int  # The last step that it received before this start of the run, or -1.
 
-    def close(self) -> None: ...
+    def log(self, step: int, figures: dict[str, float]) -> None:
+        """Send the figures of one step. Steps are counted over the whole run."""
+
+    def close(self) -> None:
+        """Send anything that is still waiting, and end the tracker's run."""
 
 
 def _identity(folder: RunFolder) -> str:
-    """The same for every resume of a run."""
+    """Return an id for the run, which stays the same when the run resumes."""
     return hash_value(folder.record().created_at.isoformat())[:16]
 
 
 class TensorBoard:
-    last_step = -1  # Its file is written afresh.
+    """Writes event files to `tensorboard/` in the run folder. Each start of the run replaces them."""
+
+    last_step = -1  # The new file needs every earlier step again.
 
     def __init__(self, folder: RunFolder, config: Config) -> None:
         from torch.utils.tensorboard import SummaryWriter
@@ -42,14 +48,18 @@ class TensorBoard:
         self._writer = SummaryWriter(str(folder.path / "tensorboard"), flush_secs=10)
 
     def log(self, step: int, figures: dict[str, float]) -> None:
+        """Write each figure as a scalar."""
         for name, value in figures.items():
             self._writer.add_scalar(name, value, step)
 
     def close(self) -> None:
+        """Flush and close the event file."""
         self._writer.close()
 
 
 class WeightsAndBiases:
+    """Sends figures to Weights & Biases. A resumed run continues the same W&B run."""
+
     def __init__(self, folder: RunFolder, config: Config) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
@@ -67,13 +77,17 @@ class WeightsAndBiases:
         self.last_step = self._run.summary.get("global_step", -1)
 
     def log(self, step: int, figures: dict[str, float]) -> None:
+        """Send the figures with `global_step`, which is the x axis of their charts."""
         self._run.log(figures | {"global_step": step})
 
     def close(self) -> None:
+        """Finish the W&B run."""
         self._run.finish()
 
 
 class MLflow:
+    """Sends figures to MLflow. A resumed run continues the same MLflow run, which it finds by a tag."""
+
     def __init__(self, folder: RunFolder, config: Config) -> None:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         from mlflow import MlflowClient
@@ -96,12 +110,14 @@ class MLflow:
             client.log_batch(self._id, params=[Param(key, str(value)[:500]) for key, value in settings])
 
     def log(self, step: int, figures: dict[str, float]) -> None:
+        """Send the figures as one batch of metrics."""
         from mlflow.entities import Metric
 
         moment = int(time.time() * 1000)
         self._client.log_batch(self._id, [Metric(key, value, moment, step) for key, value in figures.items()])
 
     def close(self) -> None:
+        """Mark the MLflow run as finished."""
         self._client.set_terminated(self._id)
 
 
@@ -109,6 +125,7 @@ TRACKERS: dict[str, Any] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiase
 
 
 def require_trackers(config: Config) -> None:
+    """Raise a `UserError` if the config lists a tracker whose library is not installed."""
     for name in config.trackers:
         if find_spec(name) is None:
             raise UserError(
@@ -132,7 +149,7 @@ class _Tracking:
     def _dropped_on_failure(self, name: str) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # Each library has errors of its own, and none may cost the training.
+        except Exception as error:  # Each library has errors of its own, and none may stop the training.
             self._trackers.pop(name, None)
             log.warning(
                 "%s failed (%s). Training goes on, and the next start sends it all.", name, first_line(error)
@@ -166,6 +183,11 @@ class _Tracking:
 
 @contextmanager
 def tracking(folder: RunFolder, config: Config) -> Iterator[JobWrapper]:
+    """Start the trackers, and yield a job wrapper that sends them each new artifact's figures.
+
+    Each tracker first gets the stored figures that it lacks. A tracker that fails is dropped with a warning.
+    A rerun of one stage is not tracked.
+    """
     if folder.record().is_rerun:
         config = config.model_copy(update={"trackers": ()})
     require_trackers(config)

@@ -1,4 +1,4 @@
-"""Everything that can be known of a config without loading weights."""
+"""Checking a config as far as is possible without loading weights."""
 
 import tempfile
 from collections.abc import Iterator
@@ -50,7 +50,7 @@ def _warnings(config: Config, sets: PromptSets, required: dict[str, set[str]]) -
     for path, names in required.items():
         if missing := sorted(names - set(sets.train.columns)):
             yield f"{path} needs {', '.join(missing)}, which {sets.train.source} has no column for."
-    try:  # Only a warning: a config is often checked on another machine than it trains on.
+    try:  # This is only a warning, because a config is often checked on one machine and trained on another.
         if runtime.uses_ray:
             require_ray()
         if not (runtime.uses_ray and address_of(runtime)):
@@ -63,6 +63,11 @@ def _warnings(config: Config, sets: PromptSets, required: dict[str, set[str]]) -
 
 
 def check_config(config: Config) -> dict[str, Any]:
+    """Check the config's functions, models and data, and return the report that `grpo-flow check` shows.
+
+    The report describes the prompt sets, estimates memory and disk, and lists warnings. A mistake such as a
+    missing file or an unfit model raises a `UserError`.
+    """
     check_temperature(config.sampling.engine, Runtime.of(config).max_temperature)
     required = _required_columns(config)
     for path in (config.algorithm.advantage, config.algorithm.loss):

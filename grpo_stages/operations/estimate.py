@@ -1,4 +1,4 @@
-"""Memory and disk, worked out from the models' shapes."""
+"""Estimates of the memory and disk that a run needs, from the shapes of its models."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,12 +15,12 @@ from ..engines.sampling.torch_sampler import CACHED_PER_BUDGET_TOKEN, cached_num
 FLOAT = 4
 LIBRARY_BYTES = 0.8e9
 TABLE_BYTES_PER_TOKEN = 12
-ASSUMED_GPU_BYTES = 80e9  # On a machine that has none.
+ASSUMED_GPU_BYTES = 80e9  # This is used on a machine that has no GPU.
 
 
 class _Size(NamedTuple):
     parameters: int
-    frozen_bytes: int  # Of the model while it is not trained.
+    frozen_bytes: int  # The model's size while it is not trained.
 
 
 def _size(model_config: Any, role: str, is_half: bool) -> _Size:
@@ -34,7 +34,10 @@ def _size(model_config: Any, role: str, is_half: bool) -> _Size:
 
 
 def _is_for_gpus(config: Config) -> bool:
-    """A config is often checked on a machine without them, so one that asks for vLLM or a cluster counts."""
+    """Say whether the config is meant for GPUs.
+
+    A config is often checked on a machine without them, so one that asks for vLLM or a cluster counts too.
+    """
     if config.learner.device != "auto":
         return config.learner.device == "cuda"
     return config.sampling.engine == "vllm" or bool(config.ray.address) or torch.cuda.is_available()
@@ -59,7 +62,7 @@ def _cache_bytes(shape: Any, tokens: int) -> float:
 
 def _training_bytes(config: Config, shape: Any, tokens: int) -> float:
     width, layers = shape.hidden_size, shape.num_hidden_layers
-    # What a gated block keeps for its backward pass: norms, attention's inputs and output, the MLP's four.
+    # For its backward pass a layer keeps its norms, attention's inputs and output, and four MLP activations.
     layer = 10 * width + 4 * (getattr(shape, "intermediate_size", None) or 4 * width)
     kept = layers * width + layer if config.learner.activation_checkpointing else layers * layer
     logits = LOGITS_PER_CHUNK * (GPU_CHUNK_FACTOR if _is_for_gpus(config) else 1)
@@ -67,7 +70,10 @@ def _training_bytes(config: Config, shape: Any, tokens: int) -> float:
 
 
 def _gathered_bytes(shape: Any, weights: float) -> float:
-    """What FSDP holds whole: the embeddings and two layers, each with a gradient and a buffer to send."""
+    """Return the bytes that FSDP holds unsharded.
+
+    These are the embeddings and two layers, each with a gradient and a buffer to send.
+    """
     ends = (
         FLOAT * shape.vocab_size * shape.hidden_size * (2 - bool(getattr(shape, "tie_word_embeddings", True)))
     )
@@ -75,7 +81,10 @@ def _gathered_bytes(shape: Any, weights: float) -> float:
 
 
 def _sampler_bytes(config: Config, shape: Any, size: _Size, sequence: int) -> dict[str, float]:
-    """Of a sampler with weights of its own, on one device. For vLLM, the cache is what one group needs."""
+    """Return the bytes on one device of a sampler that has its own copy of the weights.
+
+    For vLLM, the cache is what one group needs.
+    """
     weights: float = size.frozen_bytes
     cache = _cache_bytes(shape, CACHED_PER_BUDGET_TOKEN * max(config.learner.token_budget, sequence))
     if _uses_vllm(config):
@@ -96,7 +105,11 @@ def _in_gb(parts: dict[str, float]) -> dict[str, float]:
 
 
 def estimate(config: Config, model_configs: dict[str, Any], longest_prompt: int) -> dict[str, Any]:
-    """`model_configs` are by role. Memory is that of one device, in training and while vLLM samples there."""
+    """Estimate a run's memory and disk in GB, part by part.
+
+    `model_configs` holds the Hugging Face configs by role, and `longest_prompt` is in tokens. Memory is that
+    of one device, in training and while vLLM samples there. An entry that does not apply is None.
+    """
     sizes = {
         role: _size(model_config, role, _is_half(config)) for role, model_config in model_configs.items()
     }
@@ -106,7 +119,7 @@ def estimate(config: Config, model_configs: dict[str, Any], longest_prompt: int)
     reward = FLOAT * scorer.parameters
     classifiers = sum(size.frozen_bytes for role, size in sizes.items() if role.startswith("classifier"))
     sequence = longest_prompt + config.sampling.max_new_tokens
-    # What is trained of each: with LoRA, about two thin matrices for each of a layer's seven.
+    # These are the bytes that are trained. LoRA has about two thin matrices for each of a layer's seven.
     trained = _adapter_bytes(config.lora, model_configs["policy"]) if config.lora else policy
     own = config.reward_model.lora if config.reward_model else None
     reward_trained = (
@@ -162,7 +175,7 @@ def estimate(config: Config, model_configs: dict[str, Any], longest_prompt: int)
 
 
 def memory_warnings(needs: dict[str, Any]) -> Iterator[str]:
-    """Where the result of `estimate` does not fit the GPU, or vLLM does not fit its share."""
+    """Yield a warning if the result of `estimate` does not fit the GPU, or vLLM does not fit its share."""
     gpu, training, sampling = needs["gpu_gb"], needs["memory_gb"]["total"], needs["sampling_gb"]
     if gpu and training > gpu:
         yield (

@@ -1,4 +1,4 @@
-"""A run's policy as a Hugging Face model folder."""
+"""Exporting a run's policy as a Hugging Face model folder."""
 
 import shutil
 import tempfile
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def _policy_after(folder: RunFolder, at: str | None) -> Artifact:
-    """The newest policy that existed once the stage at `at` was committed."""
+    """Return the newest policy that existed once the stage at `at` was committed."""
     policies = [folder.require(address) for address in folder.addresses() if address.facts.makes_policy]
     if not policies:
         raise UserError(f"{folder.path} has no model yet. Train it first.")
@@ -30,7 +30,7 @@ def _policy_after(folder: RunFolder, at: str | None) -> Artifact:
 
 
 def _adapted_model(services: Services, policy: Artifact, scratch: Path) -> "CausalModel":
-    """Whole and on the CPU, wherever its updates were replayed."""
+    """Return the LoRA policy unsharded and on the CPU, wherever its updates were re-applied."""
     from ..engines.devices.compute import HOST
 
     stored = services.policies.weights.find(policy, weights_only=True)
@@ -61,14 +61,15 @@ def _write_policy(services: Services, policy: Artifact, target: Path, as_adapter
 
     model = services.pinned.model
     shutil.copytree(model.folder("tokenizer"), target)
-    copy_processor_files(services.hosting.specs.policy(model).source, target)  # If the run pinned none.
+    copy_processor_files(services.hosting.specs.policy(model).source, target)  # In case none were pinned.
     stored, pinned = services.policies.weights.find(policy, weights_only=True), model.manifest.settings
     if "policy" in pinned["lora"]:
         is_copied = model.has_folder("policy")
         base = str(model.path / "policy") if is_copied else pinned["models"]["policy"]["name"]
         adapted = _adapted_model(services, policy, target.with_name("adapters"))
         _write_adapted(adapted, target, as_adapter, (base, model.summary["revision"]))
-    elif stored is not None and stored.has_folder("policy"):  # No model is loaded, on a GPU that may be busy.
+    elif stored is not None and stored.has_folder("policy"):
+        # Copying loads no model, so it works while the GPU is busy.
         shutil.copytree(stored.folder("policy"), target, dirs_exist_ok=True)
     else:
         services.policies.learner(policy).save_weights(target)
@@ -87,7 +88,12 @@ def export(
     trust_code: bool = False,
     processes: int | None = None,
 ) -> str:
-    """Write the weights after the stage `at` (by default the newest) to `out`. Returns their address."""
+    """Write the policy as it was after the stage `at` (by default the newest) to `out`. Return its address.
+
+    LoRA adapters are merged into the model, unless `adapter` asks for them alone. Weights that are not stored
+    are rebuilt by re-applying updates, on `processes` ranks if that is given. If those updates used the
+    user's own loss, that needs `trust_code`.
+    """
     folder, out = RunFolder(run), Path(out).absolute()
     config = stored_config(folder)
     folder.check_lineage()

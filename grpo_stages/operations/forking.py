@@ -1,4 +1,7 @@
-"""Opening a fork: a run that reads all before an address from its parent. A rerun is a fork of one stage."""
+"""Opening a fork, which is a run that reads every stage before some address from its parent.
+
+A rerun is a fork that runs only one stage.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -21,6 +24,7 @@ def _too_late(what: str, at: Address, earlier: Address | str) -> UserError:
 
 
 def _check_settings(parent: RunFolder, at: Address, old: Config, new: Config) -> None:
+    """Raise a `UserError` if a changed setting has already taken effect before `at`."""
     changed = changed_settings(old, new)
     settled = [(Address.parse(mark.address), key) for key in changed for mark in marks_along(key, SettledAt)]
     for address, key in sorted(settled, key=lambda pair: pair[0].order):
@@ -36,7 +40,8 @@ def _check_settings(parent: RunFolder, at: Address, old: Config, new: Config) ->
             "reward_model.retrain": retrains,
         }
 
-    for key, value in iterates(new).items():  # Turned off later, it would go back to the model of round 0.
+    # If one of these were turned off later, the plan would go back to the model of round 0.
+    for key, value in iterates(new).items():
         if value is False and iterates(old)[key] and at.order > Address(1, None, "checkpoint").order:
             is_default = key.startswith("algorithm") and new.algorithm.reset_reference is None
             what = f"{key}=false, which is {new.algorithm.name}'s default," if is_default else key
@@ -59,7 +64,7 @@ def _check_settings(parent: RunFolder, at: Address, old: Config, new: Config) ->
 
 
 def _check_reachable(parent: RunFolder, at: Address, config: Config, rounds: int) -> None:
-    """`at` must be in the fork's plan, and all that the plan has before it in the parent."""
+    """Check that `at` is in the fork's plan, and that the parent has every required stage before it."""
     reached = []
 
     def visit(job: Job) -> Artifact | None:
@@ -84,7 +89,10 @@ def _owner(folder: RunFolder, at: Address) -> RunFolder:
 
 
 def _config_as_run(parent: RunFolder, at: Address, overrides: Sequence[str]) -> tuple[Config, Config]:
-    """Without and with the overrides. What was free to change on resume is as that stage had it."""
+    """Return the config with which the stage at `at` ran, without and with the overrides.
+
+    Settings that may change on resume get the values that this stage recorded.
+    """
     runtime = parent.require(at).manifest.runtime
     settings = _owner(parent, at).record().config
     settings |= {"learner": runtime["learner"]}
@@ -93,7 +101,7 @@ def _config_as_run(parent: RunFolder, at: Address, overrides: Sequence[str]) -> 
         "replicas": runtime.get("replicas"),
         "devices": runtime.get("sampler_devices", "auto"),
     }
-    if "ray" in runtime:  # Its threads are part of the set-up, but a cluster's address may be out of date.
+    if "ray" in runtime:  # The threads must be as recorded, but the cluster's address may be out of date.
         settings["ray"] = runtime["ray"] | {"address": stored_config(parent).ray.address}
     old = build_config(settings, f"The config of {parent.path}", ())
     return old, build_config(settings, f"The config of {parent.path}", overrides)
@@ -133,7 +141,7 @@ def open_fork(
     _check_settings(parent, at, old, config)
     _check_reachable(parent, at, config, rounds)
     with folder.locked():
-        # A fork that has done no work yet, as after a refusal, gives way to the corrected command.
+        # A fork that has done no work yet, for example after an error, is replaced by the new command's.
         is_blank = folder.inheritance is not None and all(map(folder.inherits, folder.addresses()))
         if folder.exists() and not is_blank:
             _resume(folder, parent, at, config, is_rerun)
@@ -147,7 +155,7 @@ def open_fork(
 
 
 def compare_with_parent(folder: RunFolder) -> Comparison:
-    """The first stage of a fork, with the original."""
+    """Compare a fork's first stage with the same stage of its parent."""
     assert folder.inheritance is not None
     parent, at, _ = folder.inheritance
     return compare(parent.require(at), folder.require(at))

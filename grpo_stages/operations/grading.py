@@ -1,4 +1,4 @@
-"""The answer checker on a JSONL file of golds and completions."""
+"""Running the answer checker on a JSONL file of reference answers and completions."""
 
 import json
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ def _rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def grade_lines(path: Path) -> Iterator[str]:
-    """Each row again as a line of JSON, with `correct`."""
+    """Yield each row as a line of JSON, with `correct` added. A row needs `gold` and `completion`."""
     rows = list(_rows(path))  # A broken line is reported before any output.
     problems: dict[str, list[str]] = {}
     with closing(AnswerChecker()) as checker:

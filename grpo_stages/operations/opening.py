@@ -17,6 +17,8 @@ Changes = dict[str, tuple[Any, Any]]
 
 
 class OpenRun(NamedTuple):
+    """A run that is locked and ready to train, with the config to train it with."""
+
     folder: RunFolder
     config: Config
     rounds: int  # The round at whose end to stop.
@@ -40,17 +42,17 @@ def _differences(old: Any, new: Any, key: str) -> Iterator[tuple[str, tuple[Any,
 def _check_resumable(folder: RunFolder, stored: Config, config: Config, changes: Changes) -> None:
     fixed = {key: change for key, change in changes.items() if not marks_along(key, FreeOnResume)}
     refused = {key: f"{old!r} in the run, {new!r} now" for key, (old, new) in fixed.items()}
-    # A function may be mended, in its file or in another.
+    # A function may be corrected, in its own file or in another one, if it keeps its name.
     before = functions_of(stored)
     for key, function in functions_of(config).items():
         if key in before and before[key].function_name == function.function_name:
             refused.pop(f"{key}.path", None)
-    # A file or folder is known by its contents: it may move or go, for the run has its own copy.
+    # A file or folder is identified by its contents. It may be moved or deleted, as the run has its own copy.
     for artifact in [*folder.artifacts("model"), *folder.artifacts("prompts")]:
         for key, pinned in artifact.summary["local_sources"].items():
             path = Path(dict(flatten(config.model_dump(mode="json"))).get(key) or "")
             if key in changes and changes[key][0] == str(path.absolute()):
-                refused.pop(key, None)  # A folder that has gone, whose bare name now reads as a hub id.
+                refused.pop(key, None)  # The folder is gone, so its bare name now reads as a hub id.
             elif path.is_absolute() and path.exists():
                 refused.pop(key, None)
                 if contents_digest(path) != pinned:
@@ -73,14 +75,14 @@ def new_record(config: Config, rounds: int, **fields: Any) -> RunRecord:
 
 
 def _set_target(folder: RunFolder, rounds: int) -> None:
-    """A rerun that is trained further becomes a fork."""
+    """Record how many rounds the run should reach. A rerun that is trained further becomes a fork."""
     record = folder.record()
     if record.outcome != "finished" or rounds != record.rounds or record.is_rerun:
         folder.amend_record(rounds=rounds, outcome=None, error=None, is_rerun=False)
 
 
 def adopt(folder: RunFolder, config: Config) -> None:
-    """Make `config` the run's, if it may be, and record what changed."""
+    """Make `config` the run's config, and record what changed. Refuse a change that a resume may not make."""
     folder.check_lineage()
     stored, settings = stored_config(folder), config.model_dump(mode="json")
     changes = changed_settings(stored, config)
@@ -91,9 +93,10 @@ def adopt(folder: RunFolder, config: Config) -> None:
 
 @contextmanager
 def open_to_train(run: str | Path, config: Config) -> Iterator[OpenRun]:
+    """Create the run, or resume it with this config, and hold its lock during the `with` block."""
     folder = RunFolder(run)
     with folder.locked():
-        # Until its prompts are pinned a run has done no work, and a mended config simply replaces the old.
+        # Until its prompts are pinned a run has done no work, so a corrected config replaces the old one.
         if not folder.inheritance and set(folder.addresses()) <= {PINNED_MODELS}:
             for address in folder.addresses():
                 folder.remove(address)
@@ -111,9 +114,13 @@ def open_to_train(run: str | Path, config: Config) -> Iterator[OpenRun]:
 def open_to_advance(
     run: str | Path, more_rounds: int | None, overrides: Sequence[str] = (), max_rounds: int | None = None
 ) -> Iterator[OpenRun]:
-    """With the run's own settings. None finishes the rounds that are planned."""
+    """Lock an existing run to train `more_rounds` more rounds, with its stored settings and any overrides.
+
+    If `more_rounds` is None, the run finishes the rounds that are planned. It stops after round `max_rounds`
+    at the latest.
+    """
     folder = RunFolder(run)
-    folder.record()  # Before the lock, which would create the folder.
+    folder.record()  # This fails if there is no run. It comes first, as the lock would create the folder.
     if more_rounds is not None and more_rounds < 1:
         raise UserError(f"Cannot advance by {more_rounds} rounds. Give 1 or more.")
     with folder.locked():

@@ -24,7 +24,7 @@ from ..rewards.functions.plugins import Plugin, require_trust
 from ..stages.stage import Stage, StageContext, Summary
 from .recorded import RecordedInputs, RecordedSampler, RecordedScorer
 
-ARITHMETIC_TOLERANCE = 1e-6  # A summary is of numbers that the table then holds as float32.
+ARITHMETIC_TOLERANCE = 1e-6  # A summary is computed before its numbers are stored as float32.
 
 
 def _inputs(folder: RunFolder, artifact: Artifact) -> dict[str, Any]:
@@ -60,7 +60,7 @@ def _summary_differences(stored: Summary, summary: Summary) -> Iterator[Differen
 def _is_rounding(difference: Difference, tolerance: float) -> bool:
     if not tolerance:
         return False
-    # Rounding moves these by steps.
+    # Even the smallest rounding can change these by a large amount.
     if difference.column in ("weights_digest", "critic_digest", "clip_fraction"):
         return True
     scale = 1 + abs(difference.mean_before or 0)
@@ -78,7 +78,7 @@ class _Recomputation:
         self._pinned = RecordedInputs(folder)
         self.scorer = RecordedScorer(trust_code)
         self.problems: list[tuple[Address, str]] = []
-        # A run that went on from weights rebuilt up to rounding has no exact way through its updates.
+        # If the run continued from weights rebuilt up to rounding, its updates cannot repeat exactly.
         self._inexact_from = min((first.order for first, _ in folder.inexact_replays()), default=(math.inf,))
 
     def _check_code(self, plugin: Plugin) -> None:
@@ -87,7 +87,7 @@ class _Recomputation:
             raise UntrustedCodeError(f"{plugin.path} has changed, or is not here.")
 
     def _should_match(self, artifact: Artifact) -> bool:
-        """Whether this is the very set-up that made it, on which other bits can only mean damage."""
+        """Say whether the same set-up made this artifact, so that any difference can only mean damage."""
         here, manifest = self._services.hosting.host.describe(), artifact.manifest
         is_alike = all(manifest.runtime.get(key) == value for key, value in here.items())
         is_exact = self._policies.trusts_digests and not self._reapplier.is_inexact
@@ -112,7 +112,10 @@ class _Recomputation:
         return found or list(_summary_differences(artifact.summary, summary))
 
     def _check_checkpoint(self, checkpoint: Artifact) -> None:
-        """Loading compares its digest. The next update then starts from it, and so tries its optimizer."""
+        """Check that a checkpoint holds the weights of its update.
+
+        Loading it checks its digest. The next update then starts from it, which tests its optimizer's state.
+        """
         update = self._folder.input_of(checkpoint, "policy")
         if (
             update.summary["weights_digest"] != checkpoint.summary["weights_digest"]
@@ -159,7 +162,7 @@ class _Recomputation:
             self._audit.notes.append(f"Not recomputed: {artifact.address.stage}. {error}")
         except (GrpoFlowError, LookupError, ValueError) as error:
             if isinstance(error, UserError | WorkerLostError):
-                raise  # Of this machine, such as a model that cannot be downloaded, and not of the run.
+                raise  # The fault is not in the run. For example, a model cannot be downloaded.
             self.problems.append((artifact.address, f"it cannot be recomputed: {first_line(error)}"))
 
     def close(self) -> None:
@@ -168,7 +171,10 @@ class _Recomputation:
 
 
 def recompute(audit: Audit, trust_code: bool, processes: int | None = None) -> None:
-    """Add to the audit of a run whose files are sound. It stops at the first broken artifact."""
+    """Recompute a run's stages, and add the findings to `audit`. Stop at the first broken artifact.
+
+    The run's files must already have passed the audit. The user's own code runs only with `trust_code`.
+    """
     folder = RunFolder(audit.run)
     artifacts = folder.artifacts()
     if not artifacts:

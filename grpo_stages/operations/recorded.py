@@ -65,13 +65,13 @@ class RecordedSampler:
 
 
 class RecordedScorer(Scorer):
-    """Runs a user's function only if it is trusted, and is still the code that ran."""
+    """A scorer that runs a user's function only if it is trusted and unchanged."""
 
     def __init__(self, trust_code: bool) -> None:
         super().__init__()
         self._trust_code = trust_code
         self.artifact: Artifact | None = None  # The one being recomputed.
-        self.not_run: dict[str, str] = {}  # Function -> why.
+        self.not_run: dict[str, str] = {}  # The path of each function that was not run, and the reason.
 
     def _obstacle(self, settings: Function, source: str) -> str | None:
         if not self._trust_code:
@@ -104,6 +104,7 @@ class RecordedScorer(Scorer):
     def call(
         self, settings: Function, source: str, outputs: Sequence[RewardInput], progress: TrainerState
     ) -> list[RewardValue]:
+        """Call the function if it may run. Otherwise return the stored values, and note the reason."""
         if (obstacle := self._obstacle(settings, source)) is None:
             return super().call(settings, source, outputs, progress)
         self.not_run[settings.path] = obstacle

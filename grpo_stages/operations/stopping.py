@@ -4,6 +4,11 @@ from ...storage import RunFolder, UserError, rounds_done
 
 
 def reason_to_stop(folder: RunFolder, max_rounds: int | None, patience: int | None) -> str | None:
+    """Return a sentence that says why the run should stop, or None if it should continue.
+
+    It should stop after `max_rounds` rounds, or after `patience` rounds without a new best held-out accuracy.
+    None turns a limit off.
+    """
     done = rounds_done(folder)
     if max_rounds is not None and done >= max_rounds:
         return f"The run has reached its limit of {max_rounds} rounds."

@@ -19,6 +19,8 @@ from .stage import Stage, StageContext, Summary
 
 
 class Settings(Section):
+    """The settings of the `advantage` stage. `name` is the method, and `function` the user's advantage."""
+
     name: str
     variance_coef: float
     gamma: float
@@ -30,6 +32,7 @@ class Settings(Section):
 
 
 def settings(config: Config) -> Settings:
+    """Take this stage's settings from the config, with the method's defaults filled in."""
     algorithm = config.algorithm.resolved()
     function = Plugin.of(algorithm.advantage)
     return Settings.pick(algorithm, prompts_per_step=config.prompts_per_step, function=function)
@@ -85,7 +88,7 @@ def add_advantages(batch: Rollouts, settings: Settings) -> tuple[Rollouts, list[
                 "scored": sum(reward is not None for reward in group.reward),
                 "accuracy": accuracy,
                 "has_signal": has_signal,
-                # Where the verifier sees no difference, dividing by std blows other rewards' noise up.
+                # If all verdicts are equal, dividing by the std magnifies the noise of the other rewards.
                 "unverified_signal": accuracy in (0, 1) and len(set(group.reward) - {None}) > 1,
                 "kept": is_kept,
             }

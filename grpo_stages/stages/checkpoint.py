@@ -5,6 +5,7 @@ from .stage import NoSettings, Stage, StageContext, Summary
 
 
 def run(context: StageContext, settings: NoSettings, *, policy: Artifact) -> Summary:
+    """Write the weights and the optimizer's state to disk, and record the weights' digest."""
     learner = context.policies.learner(policy, needs_room=False)  # The sampler may have failed.
     learner.save_weights(context.draft.path / "policy")
     learner.save_optimizer(context.draft.path)

@@ -1,4 +1,7 @@
-"""Accuracy on held-out prompts, by the verifier: greedy, and with `evaluation.samples` also of K samples."""
+"""Measure accuracy on held-out prompts, by the verifier.
+
+Each prompt gets one greedy rollout, and `evaluation.samples` more for Pass@K and similar rates.
+"""
 
 from collections.abc import Hashable, Iterator
 
@@ -19,6 +22,8 @@ from .stage import Stage, StageContext, Summary
 
 
 class Settings(Section):
+    """The settings of the `evaluate` stage."""
+
     max_prompts: int
     samples: int
     temperature: float
@@ -27,6 +32,7 @@ class Settings(Section):
 
 
 def settings(config: Config) -> Settings:
+    """Take this stage's settings from the config. The temperature defaults to that of training."""
     temperature = config.evaluation.temperature or config.sampling.temperature
     return Settings.pick(
         config.evaluation, config.sampling, temperature=temperature, verifier=Verifier.of(config)
@@ -34,7 +40,10 @@ def settings(config: Config) -> Settings:
 
 
 def _votes(group: Rollouts, verifier: Verifier) -> Iterator[Hashable | None]:
-    """Equal numbers vote together, and other answers do if they are spelt alike."""
+    """Yield each rollout's answer for the majority vote, or None if it has no answer.
+
+    Equal numbers count as the same answer. Other answers do if they are spelt alike.
+    """
     for text, reason, opens_think in zip(
         group.completion, group.finish_reason, group.opens_think, strict=True
     ):
@@ -67,6 +76,8 @@ def _test(
     name: str,
     reward_model: Artifact | None,
 ) -> tuple[Rollouts, Rollouts]:
+    """Return the greedy rollouts and the sampled rollouts of one test set, with their verdicts."""
+
     def sample(size: int, temperature: float, tag: str) -> Rollouts:
         groups = GroupSettings(
             group_size=size, max_new_tokens=settings.max_new_tokens, temperature=temperature
@@ -92,6 +103,7 @@ def run(
     prompts: Artifact,
     reward_model: Artifact | None = None,
 ) -> Summary:
+    """Write the rollouts and rates of every test set. A `reward_model` ranks rollouts for best-of-K."""
     splits = {"test": "test"} | {name: f"test_{name}" for name in prompts.summary["named_tests"]}
     tables = {name: context.pinned.prompts(prompts, split) for name, split in splits.items()}
     results = {name: _test(context, settings, policy, tables[name], name, reward_model) for name in tables}
@@ -114,6 +126,7 @@ def run(
 
 
 def _may_round(artifact: Artifact, difference: Difference) -> bool:
+    """Allow rounding in the reward model's scores, and in the rates, some of which depend on them."""
     is_ranked = "reward_model" in artifact.manifest.inputs
     return is_ranked and (difference.column == "score" or difference.file == "rates.parquet")
 

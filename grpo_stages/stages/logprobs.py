@@ -1,4 +1,4 @@
-"""Each sampled token's log-prob under the reference and, for PPO, under the old policy, with its value."""
+"""Compute each token's log-prob under the reference. For PPO, add its old log-prob and its value."""
 
 from ...storage import Artifact
 from ..config import Config, Section
@@ -9,11 +9,14 @@ from .stage import Stage, StageContext, Summary
 
 
 class Settings(Section):
+    """The settings of the `logprobs` stage."""
+
     temperature: float
-    needs_reference: bool  # Not without a KL term.
+    needs_reference: bool  # False if neither the loss nor the advantages use the reference.
 
 
 def settings(config: Config) -> Settings:
+    """Take this stage's settings from the config."""
     return Settings(temperature=config.sampling.temperature, needs_reference=config.algorithm.needs_reference)
 
 

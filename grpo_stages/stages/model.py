@@ -1,4 +1,7 @@
-"""Pin the starting models: a hub id to a commit, a folder to a copy in the run."""
+"""Pin the starting models, so that they cannot change during the run.
+
+A hub id is resolved to a commit, and a local folder is copied into the run.
+"""
 
 import shutil
 from functools import partial
@@ -17,11 +20,15 @@ if TYPE_CHECKING:
 
 
 class PinnedModel(Model):
-    setting: str  # Where the config names it.
+    """A model that the run pins. For a model that scores, `label` is the class to reward."""
+
+    setting: str  # The key that names it in the config, such as `model.name`.
     label: str | None = None
 
 
 class Settings(Section):
+    """The settings of the `model` stage."""
+
     models: dict[str, PinnedModel]  # By role: policy, reward_model, classifier_COLUMN.
     trains_reward_model: bool
     precision: str
@@ -29,6 +36,7 @@ class Settings(Section):
 
 
 def settings(config: Config) -> Settings:
+    """Collect the models that the config names, and their LoRA settings, by role."""
     models = {"policy": PinnedModel(setting="model.name", **config.model.model_dump())}
     if (own := config.reward_model) and own.name:
         models["reward_model"] = PinnedModel(
@@ -53,14 +61,14 @@ def _copy_folder(source: "ModelSource", role: str, target: Path) -> None:
         target.mkdir()
         for file in [*weights, *Path(source.name).glob("*config.json")]:
             shutil.copyfile(file, target / file.name)
-    else:  # Pickled weights are converted, for a run folder holds no pickle.
+    else:  # Pickled weights are converted, because a run folder never holds a pickle.
         load = loading.load_causal_model if role == "policy" else partial(loading.load_score_model, seed=0)
         load(source).save_pretrained(target)
     loading.load_tokenizer(source).save_pretrained(target)
 
 
 def locate(model: PinnedModel, seed: int, scratch: Path) -> "ModelSource":
-    """Where a model can be read from. A scratch model is first written to `scratch`."""
+    """Return where a model can be read from. A `scratch:` model is first written to the folder `scratch`."""
     from ..engines.models import loading, scratch_model
 
     if model.name.startswith(scratch_model.PREFIX):
@@ -76,7 +84,10 @@ def locate(model: PinnedModel, seed: int, scratch: Path) -> "ModelSource":
 def check_roles(
     settings: Settings, sources: dict[str, "ModelSource"]
 ) -> tuple[dict[str, Any], dict[str, int]]:
-    """Each model's config, and for those that score, the class that is rewarded. Loads no weights."""
+    """Check that each model fits its role, without loading any weights.
+
+    It returns each model's Hugging Face config, and the rewarded class of each model that scores, by role.
+    """
     from ..engines.models import loading
 
     configs = {role: loading.check_architecture(source, role) for role, source in sources.items()}
@@ -94,13 +105,14 @@ def check_roles(
 
 
 def _eos_ids(tokenizer: Any, *configs: Any) -> list[int]:
-    """Every id that the model declares anywhere. The tokenizer's is first: SFT ends solutions with it."""
+    """Return every EOS id that the model declares. The first is the tokenizer's, which SFT appends."""
     declared = [getattr(holder, "eos_token_id", None) for holder in (tokenizer, *configs)]
     ids = [token for value in declared for token in (value if isinstance(value, list) else [value])]
     return [token for token in dict.fromkeys(ids) if token is not None]
 
 
 def run(context: StageContext, settings: Settings) -> Summary:
+    """Pin every model, and store the policy's tokenizer and Hugging Face config."""
     from ..engines.models import adapters, loading
 
     engine = context.sampler.engine  # An engine that cannot run here is refused before any download.
@@ -133,6 +145,6 @@ def run(context: StageContext, settings: Settings) -> Summary:
     }
 
 
-# What a name stands for is in the artifact's files, and so in its id.
+# A model's name counts only as a location. The artifact's files, and so its id, identify the model.
 _LOCATIONS = {"models": {"__all__": {"name"}}}
 MODEL = Stage("model", run, settings, ("sampler",), version=2, locations=_LOCATIONS, can_be_recomputed=False)

@@ -13,7 +13,7 @@ from ..data.rendering import Renderer
 
 
 class PinnedInputs:
-    """What every stage may read of round 0. It loads no weights."""
+    """The results of round 0 that every stage may read. It loads no weights."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
@@ -42,7 +42,7 @@ class PinnedInputs:
 
     @cached_property
     def renderer(self) -> Renderer:
-        """What turns a prompt into token ids, with the settings and the date of round 0."""
+        """The renderer that turns a prompt into token ids, with the settings and the date of round 0."""
         data = Data.model_validate(self._prompts.manifest.settings["data"])
         return Renderer.of(self.tokenizer, data, date.fromisoformat(self._prompts.summary["date"]))
 

@@ -15,17 +15,21 @@ from .stage import Stage, StageContext, Summary
 
 
 class Settings(Section):
+    """The settings of the `prompts` stage. `pairs` are the reward model's preference pairs."""
+
     data: Data
     needs: PromptNeeds
     pairs: Source | None
 
 
 def settings(config: Config) -> Settings:
+    """Take this stage's settings from the config."""
     pairs = config.reward_model.pairs if config.reward_model else None
     return Settings(data=config.data, needs=PromptNeeds.of(config), pairs=pairs)
 
 
 def run(context: StageContext, settings: Settings, *, model: Artifact) -> Summary:
+    """Load and check the prompt sets, and write a table for each. Record the date for chat templates."""
     data = settings.data
     renderer = Renderer.of(context.pinned.tokenizer, data, date.today())
     sets = load_prompt_sets(

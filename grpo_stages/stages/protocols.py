@@ -1,4 +1,4 @@
-"""The services that a stage may ask for. Models are asked for by the artifact that defines them."""
+"""The services that a stage may ask for. A stage asks for a model by the artifact that defines it."""
 
 from typing import Protocol
 
@@ -18,12 +18,13 @@ class PolicySampler(Protocol):
     ) -> tuple[list[Completion], str | None]:
         """Return the completions for the stage at `address`, and the digest of the weights that made them.
 
-        A frozen policy is held apart from the learner's, as the starting policy is for offline methods.
+        With `is_frozen`, it samples from a copy that is never trained. Offline methods sample so from the
+        starting policy.
         """
 
 
 class Policies(Protocol):
-    """The policy with its optimizer, and the reference."""
+    """Provides the policy with its optimizer, and the reference."""
 
     trusts_digests: bool  # False in an audit of weights that repeat only up to rounding.
 
@@ -32,14 +33,18 @@ class Policies(Protocol):
         """The precision of the models' matrix products."""
 
     def learner(self, policy: Artifact, *, to_train: bool = False, needs_room: bool = True) -> Learner:
-        """Return the policy's learner. With `to_train`, it becomes the policy of the stage's own artifact."""
+        """Return the learner that holds this policy.
+
+        With `to_train`, the stage will train it, and the result is the policy of the stage's own artifact.
+        With `needs_room`, a sampler on the same device is first sent to sleep.
+        """
 
     def reference(self, reference: Artifact) -> Reference:
         """Return the frozen policy of round 0, or the one that a `reset_reference` artifact points to."""
 
 
 class RewardModels(Protocol):
-    """The run's reward model, and its frozen classifiers."""
+    """Provides the run's reward model, and its frozen classifiers."""
 
     def learned(self, artifact: Artifact, *, to_train: bool = False) -> ScoringModel:
         """Return a trained reward model, or the pretrained model that the first one starts from."""

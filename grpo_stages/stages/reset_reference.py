@@ -5,6 +5,7 @@ from .stage import NoSettings, Stage, StageContext, Summary
 
 
 def run(context: StageContext, settings: NoSettings, *, policy: Artifact) -> Summary:
+    """Write the checkpoint's address and the digest of its weights."""
     summary = {"checkpoint": str(policy.address), "weights_digest": policy.summary["weights_digest"]}
     context.draft.write_table("reference", [summary])
     return summary

@@ -1,4 +1,4 @@
-"""Build the reward model's training mix from the policy's own samples and a replay of earlier rounds'."""
+"""Build the reward model's training mix from the policy's rollouts and a replay of earlier examples."""
 
 import random
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,6 +16,8 @@ from .stage import Stage, StageContext, Summary
 
 
 class Settings(Section):
+    """The settings of the `reward_data` stage."""
+
     sampling: SampleSettings
     loss: str
     step_labels: Literal["hard", "soft"]
@@ -24,6 +26,7 @@ class Settings(Section):
 
 
 def settings(config: Config) -> Settings:
+    """Take this stage's settings from a config that has a reward model."""
     return Settings.pick(
         config.reward_model, sampling=SampleSettings.of(config), step_labels=config.process.labels
     )
@@ -47,7 +50,10 @@ def _example(reply: _Reply, rejected: _Reply | None = None) -> Row:
 
 
 def _group_examples(group: Rollouts, loss: str) -> list[Row]:
-    """Use each distinct rollout once, alone or in a (better, worse) pair. Pairs reuse the rarer side."""
+    """Make examples of a group's distinct labelled rollouts, one by one or in (better, worse) pairs.
+
+    Each rollout is used once, except that pairs reuse the rollouts of the smaller side.
+    """
     replies = zip(map(_Reply, group.rollout_id, group.completion, group.correct), group.label, strict=True)
     distinct = {(reply.text, label): reply for reply, label in replies if label is not None}
     if loss == "pointwise" or not distinct:
@@ -96,12 +102,12 @@ def _step_examples(context: StageContext, labels: Artifact, table: PromptTable, 
 def _replayed(
     context: StageContext, settings: Settings, history: Sequence[Artifact], fresh: int
 ) -> Iterator[Row]:
-    """A draw from the fresh examples of earlier rounds. They stand first in their tables."""
+    """Yield a random draw from the fresh examples of earlier rounds, which come first in their tables."""
     sizes = [artifact.summary["fresh"] for artifact in history]
     wanted = replay_count(fresh, sum(sizes), settings.replay_fraction, settings.replay_of)
     starts = [0, *accumulate(sizes)]
     drawn = draw_evenly([range(*span) for span in pairwise(starts)], wanted, random.Random(context.seed))
-    places = dict.fromkeys(drawn, 0)  # An example's number among all earlier ones -> its place in the stored.
+    places = dict.fromkeys(drawn, 0)  # An example's number among all earlier ones -> its index in `stored`.
     with DiskList[Row](context.draft.path) as stored:
         for artifact, span in zip(history if drawn else (), pairwise(starts), strict=False):
             for number, row in zip(range(*span), artifact.stream("examples"), strict=False):
@@ -121,6 +127,12 @@ def run(
     history: Sequence[Artifact] = (),
     labels: Artifact | None = None,
 ) -> Summary:
+    """Write the round's fresh examples, then the replayed ones, and the held-out rollouts.
+
+    The fresh examples come from the step `labels` if there are any. Otherwise they come from the user's
+    preference pairs, which only round 0 uses, or else from rollouts. `history` holds this stage's earlier
+    artifacts.
+    """
     table, round = context.pinned.prompts(prompts), context.address.round
     examples: Iterable[Row]
     if labels is not None:

@@ -1,4 +1,4 @@
-"""Continue training the reward model, and measure it on held-out samples before and after."""
+"""Continue training the reward model, and measure it on held-out rollouts before and after."""
 
 import random
 from collections.abc import Iterator
@@ -17,15 +17,18 @@ from .stage import Stage, StageContext, Summary, require_finite
 
 
 class Settings(Section):
+    """The settings of the `reward_train` stage."""
+
     loss: str
     learning_rate: float
     epochs: int
     batch_size: int
     max_tokens: int
-    step_delimiter: str | None  # None for a model of whole outputs.
+    step_delimiter: str | None  # None for a model that scores whole rollouts.
 
 
 def settings(config: Config) -> Settings:
+    """Take this stage's settings from the config. A process reward model always has the pointwise loss."""
     if config.has_process_model:
         return Settings.pick(config.reward_model, loss="pointwise", step_delimiter=config.process.delimiter)
     return Settings.pick(config.reward_model, step_delimiter=None)
@@ -39,7 +42,7 @@ def _quality(heldout: Rollouts, when: str) -> Summary:
 
 
 def _batches(examples: DiskList[Example], settings: Settings, seed: int) -> Iterator[list[Example]]:
-    """Each epoch's examples in a new order, read from disk a batch at a time."""
+    """Yield each epoch's examples in a new order, reading them from disk a batch at a time."""
     generator, size = random.Random(seed), settings.batch_size
     for _ in range(settings.epochs):
         order = generator.sample(range(len(examples)), len(examples))
@@ -55,7 +58,10 @@ def run(
     examples: Artifact,
     prompts: Artifact,
 ) -> Summary:
+    """Train the reward model on the round's examples, and write its weights and its held-out metrics.
 
+    If the examples can teach it nothing, it stays as it was. Only round 0 then stores its weights.
+    """
     heldout = Rollouts.read(examples, "heldout")
     heldout = heldout.where(label is not None for label in heldout.label)
     rows = context.pinned.prompts(prompts).by_id(heldout.prompt_id)
@@ -81,7 +87,7 @@ def run(
             if example.ids != example.rejected_ids:
                 usable.append(example)
                 targets.add(example.correct)
-        # Outputs that are all right, or all wrong, teach a pointwise model nothing about ranking.
+        # Rollouts that are all right, or all wrong, teach a pointwise model nothing about ranking.
         trained = bool(usable) if pairwise else len(targets) > 1
         batches = _batches(usable, settings, context.seed)
         steps = model.fit(batches, settings.learning_rate, budget) if trained else []

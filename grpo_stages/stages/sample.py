@@ -1,4 +1,4 @@
-"""Sample a group of outputs for each of the step's prompts, or take the given ones."""
+"""Sample a group of rollouts for each of the step's prompts, or take the replies that the data set gives."""
 
 from typing import Literal
 
@@ -12,15 +12,18 @@ from .stage import Stage, StageContext, Summary
 
 
 class Settings(Section):
+    """The settings of the `sample` stage."""
+
     groups: GroupSettings
     prompts_per_step: int
     steps_per_round: int
     order_seed: int
     data: Literal["live", "starting", "solutions"]
-    takes_pairs: bool  # From the columns `chosen` and `rejected`, where the prompts have them.
+    takes_pairs: bool  # If so, it uses the columns `chosen` and `rejected` where the prompts have them.
 
 
 def settings(config: Config) -> Settings:
+    """Take this stage's settings from the config. Oversampling multiplies the prompts of a step."""
     algorithm = config.algorithm.resolved()
     return Settings(
         data=algorithm.recipe.data,
@@ -33,6 +36,7 @@ def settings(config: Config) -> Settings:
 
 
 def _given(settings: Settings, row: Row, columns: Row) -> list[str | None]:
+    """Return the data set's replies that the method learns from, or an empty list if it must sample."""
     if settings.data == "solutions":
         return [row["solution"] or row["answer"]]
     has_pair = settings.takes_pairs and "chosen" in columns and "rejected" in columns
@@ -40,6 +44,7 @@ def _given(settings: Settings, row: Row, columns: Row) -> list[str | None]:
 
 
 def run(context: StageContext, settings: Settings, *, policy: Artifact, prompts: Artifact) -> Summary:
+    """Choose the step's prompts by its position in the run, and write a group of rollouts for each."""
     table = context.pinned.prompts(prompts)
     steps_before = context.address.steps_before(settings.steps_per_round)
     rows = table.take(batch_rows(len(table), settings.prompts_per_step, steps_before, settings.order_seed))

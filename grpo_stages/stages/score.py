@@ -1,4 +1,4 @@
-"""Give each output the verifier's verdict and a reward: the weighted sum of the reward sources."""
+"""Give each rollout the verifier's verdict and a reward: the weighted sum of the reward sources."""
 
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -22,6 +22,8 @@ from .stage import Stage, StageContext, Summary
 
 
 class Settings(Section):
+    """The settings of the `score` stage."""
+
     rewards: tuple[Reward, ...]
     sources: dict[str, str]  # Score column -> name and hash of its function.
     verifier: Verifier
@@ -30,6 +32,7 @@ class Settings(Section):
 
 
 def settings(config: Config) -> Settings:
+    """Take this stage's settings from the config, with the current hash of each reward function's file."""
     return Settings(
         rewards=config.rewards,
         sources={r.column: source_id(r) for r in config.rewards if isinstance(r, kinds.FunctionReward)},
@@ -42,7 +45,7 @@ def settings(config: Config) -> Settings:
 def _step_rows(
     rewards: Sequence[Reward], scores: Row, steps: Sequence[ReasoningStep], values: Sequence[RewardValue]
 ) -> Iterator[Row]:
-    """A reward for the whole output joins the last step's."""
+    """Yield a row for each reasoning step. A reward for the whole rollout is added to the last step's."""
     for index, step in enumerate(steps):
         is_last = index + 1 == len(steps)
         numbers = [
@@ -138,7 +141,7 @@ _LOCATIONS = VERIFIER_LOCATIONS | {"rewards": {"__all__": FUNCTION_LOCATIONS | {
 
 
 def _may_round(artifact: Artifact, difference: Difference) -> bool:
-    """A model's own column may, and so may the total, if it is the true sum of the stored columns."""
+    """Allow rounding in a model's own column, and in the total if it is the sum of the stored columns."""
     rewards = Settings.model_validate(artifact.manifest.settings).rewards
     if difference.column != "reward":
         return any(reward.is_learned and reward.column == difference.column for reward in rewards)

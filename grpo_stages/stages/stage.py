@@ -1,4 +1,4 @@
-"""What a stage is: a slice of the config, and a function from artifacts to the contents of a new one."""
+"""What a stage is: a part of the config, and a function that makes a new artifact from earlier ones."""
 
 import inspect
 import math
@@ -36,18 +36,18 @@ class StageContext:
 
 
 class NoSettings(Section):
-    pass
+    """The settings of a stage that has none."""
 
 
 @dataclass(frozen=True)
 class Stage:
-    """A stage, with the facts that the executor and the audit go by. The catalog lists its tables."""
+    """A stage, as the executor and the audit need to know it. `storage/catalog.py` lists its tables."""
 
     name: str
     run: Callable[..., Summary]  # It takes (context, settings, **inputs), and writes into `context.draft`.
     settings: Callable[[Config], Section] = lambda _: NoSettings()
     needs: tuple[Service, ...] = ()
-    # It goes up when the same inputs and settings would give another result. An audit still recomputes the
+    # Increase it when the same inputs and settings would give another result. An audit still recomputes the
     # earlier versions, so `operations/recompute.py` must learn how they differ.
     version: int = 1
     # The settings that only say where files are, in the form of pydantic's `exclude`.
@@ -56,7 +56,7 @@ class Stage:
     can_be_recomputed: bool = True  # If not, an audit takes its result as stored.
     # Says whether a model's rounding on other hardware could explain a difference in its result.
     may_round: Callable[[Artifact, Difference], bool] = lambda *_: False
-    trims_memory: bool = False  # Its tensors have other shapes than those of the stage before it.
+    trims_memory: bool = False  # Free memory is released first, as its tensors have new shapes.
 
     def recorded_settings(self, artifact: Artifact) -> Section:
         """Return the settings that one of this stage's artifacts was made with."""
@@ -65,6 +65,7 @@ class Stage:
 
 
 def require_finite(values: Iterable[float], address: Address, section: str) -> None:
+    """Raise a `UserError` if a value is NaN or infinite. It advises a lower learning rate in `section`."""
     if not all(map(math.isfinite, values)):
         raise UserError(
             f"{address} diverged: its numbers are no longer finite. "

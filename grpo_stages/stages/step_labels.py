@@ -22,6 +22,8 @@ TOKEN_COLUMNS = ("prompt_ids", "completion_ids", "finish_reason", "opens_think")
 
 
 class Settings(Section):
+    """The settings of the `step_labels` stage."""
+
     sampling: SampleSettings
     delimiter: str
     completions: int
@@ -29,6 +31,7 @@ class Settings(Section):
 
 
 def settings(config: Config) -> Settings:
+    """Take this stage's settings from a config that has a reward model."""
     return Settings.pick(config.process, sampling=SampleSettings.of(config))
 
 
@@ -44,7 +47,7 @@ class _Prefix(NamedTuple):
 def _some_distinct(
     batches: Iterable[Rollouts], count: int, generator: random.Random, folder: Path
 ) -> Rollouts:
-    """Choose at random among the distinct labelled rollouts, which meanwhile wait on disk."""
+    """Choose up to `count` distinct labelled rollouts at random. The batches are kept on disk meanwhile."""
     places: dict[bytes, tuple[int, int]] = {}
     with DiskList[Rollouts](folder) as stored:
         for batch in batches:

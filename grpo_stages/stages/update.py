@@ -21,6 +21,8 @@ CRITIC_RATE_FACTOR = 5
 
 
 class Settings(Section):
+    """The settings of the `update` stage. `function` is the user's own loss."""
+
     algorithm: Algorithm
     optimizer: Optimizer
     temperature: float
@@ -36,6 +38,7 @@ class Settings(Section):
 
 
 def settings(config: Config) -> Settings:
+    """Take this stage's settings from the config, with the method's defaults filled in."""
     algorithm = config.algorithm.resolved().model_copy(update={"advantage": None, "loss": None})
     return Settings.pick(
         config, config.sampling, algorithm=algorithm, function=Plugin.of(config.algorithm.loss)
@@ -48,7 +51,10 @@ def read_batch(rollouts: Artifact, logprobs: Artifact, advantages: Artifact) -> 
 
 
 def _check_inputs(batch: Rollouts, address: Address, algorithm: Algorithm) -> None:
-    """A fork may bring settings that the stages before it did not prepare for."""
+    """Raise a `UserError` if the batch lacks a column that the method needs.
+
+    This happens when a fork has settings that the stages before it did not prepare for.
+    """
     recipe = algorithm.recipe
     needs = {
         "sample": recipe.is_on_policy and batch.sampler_logprobs[0] is None,
@@ -65,6 +71,7 @@ def _check_inputs(batch: Rollouts, address: Address, algorithm: Algorithm) -> No
 
 
 def _check_gap(gap: float | None, address: Address, limit: float) -> None:
+    """Reject the step's rollouts if the sampler's log-probs are too far from the learner's."""
     require_finite([gap or 0.0], address, "optimizer")
     if gap is not None and gap > limit:
         message = describe_gap(gap, limit, "No update was made.")

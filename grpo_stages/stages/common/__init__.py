@@ -1,1 +1,1 @@
-"""StageContext that several stages share, such as sampling groups and judging them."""
+"""Code that several stages share, such as sampling groups and judging them."""

@@ -1,4 +1,4 @@
-"""Putting rollouts before the verifier, for the stages that do."""
+"""Labelling rollouts with the verifier."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ from ...rewards.verifier import Verifier
 from ..stage import StageContext
 
 RIGHT_FROM = 0.5
-# A function is known by its name and its file's hash, not by where the file is or by its limits.
+# A function is identified by its name and its file's hash, not by where the file is or by its limits.
 FUNCTION_LOCATIONS = {"path": True, "timeout_seconds": True, "memory_mb": True}
 VERIFIER_LOCATIONS = {"verifier": {"judge": FUNCTION_LOCATIONS}}
 
@@ -37,6 +37,7 @@ def reward_inputs(batch: Rollouts, prompts: PromptTable) -> list[RewardInput]:
 
 
 def report_errors(source: str, outputs: Sequence[RewardInput], values: Sequence[RewardValue]) -> list[Row]:
+    """Return a row for each rollout on which this reward source failed, and log one warning for them all."""
     errors = [
         {"rollout_id": output.rollout_id, "source": source, "error": value.error}
         for output, value in zip(outputs, values, strict=True)
@@ -56,7 +57,7 @@ def set_labels(batch: Rollouts, labels: Sequence[RewardValue]) -> None:
 
 
 def judge(context: StageContext, batch: Rollouts, prompts: PromptTable, verifier: Verifier) -> None:
-    """Label rollouts that were sampled outside the steps."""
+    """Set the labels of rollouts that no `score` stage sees, such as those of an evaluation."""
     inputs = reward_inputs(batch, prompts)
     steps_done = context.address.round * verifier.steps_per_round
     labels = context.scorer.labels(

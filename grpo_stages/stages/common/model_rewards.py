@@ -1,4 +1,4 @@
-"""Rewards from models: one for each output, or one for each reasoning step."""
+"""Rewards from models: one for each rollout, or one for each reasoning step."""
 
 import math
 from collections.abc import Sequence
@@ -15,6 +15,7 @@ from .reasoning_steps import steps_of
 def model_values(
     context: StageContext, model: ScoringModel, outputs: Sequence[RewardInput], max_tokens: int, sigmoid: bool
 ) -> list[RewardValue]:
+    """Score each rollout with a model. A score that is not finite becomes the error value `NAN`."""
     encoder = model.encoder.on(context.pinned.today())
     ids = [encoder.encode(output.prompt, output.text, max_tokens) for output in outputs]
     return [
@@ -31,11 +32,11 @@ def learned_values(
     sigmoid: bool = False,
     delimiter: str | None = None,
 ) -> list[RewardValue]:
-    """By the run's reward model, with the settings that it was trained with."""
+    """Score each rollout, or each of its steps, with the run's reward model and its training settings."""
     model, settings = context.reward_models.learned(trained), trained.manifest.settings
     if settings["step_delimiter"] is None:
         return model_values(context, model, outputs, settings["max_tokens"], sigmoid)
-    # A step's reward is the score of the output up to its end. A causal model computes them as one path.
+    # A step's reward is the score of the rollout up to its end. A causal model computes them as one path.
     steps = steps_of(context.pinned.tokenizer, batch, delimiter or settings["step_delimiter"])
     prefixes = [
         output._replace(text=step.prefix) for output, own in zip(outputs, steps, strict=True) for step in own

@@ -1,4 +1,4 @@
-"""Splitting an output into reasoning steps, on the tokens that were sampled."""
+"""Splitting a rollout into reasoning steps, at the boundaries of the tokens that were sampled."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -9,13 +9,19 @@ from ...core.tokenizing import decode
 
 
 class ReasoningStep(NamedTuple):
+    """One reasoning step of a rollout."""
+
     end: int  # The index of its last token.
     text: str
-    prefix: str  # The output up to its end.
+    prefix: str  # The rollout's text from its start to the end of this step.
 
 
 def step_ends(tokenizer: Any, ids: Sequence[int], delimiter: str, keeps_special: bool = True) -> list[int]:
-    """A step ends with the token that completes a delimiter after some text. The last ends the output."""
+    """Return the index of each reasoning step's last token.
+
+    A step ends with the token that completes a delimiter after some text. The last step ends with the
+    rollout.
+    """
     ends, start, text_of = [], 0, partial(decode, tokenizer, keeps_special=keeps_special)
     for index in range(len(ids)):
         if delimiter in text_of(ids[start : index + 1]).lstrip():
@@ -31,7 +37,7 @@ def split_steps(
 ) -> list[ReasoningStep]:
     """Split one rollout, given its tokens and its stored text. A finished one ends with an EOS."""
     said = ids[:-1] if finished else ids
-    # The steps must add up to the stored text, which from version 1 of a stage has no special tokens.
+    # The steps must add up to the stored text. If version 1 of a stage stored it, it has no special tokens.
     keeps_special = decode(tokenizer, said, keeps_special=False) != text
     ends = step_ends(tokenizer, said, delimiter, keeps_special)[:-1]
     prefixes = [*(decode(tokenizer, ids[: end + 1], keeps_special) for end in ends), text]

@@ -17,7 +17,7 @@ SAMPLE_LOCATIONS = {"sampling": VERIFIER_LOCATIONS}
 
 
 class SampleSettings(Section):
-    """How the outputs are sampled that no step provides: the held-out ones, and those of round 0."""
+    """The settings for rollouts that no training step provides: the held-out ones, and those of round 0."""
 
     groups: GroupSettings
     verifier: Verifier
@@ -42,7 +42,8 @@ def gather_samples(
 ) -> tuple[Iterator[Rollouts], Rollouts]:
     """Return the labelled rollouts to train on, which are read a step at a time, and the held-out ones.
 
-    What it samples, it also stores. Of a step's rollouts it reads the text, and any `more_columns`.
+    It stores the rollouts that it samples itself. From a step's stored rollouts it reads only the ids, the
+    text, the labels and any `more_columns`.
     """
     is_labelled = table.has_answers or settings.verifier.kind == "judge"
 

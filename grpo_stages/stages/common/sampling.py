@@ -14,6 +14,8 @@ from ..stage import StageContext, Summary
 
 
 class GroupSettings(Section):
+    """The settings for sampling one prompt's group of rollouts. A temperature of 0 is greedy."""
+
     group_size: int
     max_new_tokens: int
     temperature: float

@@ -9,7 +9,11 @@ from ...rewards.functions.user_function import NAN, RewardValue
 
 
 def total_reward(rewards: Sequence[Reward], values: Sequence[RewardValue]) -> float | None:
-    """A source that does not apply is left out. One that failed leaves the output unscored."""
+    """Return the weighted sum of one rollout's reward sources, or None if the rollout is unscored.
+
+    A source that does not apply, or that returned NaN, is left out. If a source failed, or none applies, the
+    rollout is unscored.
+    """
     if any(value.number is None and value.error and value != NAN for value in values):
         return None
     terms = [
@@ -19,11 +23,12 @@ def total_reward(rewards: Sequence[Reward], values: Sequence[RewardValue]) -> fl
 
 
 def weighted_sum(rewards: Sequence[Reward], scores: Row) -> float | None:
+    """Return the weighted sum of these sources' columns in a row of the `scores` table."""
     return total_reward(rewards, [RewardValue(scores[reward.column]) for reward in rewards])
 
 
 def learned_reward(rewards: Sequence[Reward], scores: Row) -> float | None:
-    """The part of an output's reward that comes from models."""
+    """Return the part of a rollout's reward that comes from models, or None if no model scored it."""
     return weighted_sum([reward for reward in rewards if reward.is_learned], scores)
 
 
