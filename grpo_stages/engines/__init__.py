@@ -1,1 +1,4 @@
-"""The models at work. Engines take plain values, and know no config, artifact or stage."""
+"""The code that loads, trains and samples from models.
+
+Engines take plain values, and know nothing of configs, artifacts or stages.
+"""

@@ -1,4 +1,4 @@
-"""What stages may ask of a model. Nothing here hands out an `nn.Module`."""
+"""The interfaces through which stages use models. None of them exposes an `nn.Module`."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -15,11 +15,13 @@ if TYPE_CHECKING:
 
 
 class TokenLoss(Protocol):
+    """A loss that is a sum over tokens, so that it can be computed for a few tokens at a time."""
+
     def __call__(self, logprobs: "Tensor", tokens: "Tensor", /) -> "Tensor":
-        """Some tokens' share of the loss, from their log-probs and their places among the batch's tokens."""
+        """Return some tokens' part of the loss. `tokens` holds their indices among the batch's tokens."""
 
     def to(self, device: "torch.device") -> "TokenLoss":
-        """The same loss, with its tensors on that device."""
+        """Return the same loss, with its tensors on that device."""
 
 
 class Episode(NamedTuple):
@@ -40,7 +42,10 @@ class Episode(NamedTuple):
 
 
 class Example(NamedTuple):
-    """One output and its verdict, or a right output and a wrong one to the same prompt."""
+    """A training example for a reward model.
+
+    It is one rollout with its label, or a right rollout and a wrong one for the same prompt.
+    """
 
     ids: Ids
     correct: float  # A soft label lies between 0 and 1.
@@ -48,71 +53,88 @@ class Example(NamedTuple):
 
 
 class Request(NamedTuple):
+    """A request for one rollout, with the seed of its random draws."""
+
     prompt_ids: Sequence[int]
     seed: int
-    max_new_tokens: int | None = None  # Where it has fewer left than the others.
+    max_new_tokens: int | None = None  # This rollout's own limit. None uses that of `Decoding`.
 
 
 @dataclass(frozen=True)
 class Decoding:
+    """The sampling settings that all requests of a batch share."""
+
     max_new_tokens: int
     temperature: float  # 0 is greedy.
     eos_ids: tuple[int, ...]
 
 
 class Completion(NamedTuple):
-    ids: list[int]  # With the EOS that ended it.
+    """The tokens that were sampled for one request, with the sampler's log-prob of each."""
+
+    ids: list[int]  # They include the EOS, if one ended the rollout.
     logprobs: list[float]  # At the sampling temperature, or at 1 when greedy.
     finish_reason: Literal["stop", "length"]
 
 
 class Sampler(Protocol):
+    """Generates rollouts with the weights of its last sync."""
+
     def sync(self, digest: str) -> None:
         """Wake up, and take the learner's current weights, whose digest is given."""
 
     def weights_digest(self) -> str | None:
-        """The digest of the last sync that completed."""
+        """Return the digest of the last completed sync, or None if the sampler needs a sync."""
 
-    def sample(self, requests: Sequence[Request], decoding: Decoding) -> list[Completion]: ...
+    def sample(self, requests: Sequence[Request], decoding: Decoding) -> list[Completion]:
+        """Return one completion for each request, in the same order."""
 
 
 class Reference(Protocol):
+    """A model that gives log-probs, which is all that the reference policy has to do."""
+
     def logprobs(self, episodes: Sequence[Episode], temperature: float, token_budget: int) -> "Tensor":
-        """One per completion token, episode after episode, on the CPU."""
+        """Return a flat CPU tensor with a log-prob for each counted token, episode after episode."""
 
 
 class Learner(Reference, Protocol):
+    """A model that is being trained, together with its optimizer."""
+
     steps_begun: int  # While this number stays the same, so do the weights and the optimizer's state.
 
     @property
-    def has_critic(self) -> bool: ...
+    def has_critic(self) -> bool:
+        """Whether `critic` has already built the critic."""
 
     def critic(self) -> "Learner":
-        """PPO's, made on first use. It has values where the policy has log-probs."""
+        """Return PPO's critic, which is built on first use. It gives values in place of log-probs."""
 
     def backward(
         self, episodes: Sequence[Episode], loss: TokenLoss, temperature: float, token_budget: int
     ) -> "Tensor":
-        """Compute the batch's gradient. Returns the log-probs, laid out as `Reference.logprobs` does."""
+        """Compute the batch's gradient. Return the log-probs, laid out as in `Reference.logprobs`."""
 
     def step(self, optimizer: AdamWOptions, learning_rate: float) -> float:
-        """Apply the gradient, unless it is not finite. Returns its norm before clipping."""
+        """Apply the gradient, unless it is not finite. Return its norm before clipping."""
 
-    def weights_digest(self) -> str: ...
+    def weights_digest(self) -> str:
+        """Return a digest that identifies the current weights."""
 
     def save_weights(self, folder: Path) -> None:
-        """As a Hugging Face model folder, or with LoRA and for a critic, the trainable weights alone."""
+        """Save a Hugging Face model folder, or only the trainable weights for LoRA and for a critic."""
 
-    def save_optimizer(self, folder: Path) -> None: ...
+    def save_optimizer(self, folder: Path) -> None:
+        """Write the optimizer's state into the folder."""
 
-    def reset_optimizer(self) -> None: ...
+    def reset_optimizer(self) -> None:
+        """Discard the optimizer's moments and step counts, and keep the weights."""
 
 
 MakeCritic = Callable[[], Learner] | None  # None for a learner that has no critic.
 
 
 class WithCritic:
-    """The critic's part of `Learner`."""
+    """A mixin that implements `has_critic` and `critic` for a `Learner`."""
 
     def __init__(self, make_critic: MakeCritic) -> None:
         self._make_critic = make_critic
@@ -120,9 +142,11 @@ class WithCritic:
 
     @property
     def has_critic(self) -> bool:
+        """Whether `critic` has already built the critic."""
         return self._critic is not None
 
     def critic(self) -> Learner:
+        """Return PPO's critic, which is built on first use."""
         if self._critic is None:
             assert self._make_critic is not None
             self._critic = self._make_critic()
@@ -133,15 +157,19 @@ class ScoringModel(Protocol):
     """The learned reward model, or a frozen classifier."""
 
     @property
-    def encoder(self) -> RewardEncoder: ...
+    def encoder(self) -> RewardEncoder:
+        """The encoder that turns a prompt and a completion into this model's token ids."""
 
-    def score(self, sequences: Sequence[Ids], token_budget: int) -> list[float]: ...
+    def score(self, sequences: Sequence[Ids], token_budget: int) -> list[float]:
+        """Return one score for each sequence. A higher score means a better rollout."""
 
     def fit(
         self, batches: Iterable[Sequence[Example]], learning_rate: float, token_budget: int
-    ) -> list[tuple[float, float]]: ...
+    ) -> list[tuple[float, float]]:
+        """Take one optimizer step for each batch. Return each step's loss and gradient norm."""
 
-    def save(self, folder: Path) -> None: ...
+    def save(self, folder: Path) -> None:
+        """Save the model and its tokenizer, or only the trainable weights with LoRA."""
 
 
 class FitsInBatches:

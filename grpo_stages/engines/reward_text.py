@@ -1,4 +1,4 @@
-"""The one way from text to a reward model's ids, for training and for scoring."""
+"""Turning text into a reward model's token ids, in the same way for training and for scoring."""
 
 from copy import copy
 from datetime import date
@@ -14,13 +14,15 @@ Ids = tuple[int, ...]
 
 
 class RewardEncoder:
+    """Tokenizes a prompt and its completion in the format that a reward model expects."""
+
     def __init__(self, tokenizer: Any, context_length: int) -> None:
         self._tokenizer = tokenizer
         self._context = min(context_length, tokenizer.model_max_length)
         self._template: str | None = None
 
     def on(self, today: date) -> Self:
-        """The same encoder with a fixed date, for a chat template that would read the clock."""
+        """Return a copy whose chat template uses this date and does not read the clock."""
         dated = copy(self)
         dated._template = dated_template(self._tokenizer, today) if self._tokenizer.chat_template else None
         return dated
@@ -29,17 +31,21 @@ class RewardEncoder:
         render = partial(self._tokenizer.apply_chat_template, tokenize=False, chat_template=self._template)
         try:
             return render([*as_messages(prompt), {"role": "assistant", "content": completion}])
-        except TemplateError:  # As gpt-oss's does for a reply with its channels' tags.
+        except TemplateError:  # gpt-oss's template rejects a reply that contains its channel tags.
             return render(as_messages(prompt), add_generation_prompt=True) + completion
 
     def encode(self, prompt: Prompt, completion: str, max_tokens: int) -> Ids:
+        """Return the ids of the prompt and the completion, cut from the left if they are too long.
+
+        The limit is `max_tokens` or the model's context length, whichever is smaller.
+        """
         tokenizer = self._tokenizer
         tokenizer.truncation_side = "left"  # The answer is at the end.
         limit = {"truncation": True, "max_length": min(max_tokens, self._context)}
         if tokenizer.chat_template:
             text = self._as_chat(prompt, completion)
             return tuple(tokenizer(text, add_special_tokens=False, **limit).input_ids)
-        # An encoder has a format for two texts, which is what its classifiers were trained on.
+        # An encoder model such as BERT has a format for two texts, and its classifiers were trained on it.
         texts = (
             [as_text(prompt), completion] if tokenizer.sep_token else [f"{as_text(prompt)}\n\n{completion}"]
         )

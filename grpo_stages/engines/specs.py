@@ -1,4 +1,4 @@
-"""Small descriptions of models, which can be sent to another process, and building the models from them."""
+"""Small descriptions from which models are built. They can be sent to another process."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from .training.reward_model import RewardModel
 
 
 def _adapt(module: Any, lora: LoraOptions | None, seed: int, trained: Path | None, is_frozen: bool) -> Any:
-    """Returns peft's wrapper of the module, if it takes adapters."""
+    """Freeze the module, add adapters and load trained ones, as asked. Return peft's wrapper, or None."""
     if is_frozen:
         module.requires_grad_(False)
     wrapper = None if lora is None else adapters.add_adapters(module, lora, seed)
@@ -23,6 +23,8 @@ def _adapt(module: Any, lora: LoraOptions | None, seed: int, trained: Path | Non
 
 
 class PolicySpec(NamedTuple):
+    """The files and options from which a policy, a reference or a critic is built."""
+
     source: ModelSource
     seed: int = 0
     lora: LoraOptions | None = None
@@ -32,7 +34,7 @@ class PolicySpec(NamedTuple):
     is_frozen: bool = False  # It is never trained, so it may be held in bfloat16.
 
     def build(self, compute: Compute, beside: CausalModel | None = None) -> CausalModel:
-        """With LoRA it shares its base with the model that it stands `beside`."""
+        """Load the model onto the device. With LoRA, it shares its frozen base with the model `beside`."""
         module = load_causal_model(self.source)
         wrapper = _adapt(module, self.lora, self.seed, self.trained_adapters, self.is_frozen)
         if wrapper is not None and beside is not None:
@@ -44,6 +46,8 @@ class PolicySpec(NamedTuple):
 
 
 class RewardModelSpec(NamedTuple):
+    """The files and options from which a reward model or a frozen classifier is built."""
+
     source: ModelSource
     tokenizer: ModelSource
     rewarded_class: int = 0
@@ -53,6 +57,7 @@ class RewardModelSpec(NamedTuple):
     is_frozen: bool = False
 
     def build(self, compute: Compute) -> RewardModel:
+        """Load the model onto the device, with its tokenizer and any adapters."""
         module = load_score_model(self.source, self.seed)
         _adapt(module, self.lora, self.seed, self.trained_adapters, self.is_frozen)
         return RewardModel(module, load_tokenizer(self.tokenizer), compute, self.rewarded_class)

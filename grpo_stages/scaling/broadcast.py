@@ -17,24 +17,29 @@ COLLECTIVE_TIMEOUT = timedelta(hours=2)
 
 
 def open_store(rendezvous: Rendezvous) -> Any:
-    """The key-value store at which the members of a group find each other."""
+    """Open the key-value store through which the members of a group find each other."""
     if isinstance(rendezvous, Path):
         return distributed.FileStore(str(rendezvous))
     return distributed.TCPStore(*rendezvous)
 
 
 class GroupAddress(NamedTuple):
+    """What a process needs to join a broadcast group: where the group meets, and its own place in it."""
+
     rendezvous: Rendezvous
     member: Member
 
 
 class Channel:
-    """Member 0 sends, and all the others receive. It stands apart from the process's default group."""
+    """A process group in which member 0 sends weights and all the others receive them.
+
+    It is separate from the process's default group.
+    """
 
     def __init__(self, group_address: GroupAddress, device: torch.device) -> None:
         rendezvous, member = group_address
         self._device = device
-        # The store must outlive the group, since a file's is deleted with its last user.
+        # The store must outlive the group, since a file store is deleted with its last user.
         self._store = distributed.PrefixStore(f"weights-{member.group}", open_store(rendezvous))
         where = self._store, member.place, member.size
         if device.type == "cuda" and not member.shares_device:
@@ -47,7 +52,7 @@ class Channel:
     def _pass(self, tensor: Tensor) -> Tensor:
         self._group.broadcast(
             tensor.view(-1).view(torch.uint8), 0
-        ).wait()  # As bytes, which any back end takes.
+        ).wait()  # It is sent as bytes, which any back end takes.
         return tensor
 
     def send(self, piece: dict[str, Tensor]) -> None:
@@ -62,7 +67,7 @@ class Channel:
         return self._pass(torch.empty(shape, dtype=dtype, device=self._device))
 
     def receive(self) -> Iterator[tuple[str, Tensor]]:
-        """The weights, one tensor at a time."""
+        """Yield the weights by name, one tensor at a time, until the sender ends them."""
         while header := json.loads(
             bytes(self._receive(self._receive([1], torch.long).tolist(), torch.uint8).tolist())
         ):

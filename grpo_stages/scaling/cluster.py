@@ -25,6 +25,7 @@ JOINING = "Set ray.address to `auto` or to the head node's HOST:PORT, and run th
 
 
 def require_ray() -> None:
+    """Raise a `UserError` that says how to install Ray, if it is not installed."""
     if find_spec("ray") is None:
         raise UserError(
             'More than one process needs Ray. Run pip install ".[ray]", or set learner.processes=1 and leave '
@@ -33,7 +34,10 @@ def require_ray() -> None:
 
 
 def address_of(runtime: Runtime) -> str | None:
-    """None asks for a local cluster. Ray's own default would join whichever one it last saw."""
+    """Return the address of the cluster to join, or None to start a local one.
+
+    Ray's own default would join whichever cluster it last saw.
+    """
     address = runtime.ray.address or os.environ.get("RAY_ADDRESS")
     if not address or address == "local":
         return None
@@ -60,19 +64,23 @@ def _environment(**values: str) -> Iterator[None]:
 def _init(address: str, stack: ExitStack, **options: Any) -> None:
     import ray
 
-    stack.callback(ray.shutdown)  # Also after a start that got only half way.
+    stack.callback(ray.shutdown)  # This also cleans up after a start that failed half way.
     handler = signal.getsignal(signal.SIGTERM)
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
     finally:
         if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)  # Ray's would make a crash of Prefect's Cancel.
+            signal.signal(signal.SIGTERM, handler)  # Ray's would turn Prefect's Cancel into a crash.
 
 
 @cache
 def _scratch_home() -> str:
-    """Even with usage statistics off, a head node asks the clouds' metadata addresses where it runs, unless
-    its home folder has this file. Ray also keeps its token there, which it reads once in a process."""
+    """Make a temporary home folder for a local Ray, once in a process.
+
+    Even with usage statistics off, a head node asks the clouds' metadata addresses where it runs, unless its
+    home folder has `ray_bootstrap_config.yaml`. Ray also keeps its token there, which it reads once in a
+    process.
+    """
     home = tempfile.mkdtemp(prefix="grpo-flow-ray-")
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")
     token = Path(home, ".ray/auth_token")  # Made here, or Ray would announce that it made one.
@@ -97,7 +105,7 @@ def _start_local(runtime: Runtime, stack: ExitStack) -> None:
     try:
         with _environment(**home, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"):
             _init("local", stack, include_dashboard=False, num_cpus=max(cores, slots(runtime) * each))
-    except Exception as error:  # Ray raises plain ones too.
+    except Exception as error:  # Ray also raises plain `Exception`.
         raise GrpoFlowError(
             f"Ray did not start: {first_line(error)}\n"
             "Check that RAY_TMPDIR, or else the temporary folder, has a short path and room."
@@ -119,7 +127,10 @@ def _join(address: str, stack: ExitStack) -> None:
 
 
 def _on_device(runtime: Runtime) -> Runtime:
-    """`auto` is settled once, so that losing the nodes with GPUs does not move a run to the CPU."""
+    """Return the runtime with the device `auto` resolved to `cuda` or `cpu`.
+
+    This is decided once, so that losing the nodes with GPUs does not move a run to the CPU.
+    """
     import ray
     import torch
 
@@ -134,7 +145,10 @@ def _on_device(runtime: Runtime) -> Runtime:
 
 @contextmanager
 def connected(runtime: Runtime) -> Iterator[Runtime]:
-    """Gives the runtime with its device. A connection that the process has already is used, and left open."""
+    """Connect to Ray inside the context, and yield the runtime with its device resolved.
+
+    If the process already has a connection, that one is used and left open.
+    """
     require_ray()
     import ray
 

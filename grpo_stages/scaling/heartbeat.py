@@ -1,6 +1,6 @@
 """Telling a worker that hangs from one that is busy.
 
-A worker beats while it is idle, or while its main thread keeps coming back to Python. So the beats stop when
+A worker sends heartbeats while it is idle, or while its main thread keeps returning to Python. They stop when
 it is stuck in a collective or a kernel, and when its process is frozen.
 """
 
@@ -19,7 +19,10 @@ _NAMESPACE = "grpo_flow"
 
 
 class Heartbeat:
-    """Made on a worker's main thread. It counts its beats under `key` in the cluster's key-value store."""
+    """A thread that counts a worker's heartbeats under `key` in the cluster's key-value store.
+
+    It must be created on the worker's main thread.
+    """
 
     def __init__(self, key: str) -> None:
         self._is_watched = False
@@ -41,7 +44,7 @@ class Heartbeat:
 
     @contextmanager
     def watching(self, is_watched: bool) -> Iterator[None]:
-        """While watched, it beats only if the main thread makes progress."""
+        """If `is_watched`, send heartbeats inside the context only while the main thread makes progress."""
         self._is_watched = is_watched
         try:
             yield
@@ -53,12 +56,12 @@ class Monitor:
     """The training process's view of the workers' beats, during one wait."""
 
     def __init__(self, keys: dict[str, str]) -> None:
-        """`keys` has each worker's key, by its name."""
+        """Watch the workers in `keys`, which maps each worker's name to its heartbeat key."""
         self._keys = keys
         self._seen: dict[str, tuple[bytes | None, float]] = {}  # Its last beat, and when that was first seen.
 
     def silent(self, seconds: float) -> list[str]:
-        """The workers that have had a beat, and none for this long."""
+        """Return the workers that have sent a heartbeat before, but none for this many seconds."""
         now = time.monotonic()
         for name, key in self._keys.items():
             beat = internal_kv._internal_kv_get(key, namespace=_NAMESPACE)

@@ -6,12 +6,15 @@ from ..config import Runtime
 
 
 class Layout(NamedTuple):
-    bundles: list[int]  # The slots of each. A bundle lies on one node.
+    """The bundles of a run's Ray placement group, and the bundle in which each worker runs."""
+
+    bundles: list[int]  # How many slots each bundle has. A bundle lies on one node.
     ranks: list[int]  # The bundle of each rank.
-    samplers: list[int]
+    samplers: list[int]  # The bundle of each sampler.
 
 
 def layout_of(runtime: Runtime) -> Layout:
+    """Place the ranks and the samplers: in the same bundles if they share devices, or else apart."""
     ranks, samplers, width = runtime.learner.processes, runtime.samplers, runtime.vllm.tensor_parallel_size
     if runtime.shares_devices:
         return Layout(
@@ -21,6 +24,7 @@ def layout_of(runtime: Runtime) -> Layout:
 
 
 def slots(runtime: Runtime) -> int:
+    """Return how many slots the whole run needs."""
     return sum(layout_of(runtime).bundles)
 
 
@@ -34,9 +38,10 @@ class Member(NamedTuple):
 
 
 def weight_routes(runtime: Runtime) -> tuple[dict[int, Member], list[list[Member]]]:
-    """The ranks that send the weights, and for each sampler the place of each of its devices.
+    """Return the ranks that send the weights, and for each sampler the place of each of its devices.
 
-    Rank 0 sends to all. But NCCL takes no two members on one GPU, so rank 1 serves the sampler on rank 0's.
+    Rank 0 sends to all samplers. But NCCL allows no two members on one GPU, so if there is a rank 1, it sends
+    to the sampler that shares rank 0's device.
     """
     width = runtime.vllm.tensor_parallel_size
     count, is_alone = runtime.samplers * width, runtime.learner.processes == 1

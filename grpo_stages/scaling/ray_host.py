@@ -1,4 +1,4 @@
-"""The protocols, as the training process sees them when the models live in Ray's actors."""
+"""`RayHost`, and the proxies through which the training process uses the models in Ray's actors."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -19,9 +19,9 @@ from .workers import Workers
 
 
 class Sharded:
-    """Stands for an object of which every rank holds a part. A call of any method goes to all of them.
+    """A proxy for an object of which every rank holds a part. A call of any method goes to all ranks.
 
-    The ranks let go of the object when this is dropped.
+    After the proxy is garbage-collected, the ranks delete the object.
     """
 
     def __init__(self, host: "RayHost", maker: str, *arguments: Any) -> None:
@@ -38,7 +38,7 @@ class ShardedPolicy(Sharded):
 
     @property
     def obstacle_to_trees(self) -> str | None:
-        """Why its batches must be padded, if they must."""
+        """Why the model cannot take prefix trees, or None if it can."""
         return self._host.call(self.handle.number, "obstacle_to_trees")
 
 
@@ -63,14 +63,16 @@ class ShardedRewardModel(Sharded, FitsInBatches):
 
     @cached_property
     def encoder(self) -> RewardEncoder:
-        """Its way from text to ids, which is fetched once."""
+        """The model's `RewardEncoder`, which is fetched from rank 0 once."""
         return self._host.call(self.handle.number, "encoder")
 
 
 class RayHost:
+    """The `Host` that shards every model over ranks on Ray, and samples in separate actors."""
+
     def __init__(self, runtime: Runtime, run: Path) -> None:
         self.workers = Workers(runtime, run)
-        # Sent with the next call, since a finalizer may run in the middle of one.
+        # The objects to delete. They go with the next call, since a finalizer may run in the middle of one.
         self.dropped: list[int] = []
         self._numbers = count(ROOT + 1)
         self._samplers: SamplerPool | None = None
@@ -89,36 +91,45 @@ class RayHost:
         return self.workers.gather(answers)[0]
 
     def keep(self, maker: str, arguments: Sequence[Any]) -> Handle:
+        """Call the `Rank` method named `maker` on every rank, keep its result there, and return a handle."""
         number = next(self._numbers)
         self.call(ROOT, maker, arguments, number)
         return Handle(number)
 
     def describe(self) -> dict[str, Any]:
+        """Return rank 0's description of its hardware and settings, which was fetched at the start."""
         return self._description
 
     def choose_engine(self) -> tuple[str, str]:
+        """Return the sampling engine that rank 0 chooses on its node, and the reason."""
         return self.call(ROOT, "choose_engine")
 
     def policy(self, spec: PolicySpec, beside: ShardedPolicy | None) -> ShardedPolicy:
+        """Build a causal model on the ranks. `beside` is ignored, so LoRA models do not share a base."""
         return ShardedPolicy(self, "policy", spec)
 
     def learner(
         self, model: ShardedPolicy, stored_optimizer: Path | None, make_critic: MakeCritic
     ) -> Learner:
+        """Give the model an optimizer on every rank, with the state in `stored_optimizer` if given."""
         return ShardedLearner(self, model, stored_optimizer, make_critic)
 
     def reward_model(self, spec: RewardModelSpec) -> ShardedRewardModel:
+        """Build a reward model or a frozen classifier, sharded over the ranks."""
         return ShardedRewardModel(self, "reward_model", spec)
 
     def sampler(self, model: ShardedPolicy, spec: Callable[[], SamplerSpec]) -> Sampler:
+        """Return the sampler pool, which starts on first use. Its next sync takes the weights of `model`."""
         if self._samplers is None:
             self._samplers = SamplerPool(self.workers, spec())
         self._samplers.source = model.handle
         return self._samplers
 
     def make_room(self) -> None:
+        """Put the samplers to sleep, if they share the ranks' GPUs."""
         if self._samplers is not None:
             self._samplers.sleep()
 
     def close(self) -> None:
+        """Stop all workers, and release their resources."""
         self.workers.close()

@@ -1,4 +1,4 @@
-"""Several samplers as one. Each takes whole groups, and all get the same stream of weights."""
+"""Several sampler replicas used as one. Each takes whole groups, and all get the same stream of weights."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -13,6 +13,8 @@ from .workers import Workers
 
 
 class SamplerPool:
+    """A `Sampler` that starts the replicas on Ray and divides each batch among them."""
+
     source: Handle  # The sharded model whose weights the next sync takes.
 
     def __init__(self, workers: Workers, spec: SamplerSpec) -> None:
@@ -37,6 +39,7 @@ class SamplerPool:
         self._workers.gather(self._workers.ask_ranks("release_cache"))
 
     def sync(self, digest: str) -> None:
+        """Broadcast the weights of `source` to all replicas, unless they already have this digest."""
         if digest == self._digest:
             return
         if self._asleep:
@@ -47,9 +50,11 @@ class SamplerPool:
         self._digest = digest
 
     def weights_digest(self) -> str | None:
+        """Return the digest of the replicas' weights, or None if they need a sync."""
         return self._digest
 
     def sample(self, requests: Sequence[Request], decoding: Decoding) -> list[Completion]:
+        """Divide the requests among the replicas by prompt, and return the completions in request order."""
         lengths = [request.max_new_tokens or decoding.max_new_tokens for request in requests]
         shares = balance_groups(
             [request.prompt_ids for request in requests], lengths, self._workers.runtime.samplers
@@ -62,6 +67,7 @@ class SamplerPool:
         return [completions[index] for index in range(len(requests))]
 
     def sleep(self) -> None:
+        """Free the replicas' GPU memory until the next sync, if they share the ranks' GPUs."""
         if self._shares_gpus and not self._asleep:
             self._asleep, self._digest = True, None  # vLLM drops its weights.
             self._workers.gather(self._workers.ask_samplers("sleep"))

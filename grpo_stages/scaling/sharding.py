@@ -21,17 +21,22 @@ Model = TypeVar("Model", CausalModel, RewardModel)
 
 
 class _Root(nn.Module):
-    """Owns what lies outside the layers, so that a tied head stays tied, and is whole for the logits."""
+    """The outermost FSDP unit, which owns the parameters outside the layers.
+
+    In one unit, a tied head stays tied, and it stays gathered while the logits are computed.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.module = module
 
     def forward(self, function: Callable[[], Tensor]) -> Tensor:
-        return function().clone()  # FSDP hooks the output, which for that must not be a view.
+        return function().clone()  # FSDP puts a hook on the output, so the output must not be a view.
 
 
 class ShardedRanks(Ranks):
+    """`Ranks` for a model that FSDP2 has sharded over the default process group."""
+
     is_sharded = True
 
     def __init__(self, root: Any) -> None:
@@ -39,7 +44,10 @@ class ShardedRanks(Ranks):
         self.rank, self.count = distributed.get_rank(), distributed.get_world_size()
 
     def in_step(self, items: Iterable[T], filler: Callable[[], T]) -> Iterator[T]:
-        """Every pass gathers each layer from all ranks, so all must make as many."""
+        """Yield this rank's micro-batches, and then fillers until every rank has finished.
+
+        Every pass gathers each layer from all ranks, so all ranks must make the same number of passes.
+        """
         mine = iter(items)
         while True:
             item = next(mine, None)
@@ -50,21 +58,27 @@ class ShardedRanks(Ranks):
             yield filler() if item is None else item
 
     def forward(self, function: Callable[[], Tensor]) -> Tensor:
+        """Run a forward pass inside the root unit, so that FSDP gathers the root's parameters."""
         return self._root(function)
 
     def total(self, result: Tensor) -> Tensor:
+        """End a batch: shard the root's parameters again, and sum `result` over the ranks in place."""
         self._root.reshard()  # Only a backward pass does that by itself.
         distributed.all_reduce(result)
         return result
 
     def gather(self, value: T) -> list[T]:
+        """Return every rank's value, in rank order. The values must be picklable."""
         values: list[Any] = [None] * self.count
         distributed.all_gather_object(values, value)
         return values
 
 
 def _from_first_rank(build: Callable[[], Model]) -> tuple[Model, dict[nn.Parameter, Tensor]]:
-    """The model with empty parameters, and their values, which on other ranks are only shapes."""
+    """Build the model on rank 0, and give every rank a copy of it with empty parameters.
+
+    The parameters' values are returned too. On the other ranks they are meta tensors, which hold no data.
+    """
     message: list[Any] = [None, None]
     values: list[Tensor] = []
     if distributed.get_rank() == 0:
@@ -84,14 +98,20 @@ def _from_first_rank(build: Callable[[], Model]) -> tuple[Model, dict[nn.Paramet
 
 
 def _layer_precision(module: nn.Module, compute: Compute) -> MixedPrecisionPolicy:
-    """Gathering in bfloat16 halves the traffic. Shards, gradients and the residual stream stay in float32."""
+    """Return FSDP's precision for the layers, which are gathered in the precision of the matrix products.
+
+    Gathering in bfloat16 halves the traffic. Shards, gradients and the residual stream stay in float32.
+    """
     if compute.device.type == "cpu" and any(isinstance(each, nn.LayerNorm) for each in module.modules()):
         return MixedPrecisionPolicy()  # The CPU's layer norm takes no weights narrower than its input.
     return MixedPrecisionPolicy(getattr(torch, compute.precision), torch.float32, cast_forward_inputs=False)
 
 
 def shard(build: Callable[[Compute], Model], compute: Compute, mesh: DeviceMesh) -> Model:
-    """Rank 0 loads and probes the model in host memory, and deals it out a layer at a time."""
+    """Build a model, shard it over the mesh, and return this rank's shard.
+
+    Rank 0 loads and probes the model in host memory, and sends it to the others one layer at a time.
+    """
     plain = replace(compute, device=torch.device("cpu"), onednn=False, activation_checkpointing=False)
     model, values = _from_first_rank(lambda: build(plain))
     module, root = model.module, _Root(model.module)

@@ -25,19 +25,22 @@ from .actor import Actor, Call, Place
 from .cluster import address_of
 from .layout import layout_of
 
-# What the survivors of a lost rank, or of one of vLLM's processes, raise, often before Ray has noticed.
+# The errors that other workers raise when a rank or a vLLM process is lost, often before Ray has noticed.
 _PEER_GONE = re.compile(
     "Connection (closed|reset|refused)|Broken pipe|ncclRemoteError|process exited"
     "|^Executor failed|^cancelled$"
 )
 QUIET_WAIT_SECONDS = 5
 MIN_START_SECONDS = 120
-LOOK_SECONDS = 2  # Between two looks at the heartbeats.
-GRACE_SECONDS = 15  # After an interrupt, for a call to end, so that a checkpoint can still be saved.
+LOOK_SECONDS = 2  # The time between two checks of the heartbeats.
+GRACE_SECONDS = 15  # How long a call may go on after an interrupt, so that a checkpoint can still be saved.
 
 
 def _wait(answers: Sequence[Any], seconds: float | None) -> list[Future[Any]]:
-    """Until all have come or one has failed. In Python, for Ray's own wait would swallow a Cancel."""
+    """Wait until all answers have come, one has failed or the time is up, and return their futures.
+
+    The wait happens in Python, because Ray's own wait would swallow Prefect's Cancel.
+    """
     futures = [answer.future() for answer in answers]
     wait(futures, seconds, FIRST_EXCEPTION)
     return futures
@@ -57,6 +60,8 @@ def _explained(error: BaseException) -> BaseException:
 
 
 class Workers:
+    """A run's rank and sampler actors, with the placement group that reserves their resources."""
+
     def __init__(self, runtime: Runtime, run: Path) -> None:
         self._run = run
         self._layout = layout_of(runtime)
@@ -106,7 +111,7 @@ class Workers:
         return ray.remote(**options)(Actor).remote(environment, self._heartbeats[name])
 
     def _places(self, actors: Sequence[Any]) -> list[Place]:
-        # An actor whose node went before it was made does not fail: it waits for another node.
+        # An actor whose node was lost before it started does not fail: it waits for another node.
         limit = max(self.runtime.ray.wait_seconds, MIN_START_SECONDS)
         places: list[Place] = self.gather([actor.place.remote(self._run) for actor in actors], limit)
         for place in places:
@@ -118,16 +123,17 @@ class Workers:
         return places
 
     def _start(self, actor: Any, factory: str, environment: dict[str, str], *arguments: Any) -> Any:
-        # Pickled apart, since unpickling them imports torch, which must come after the environment.
+        # The arguments are pickled here: unpickling imports torch, which must wait for the environment.
         return actor.start.remote(factory, environment, ray.cloudpickle.dumps(arguments))
 
     def _rendezvous(self, hosts: list[str]) -> Path | tuple[str, int]:
-        if set(hosts) <= {"127.0.0.1", "::1"}:  # At a port, torch would ask the name server about each peer.
+        if set(hosts) <= {"127.0.0.1", "::1"}:  # With a port, torch would look up each peer in DNS.
             self._scratch = tempfile.TemporaryDirectory(prefix="grpo-flow-ranks-")
             return Path(self._scratch.name, "store")
         return self.gather([self.ranks[0].call.remote(Call("listen", hosts[:1]))])[0]
 
     def start_ranks(self) -> None:
+        """Reserve the whole run's resources, start the ranks, and join them in one process group."""
         self._reserve()
         self.ranks = [
             self._spawn(f"rank {rank}", bundle, 1) for rank, bundle in enumerate(self._layout.ranks)
@@ -143,12 +149,16 @@ class Workers:
         log.info("Started %d %s rank(s) on Ray, on %d host(s).", len(self.ranks), device, len(set(hosts)))
 
     def _borrowed_gpus(self, bundle: int) -> dict[str, str]:
-        """A sampler that shares devices asks Ray for none, and is shown those of its bundle's ranks."""
+        """Return the environment that shows a sampler the GPUs of the ranks in its bundle.
+
+        A sampler that shares devices asks Ray for no GPU, so Ray does not assign it any.
+        """
         places = zip(self._layout.ranks, self._rank_places, strict=True)
         gpus = [gpu for own, place in places if own == bundle for gpu in place.gpus]
         return {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
 
     def start_samplers(self, spec: object) -> None:
+        """Start the sampler replicas from a `SamplerSpec`, and wait for them. The ranks must be running."""
         bundles = self._layout.samplers
         slots = 0 if self.runtime.shares_devices else self.runtime.vllm.tensor_parallel_size
         self.samplers = [self._spawn(f"sampler {n}", bundle, slots) for n, bundle in enumerate(bundles)]
@@ -184,7 +194,11 @@ class Workers:
                 )
 
     def gather(self, answers: Sequence[Any], seconds: float | None = None) -> list[Any]:
-        """The first failure ends all workers, for the others may be waiting in a collective for that one."""
+        """Wait for the answers, for at most `seconds` if that is given, and return their values in order.
+
+        The first failure stops all workers, because the others may be waiting for the failed one in a
+        collective.
+        """
         futures = _wait(answers, 0)
         try:
             self._watch(futures, seconds)
@@ -201,6 +215,7 @@ class Workers:
         raise WorkerLostError(f"A worker found no node to start on within {seconds:g} s.")
 
     def close(self) -> None:
+        """Kill all actors, and remove their placement group, heartbeats and temporary files."""
         with suppress(RayError):
             for actor in [*self.ranks, *self.samplers]:
                 ray.kill(actor)

@@ -9,17 +9,20 @@ from torch import Tensor, nn
 
 MIN_WEIGHTS = 2**16  # Below this, oneDNN's set-up for each new shape costs more than it saves.
 HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-GRADIENT_ROWS = 4096  # At a time, so that no second gradient of the vocabulary's size exists.
+GRADIENT_ROWS = 4096  # Rows computed at a time, so that no second vocabulary-sized gradient exists.
 _DECODING_ROWS = 16  # Only a hint for the packed layout.
 
 
 def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """rows @ weight.T + bias. `weight` may be a transposed view, or packed."""
+    """Compute rows @ weight.T + bias. `weight` may be a transposed view, or packed."""
     return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
 
 
 def suits_onednn(processor: str) -> bool:
-    """By the processor and never by a timing, which could choose otherwise on resume and change the bits."""
+    """Return whether to use oneDNN: the processor is AMD's, and torch's oneDNN operators work.
+
+    The choice never depends on a timing, which could come out differently on resume and change the rounding.
+    """
     if "AMD" not in processor or not torch.backends.mkldnn.is_available():
         return False
     try:  # The operators are private, so another torch may lack them.
@@ -30,7 +33,10 @@ def suits_onednn(processor: str) -> bool:
 
 
 def _add_gradient(weight: Tensor, outputs: Tensor, inputs: Tensor) -> None:
-    """weight.grad += outputs @ inputs. With AVX2, MKL is the faster at this layout, and it adds in place."""
+    """Compute weight.grad += outputs @ inputs.
+
+    Without AVX-512 this uses MKL, which with AVX2 is faster for this layout and adds in place.
+    """
     if not HAS_AVX512:
         weight.grad = outputs @ inputs if weight.grad is None else weight.grad.addmm_(outputs, inputs)
         return
@@ -60,9 +66,12 @@ class _Linear(torch.autograd.Function):
 
 
 class OneDnnLinear(nn.Linear):
+    """An `nn.Linear` whose matrix products run on oneDNN."""
+
     packed: Tensor | None = None
 
     def forward(self, input: Tensor) -> Tensor:
+        """Apply the layer. Without gradients, it uses the packed weights if there are any."""
         if not input.numel():
             return super().forward(input)
         if torch.is_grad_enabled():
@@ -71,6 +80,7 @@ class OneDnnLinear(nn.Linear):
 
 
 def use_onednn(module: nn.Module) -> None:
+    """Turn each `nn.Linear` with at least `MIN_WEIGHTS` weights into a `OneDnnLinear`, in place."""
     for layer in module.modules():
         if type(layer) is nn.Linear and layer.weight.numel() >= MIN_WEIGHTS:
             layer.__class__ = OneDnnLinear
@@ -78,7 +88,10 @@ def use_onednn(module: nn.Module) -> None:
 
 @contextmanager
 def packed_weights(module: nn.Module) -> Iterator[None]:
-    """A second copy of the weights, in the kernels' own layout, for many products with few rows each."""
+    """Hold a second copy of each oneDNN layer's weights, in the kernels' own layout, inside the context.
+
+    This speeds up decoding, which makes many products with few rows each.
+    """
     layers = [layer for layer in module.modules() if isinstance(layer, OneDnnLinear)]
     try:
         for layer in layers:

@@ -23,7 +23,7 @@ from .frozen_weights import InFloat32, narrow_frozen_weights
 
 @cache
 def _processor() -> str:
-    """Its model as well as its instructions, since BLAS picks kernels by both."""
+    """Return the CPU's model and its instruction set, since BLAS picks kernels by both."""
     try:
         fields = dict(
             re.findall(r"(?m)^(model name|cpu family|model)\s*: (.*)", Path("/proc/cpuinfo").read_text())
@@ -36,7 +36,10 @@ def _processor() -> str:
 
 @dataclass(frozen=True)
 class Compute:
-    """`precision` is that of the matrix products. Weights that are trained are always float32."""
+    """The device, the precision and the kernel choices with which a process runs its models.
+
+    `precision` is that of the matrix products. Weights that are trained are always float32.
+    """
 
     device: torch.device
     precision: str = "float32"
@@ -48,6 +51,7 @@ class Compute:
 
     @classmethod
     def choose(cls, settings: LearnerOptions) -> Self:
+        """Resolve the settings, including `auto`, for the hardware that this process sees."""
         if settings.device == "cuda" and not torch.cuda.is_available():
             raise UserError("learner.device is cuda, but torch finds no GPU. Set learner.device=cpu.")
         cuda = settings.device != "cpu" and torch.cuda.is_available()
@@ -70,16 +74,17 @@ class Compute:
 
     @property
     def on_gpu(self) -> bool:
-        """Whether work is queued, so that launches and waiting for results cost more than small sums."""
+        """Whether the device queues its work, so that launches and waits cost more than small operations."""
         return self.device.type != "cpu"
 
     def free_bytes(self) -> int:
-        """The memory of a GPU that work may take. Where results must repeat, it is a fixed share."""
+        """Return how much GPU memory may be used: what is free, or a fixed quarter if results must repeat."""
         free, total = torch.cuda.mem_get_info(self.device)
         cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
         return total // 4 if self.deterministic else free + cached
 
     def describe(self) -> dict[str, Any]:
+        """Describe the hardware and the settings on which the exact bits of a result depend."""
         cuda = self.device.type == "cuda"
         return {
             "device": self.device.type,
@@ -92,21 +97,22 @@ class Compute:
         }
 
     def autocast(self) -> AbstractContextManager[Any]:
+        """Return a context in which matrix products run in `precision`."""
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bfloat16")
 
     def probing(self) -> AbstractContextManager[Any]:
-        """A context in which a model computes in float32, however its weights are held."""
+        """Return a context in which a model computes in float32, even if it holds weights in bfloat16."""
         return InFloat32() if self.precision == "bfloat16" else nullcontext()
 
     @contextmanager
     def repeatable(self) -> Iterator[None]:
-        """Deterministic kernels for a backward pass, leaving the process's own choice as it was."""
+        """Use deterministic kernels inside the context, if `deterministic` is set."""
         if not self.deterministic or torch.are_deterministic_algorithms_enabled():
             yield
             return
         switches: Any = torch.utils.deterministic
         fills = switches.fill_uninitialized_memory
-        switches.fill_uninitialized_memory = False  # Only a debugging aid.
+        switches.fill_uninitialized_memory = False  # Filling new tensors is only a debugging aid.
         torch.use_deterministic_algorithms(True)
         try:
             yield
@@ -115,21 +121,25 @@ class Compute:
             switches.fill_uninitialized_memory = fills
 
     def place(self, module: nn.Module) -> None:
-        """Ready a freshly loaded model. It stays in eval mode for good: dropout would make π_θ noisy."""
+        """Move a freshly loaded model to the device, and prepare it to run.
+
+        The model always stays in eval mode, because dropout would make π_θ noisy.
+        """
         if self.precision == "bfloat16":
             narrow_frozen_weights(module)
         module.eval().to(self.device)
         if self.device.type == "cpu":
-            # Loaded tensors may map the file, at any alignment, and BLAS rounds by alignment.
+            # Loaded tensors may map the file at any alignment, and BLAS's rounding depends on the alignment.
             for parameter in module.parameters():
                 if not getattr(parameter, "is_shared_base", False):
                     parameter.data = parameter.data.clone()
         self.equip(module)
 
     def equip(self, module: nn.Module) -> None:
+        """Choose the module's kernels, and turn on activation checkpointing if it is asked for."""
         if self.on_gpu:
-            # cuDNN's attention builds a graph for every new shape, and hardly two batches have the same.
-            # It is off for the whole process, since a layer that runs again in backward must choose alike.
+            # cuDNN's attention builds a graph for every new shape, and batches rarely share a shape.
+            # It is off for the whole process, since a layer that reruns in backward needs the same kernel.
             torch.backends.cuda.enable_cudnn_sdp(False)
         if self.onednn:
             use_onednn(module)
@@ -148,7 +158,10 @@ def _recomputed(method: Callable[[], Any], *arguments: Any, **keywords: Any) -> 
 
 
 def _checkpoint_layers(module: nn.Module) -> None:
-    """Transformers' own switch acts only in training mode, which would turn dropout on."""
+    """Make each transformer layer recompute its activations in the backward pass.
+
+    Transformers' own switch acts only in training mode, which would turn dropout on.
+    """
     from transformers.modeling_layers import GradientCheckpointingLayer
 
     layers = [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
@@ -158,5 +171,5 @@ def _checkpoint_layers(module: nn.Module) -> None:
             "Set learner.activation_checkpointing=false."
         )
     for layer in layers:
-        # Weakly, for a cycle would keep a dropped model in memory.
+        # The reference is weak, because a cycle would keep a dropped model in memory.
         layer.forward = partial(_recomputed, weakref.WeakMethod(layer.forward))

@@ -1,8 +1,9 @@
 """Holding the weights that are never trained in bfloat16, which halves their memory.
 
-Only the operands of matrix products are narrowed. Autocast rounds those in the same way at every use, so a
-frozen copy of the policy still gives the policy's log-probs. The exception is a mixture's experts, which
-autocast skips, so that they differ by rounding. Embeddings and norms stay in float32.
+Only the operands of matrix products are converted. Autocast rounds those in the same way at every use, so a
+frozen copy of the policy still gives the policy's log-probs. The exception is the experts of a
+mixture-of-experts model: autocast skips them, so their results differ by rounding. Embeddings and norms stay
+in float32.
 """
 
 from collections.abc import Callable
@@ -35,7 +36,10 @@ def _widened(value: Any) -> Any:
 
 
 class InFloat32(TorchFunctionMode):
-    """Widens each narrowed weight as it is used, for the probes that compare results closely."""
+    """A torch mode that converts each bfloat16 weight to float32 as it is used.
+
+    The checks that compare a model's results closely run under it.
+    """
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, arguments: Any = (), keywords: Any = None

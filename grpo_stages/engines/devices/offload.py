@@ -1,4 +1,4 @@
-"""Keeping tensors that wait out of the device's memory: a GPU's on the host, and a CPU's in a file."""
+"""Keeping idle tensors out of the device's memory: a GPU's go to host memory, and a CPU's go to a file."""
 
 import mmap
 import os
@@ -19,7 +19,11 @@ _MADV_POPULATE_WRITE = 23
 
 
 class OffloadBuffer:
-    """Zeroed tensors of the given ones' shapes. The kernel caches as much of the file as it has room for."""
+    """Zeroed tensors with the shapes of the given ones, stored off their device.
+
+    For GPU tensors they are in host memory. For CPU tensors they map a temporary file, of which the kernel
+    caches as much as it has room for.
+    """
 
     def __init__(self, like: Sequence[Tensor]) -> None:
         self._mapping: mmap.mmap | None = None
@@ -37,13 +41,13 @@ class OffloadBuffer:
         ]
 
     def fetch(self, index: int) -> None:
-        """Map a tensor's pages for writing in one go, which spares a fault for each."""
+        """Map all of a tensor's pages for writing in one call, which avoids a page fault for each."""
         if self._mapping is not None and sys.platform == "linux":
-            with suppress(OSError):  # Before Linux 5.14.
+            with suppress(OSError):  # Linux before 5.14 lacks this option.
                 self._mapping.madvise(_MADV_POPULATE_WRITE, *self._spans[index])
 
     def release(self, indices: Iterable[int], *_: object) -> None:
-        """Let go of the pages that using these tensors has brought in."""
+        """Drop these tensors' pages from the process's memory. Their values stay in the file."""
         if self._mapping is not None:
             for index in indices:
                 self._mapping.madvise(mmap.MADV_DONTNEED, *self._spans[index])
@@ -51,7 +55,7 @@ class OffloadBuffer:
 
 def _mapped_file(size: int) -> mmap.mmap:
     try:
-        with closing(tempfile.TemporaryFile()) as file:  # Nameless, so that a kill leaves nothing behind.
+        with closing(tempfile.TemporaryFile()) as file:  # It has no name, so a kill leaves nothing behind.
             # A disk that fills under a mapping kills the process, so the room is claimed now.
             getattr(os, "posix_fallocate", lambda *_: file.truncate(size))(file.fileno(), 0, size)
             return mmap.mmap(file.fileno(), size)
@@ -63,7 +67,10 @@ def _mapped_file(size: int) -> mmap.mmap:
 
 
 class OffloadedWeights:
-    """A frozen model's. On a GPU they come in whole for a batch, and on the CPU a layer at a time."""
+    """A frozen model's weights, which are on the device only inside this context manager.
+
+    A GPU gets all of them for a whole batch. A CPU reads them from the file one layer at a time.
+    """
 
     def __init__(self, module: nn.Module, device: torch.device) -> None:
         index_of = {parameter: index for index, parameter in enumerate(module.parameters())}
@@ -90,7 +97,7 @@ class OffloadedWeights:
 
 
 class OffloadedAdamW(torch.optim.AdamW):
-    """Steps one parameter at a time, with only that one's moments on the device."""
+    """An AdamW that steps one parameter at a time, with only that parameter's moments on the device."""
 
     def __init__(self, parameters: Iterable[Tensor]) -> None:
         super().__init__(parameters, fused=True)
@@ -98,9 +105,11 @@ class OffloadedAdamW(torch.optim.AdamW):
         self._buffers = {name: OffloadBuffer(list(self._index_of)) for name in MOMENTS}
 
     def new_moment(self, parameter: Tensor, name: str) -> Tensor:
+        """Return the offloaded tensor that stores one of a parameter's `MOMENTS`. It is not cleared."""
         return self._buffers[name].tensors[self._index_of[parameter]]
 
     def release(self, parameters: Iterable[Tensor]) -> None:
+        """Drop the pages of these parameters' moments from memory, if the moments are in a file."""
         for parameter in parameters:
             for buffer in self._buffers.values():
                 buffer.release([self._index_of[parameter]])
@@ -118,6 +127,7 @@ class OffloadedAdamW(torch.optim.AdamW):
         self.release([parameter])
 
     def step(self) -> None:  # type: ignore[override]
+        """Update each parameter that has a gradient, and offload its moments again."""
         try:
             for parameter in self._index_of:
                 if parameter.grad is not None:

@@ -1,4 +1,7 @@
-"""What a model asks of the processes that hold it. Here there is one, and in `scaling` there are several."""
+"""How a model's work is divided among the processes (ranks) that hold it.
+
+`Ranks` is the case of one process, and `scaling.sharding` has the case of several.
+"""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -9,7 +12,10 @@ T = TypeVar("T")
 
 
 def balance(costs: Sequence[int], count: int) -> list[list[int]]:
-    """Indices for each of `count` workers. The costliest that is left goes to the least loaded."""
+    """Divide the indices of `costs` among `count` workers, so that their loads are about equal.
+
+    The costliest item that is left always goes to the least loaded worker.
+    """
     shares: list[list[int]] = [[] for _ in range(count)]
     loads = [0] * count
     for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
@@ -20,7 +26,10 @@ def balance(costs: Sequence[int], count: int) -> list[list[int]]:
 
 
 def balance_groups(prompts: Sequence[Sequence[int]], lengths: Sequence[int], count: int) -> list[list[int]]:
-    """The outputs of one prompt stay together, so that it is computed once. A group costs its tokens."""
+    """Divide the indices of rollouts among `count` workers, so that they get about as many tokens each.
+
+    The rollouts of one prompt stay together, so that the prompt is computed once.
+    """
     members: dict[Hashable, list[int]] = {}
     for index, prompt in enumerate(prompts):
         members.setdefault(tuple(prompt), []).append(index)
@@ -30,23 +39,27 @@ def balance_groups(prompts: Sequence[Sequence[int]], lengths: Sequence[int], cou
 
 
 def own_part(tensor: Any) -> Tensor:
+    """Return this rank's shard of a sharded tensor, or a plain tensor as it is."""
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def whole(tensor: Any) -> Tensor:
-    """For a sharded tensor, every rank must ask."""
+    """Return the full tensor. If it is sharded, this gathers it, and every rank must make the call."""
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
 class Ranks:
-    """Every rank is given the whole batch, computes its share, and returns the whole result."""
+    """The operations that a model needs across its ranks, implemented here for a single process.
+
+    Every rank is given the whole batch, computes its share, and returns the whole result.
+    """
 
     rank = 0
     count = 1
     is_sharded = False
 
     def in_step(self, items: Iterable[T], filler: Callable[[], T]) -> Iterator[T]:
-        """This rank's micro-batches, and then fillers for as long as another rank has any."""
+        """Yield this rank's micro-batches, and then fillers for as long as another rank has any left."""
         return iter(items)
 
     def forward(self, function: Callable[[], Tensor]) -> Tensor:
@@ -54,8 +67,9 @@ class Ranks:
         return function()
 
     def total(self, result: Tensor) -> Tensor:
-        """Ends a batch: the sum of the ranks' results, each of which is 0 outside its share."""
+        """End a batch, and return the sum of the ranks' results. Each is 0 outside its rank's share."""
         return result
 
     def gather(self, value: T) -> list[T]:
+        """Return every rank's value, in rank order."""
         return [value]

@@ -7,7 +7,10 @@ from torch import Tensor
 
 
 def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
-    """A tensor on the device, from numbers or a tensor. A plain copy to a GPU would drain its queue first."""
+    """Put numbers or a tensor on the device without blocking.
+
+    A plain copy to a GPU would first wait for all the work that is queued there.
+    """
     tensor = torch.as_tensor(values, dtype=dtype)
     if tensor.is_cpu and device.type == "cuda":
         tensor = tensor.pin_memory()

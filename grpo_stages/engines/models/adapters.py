@@ -1,4 +1,4 @@
-"""LoRA through peft. An adapted model is stored as its trainable weights, beside its unchanging base."""
+"""LoRA through peft. An adapted model is stored as its trainable weights alone, since its base is fixed."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +16,7 @@ TRAINABLE = "trainable*.safetensors"
 
 
 def require_peft() -> Any:
+    """Import and return peft, or raise a `UserError` that says how to install it."""
     try:
         import peft
     except ImportError as error:
@@ -24,7 +25,7 @@ def require_peft() -> Any:
 
 
 def add_adapters(module: Any, settings: LoraOptions, seed: int) -> Any:
-    """Changes `module` in place, and freezes its own weights. Returns peft's wrapper of it."""
+    """Add LoRA adapters to `module` in place, and freeze its base weights. Return peft's wrapper of it."""
     peft = require_peft()
     targets = (
         settings.target_modules if isinstance(settings.target_modules, str) else list(settings.target_modules)
@@ -54,11 +55,13 @@ def add_adapters(module: Any, settings: LoraOptions, seed: int) -> Any:
 
 
 def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
+    """Return the parameters that require a gradient, by name."""
     return {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
 
 
 @torch.no_grad()
 def load_trainable(module: nn.Module, folder: Path) -> None:
+    """Overwrite the module's trainable parameters with those that `save_trainable` wrote to the folder."""
     stored = {name: weight for file in folder.glob(TRAINABLE) for name, weight in load_file(file).items()}
     for name, parameter in trainable(module).items():
         parameter.copy_(stored[name])
@@ -66,7 +69,7 @@ def load_trainable(module: nn.Module, folder: Path) -> None:
 
 @torch.no_grad()
 def share_frozen_weights(module: nn.Module, other: nn.Module) -> None:
-    """Let two adapted models hold their common base once."""
+    """Point the frozen parameters of `module` at those of `other`, so that their base is held once."""
     theirs = dict(other.named_parameters())
     for name, parameter in module.named_parameters():
         if not parameter.requires_grad:
@@ -75,7 +78,7 @@ def share_frozen_weights(module: nn.Module, other: nn.Module) -> None:
 
 
 def _delta(adapter: Any) -> Tensor:
-    """What an adapter adds to its weight. Sharded matrices are gathered first, for peft to reshape."""
+    """Return what an adapter adds to its weight. Sharded matrices are gathered first, for peft to reshape."""
     factors = [adapter.lora_A["default"], adapter.lora_B["default"]]
     own = [factor.weight for factor in factors]
     try:
@@ -93,7 +96,10 @@ def _unwrapped(name: str) -> str:
 
 @torch.no_grad()
 def merged_weights(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """As the unadapted model names them. Merging in place and back would round the base."""
+    """Yield the weights with any adapters merged in, under the names of the model without adapters.
+
+    The module is not changed, because merging in place and unmerging would round the base weights.
+    """
     # An adapter wraps a layer's `weight`, or one named stack of experts. Those of one layer are nested.
     adapters: dict[str, Any] = {
         f"{_unwrapped(name)}.{getattr(layer, 'parameter_name', 'weight')}": layer

@@ -34,14 +34,16 @@ class Predictions(NamedTuple):
     hidden: Tensor  # [nodes that predict a completion token, width]
     rows: Tensor
     targets: Tensor
-    places: Tensor  # Among the tokens of the whole batch.
-    chunk_size: int  # The nodes whose logits exist at one time.
-    chunk_tokens: list[int]  # How many of the tokens each chunk predicts. They stand in that order.
+    places: Tensor  # Each token's index among the counted tokens of the whole batch.
+    chunk_size: int  # How many nodes have their logits computed at one time.
+    chunk_tokens: list[int]  # How many of the tokens each chunk predicts. The tokens are sorted by chunk.
 
 
 class CausalModel:
+    """A Hugging Face causal model that computes log-probs and gradients in micro-batches."""
+
     def __init__(self, module: Any, compute: Compute, adapted: Any = None) -> None:
-        """`adapted` is peft's wrapper of `module`, if that has LoRA adapters."""
+        """Place and probe the module. `adapted` is peft's wrapper of it, if it has LoRA adapters."""
         compute.place(module)
         self.adapted = adapted
         self.module = module
@@ -59,16 +61,20 @@ class CausalModel:
             )
 
     def move(self, compute: Compute, ranks: Ranks) -> None:
-        """Follow a module that has been sharded."""
+        """Switch to this device and these ranks, after the module has been sharded."""
         self.compute, self.ranks = compute, ranks
         self.head.move(compute.device, ranks.is_sharded)
 
     def offload(self) -> None:
-        """For a model that only ever gives log-probs. With LoRA its base is the policy's, and stays."""
+        """Keep the weights off the device between batches, for a model that only gives log-probs.
+
+        With LoRA this does nothing, because the base is shared with the policy.
+        """
         if self.adapted is None:
             self._on_device = OffloadedWeights(self.module, self.compute.device)
 
     def weights_digest(self) -> str:
+        """Compute the digest of the trainable weights, or of all weights if none is trainable."""
         return weights_digest(self.module, self.ranks)
 
     def _hidden_states(self, **inputs: Any) -> Tensor:
@@ -76,15 +82,20 @@ class CausalModel:
 
     @torch.no_grad()
     def take_weights_of(self, other: "CausalModel") -> None:
+        """Copy the trainable weights of `other` into this model."""
         own = dict(self.module.named_parameters())
         for name, parameter in trainable(other.module).items():
             own[name].copy_(parameter)
 
     def merged_weights(self) -> Weights:
-        """With any adapters merged in, and with a tied head, which `named_parameters` would leave out."""
+        """Stream the full weights, with any adapters merged in.
+
+        They include a tied head, which `named_parameters` would leave out.
+        """
         return gathered(merged_weights(self.module))
 
     def named_weights(self) -> Weights:
+        """Stream the merged weights with the names and layout of a checkpoint file, as vLLM expects."""
         return as_in_checkpoints(self.module, self.merged_weights())
 
     def _micro_batches(self, episodes: Sequence[Episode], token_budget: int) -> Iterator[Predictions]:
@@ -97,7 +108,7 @@ class CausalModel:
         batches = tree_batches if is_tree else padded_batches
 
         def filler() -> MicroBatch:
-            """It predicts no token, so its gradient is zero."""
+            """Make a micro-batch that predicts no token, so that its gradient is zero."""
             return next(batches([[0]], 1, device))._replace(paths={})
 
         for batch in ranks.in_step(batches(sequences, token_budget, device), filler):
@@ -116,7 +127,10 @@ class CausalModel:
     def _predictions(
         self, hidden: Tensor, nodes: list[int], targets: list[int], places: list[int]
     ) -> Predictions:
-        """All the indexing is worked out on the host, which so never has to wait for the device."""
+        """Keep the hidden states that predict a token, and sort the tokens into chunks.
+
+        The indices are computed on the CPU, so it never has to wait for the device.
+        """
         needed, rows = torch.tensor(nodes or [0]).unique(return_inverse=True)
         logits = LOGITS_PER_CHUNK * (GPU_CHUNK_FACTOR if self.compute.on_gpu else 1)
         size = math.ceil(len(needed) / math.ceil(len(needed) * self.head.vocabulary_size / logits))
@@ -128,7 +142,7 @@ class CausalModel:
         return Predictions(hidden, tokens[0], tokens[1], tokens[2], chunk_size=size, chunk_tokens=counts)
 
     def _chunks(self, batch: Predictions, temperature: float) -> Iterator[tuple[Tensor, Tensor]]:
-        """Log-probs and their places, from one chunk of logits at a time."""
+        """Yield log-probs and their indices in the batch, from one chunk of logits at a time."""
         parts = (each.split(batch.chunk_tokens) for each in (batch.rows, batch.targets, batch.places))
         for number, (rows, targets, places) in enumerate(zip(*parts, strict=True)):
             start = number * batch.chunk_size
@@ -143,6 +157,7 @@ class CausalModel:
 
     @torch.no_grad()
     def logprobs(self, episodes: Sequence[Episode], temperature: float, token_budget: int) -> Tensor:
+        """Return a flat CPU tensor with a log-prob for each counted token, episode after episode."""
         result = self._blank(episodes)
         with self._on_device:
             for batch in self._micro_batches(episodes, token_budget):
@@ -153,7 +168,7 @@ class CausalModel:
     def backward(
         self, episodes: Sequence[Episode], loss: TokenLoss, temperature: float, token_budget: int
     ) -> Tensor:
-        """Add the loss's gradient to the parameters'. Returns the log-probs."""
+        """Add the loss's gradient to the parameters' gradients, and return the log-probs."""
         result, loss = self._blank(episodes), loss.to(self.compute.device)
         for batch in self._micro_batches(episodes, token_budget):
             # Each chunk goes back through the head at once, so its logits are neither kept nor recomputed.

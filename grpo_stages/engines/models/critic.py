@@ -11,7 +11,10 @@ from .causal_model import CausalModel, Predictions
 
 
 class ValueModel(CausalModel):
-    """A token's value is that of the state before it."""
+    """A causal model that gives values in place of log-probs.
+
+    A token's value is that of the state before the token. The value head starts at zero.
+    """
 
     def __init__(self, module: Any, compute: Compute, adapted: Any = None) -> None:
         super().__init__(module, compute, adapted)

@@ -12,7 +12,7 @@ _CHUNK_ELEMENTS = 2**18  # Widened to int64, a chunk still fits the CPU's cache.
 
 
 def _sums(parameter: Tensor) -> tuple[Tensor, Tensor]:
-    """Of the rows and of the columns that this rank holds."""
+    """Return the row sums and the column sums of this rank's shard, with its bits read as integers."""
     own = own_part(parameter.detach()).float()
     matrix = torch.atleast_2d(own).flatten(0, -2).contiguous().view(torch.int32)
     elements = _CHUNK_ELEMENTS if matrix.is_cpu else 256 * _CHUNK_ELEMENTS
@@ -25,19 +25,19 @@ def _sums(parameter: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _on_host(pairs: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
-    """In one transfer, since the host waits for each."""
+    """Copy all the sums to the CPU in one transfer, since each transfer makes the CPU wait."""
     flat = [each for pair in pairs for each in pair]
     parts = [part.clone() for part in torch.cat(flat).cpu().split([len(each) for each in flat])]
     return list(zip(parts[::2], parts[1::2], strict=True))
 
 
 def weights_digest(module: nn.Module, ranks: Ranks | None = None) -> str:
-    """sha256 over the exact row and column sums of each parameter's bits, read as integers.
+    """Return a sha256 of the exact row and column sums of each parameter's bits, read as integers.
 
     Integer sums come out the same on any device, in any order and on any number of ranks, and only the sums
-    leave the device. They expose any accidental difference. Against forgery there are the files' hashes.
+    leave the device. They expose any accidental difference. Deliberate forgery is left to the files' hashes.
     """
-    # Not LoRA's base, which the run has pinned. Of a model that is frozen whole, all its weights.
+    # LoRA's base is left out, because the run has pinned it. For a fully frozen model, all weights count.
     parameters = sorted(trainable(module).items() or module.named_parameters())
     shards = (ranks or Ranks()).gather(_on_host([_sums(parameter) for _, parameter in parameters]))
     digest = hashlib.sha256()

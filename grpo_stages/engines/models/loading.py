@@ -16,14 +16,19 @@ _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_
 
 
 class ModelSource(NamedTuple):
+    """Where a model or a tokenizer is loaded from, and at which revision."""
+
     name: str  # A folder or a hub id.
     revision: str | None = None
-    forces_softcap: bool = True  # If not, transformers chooses the attention even where that drops a cap.
+    forces_softcap: bool = True  # If false, transformers may choose an attention that drops the soft cap.
 
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
-    """No loading bars and reports between our progress bars. What matters in them is checked here."""
+    """Hide transformers' progress bars and loading reports inside the context.
+
+    They would break up our own progress bars, and this module checks what matters in the reports.
+    """
     logging = transformers.utils.logging
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
@@ -58,6 +63,7 @@ def _load(loader: Any, source: ModelSource, **options: Any) -> Any:
 
 
 def pin_revision(source: ModelSource) -> ModelSource:
+    """Return the source of a hub model with its revision resolved to a commit hash."""
     with _explained(source):
         file = transformers.utils.cached_file(source.name, "config.json", revision=source.revision)
         if file is None:
@@ -66,7 +72,7 @@ def pin_revision(source: ModelSource) -> ModelSource:
 
 
 def check_architecture(source: ModelSource, role: str) -> Any:
-    """The model's config, if transformers can build it for its role."""
+    """Return the model's config. Raise a `UserError` if the model is quantised or cannot take this role."""
     config = _load(transformers.AutoConfig, source)
     if any(getattr(each, "quantization_config", None) for each in (config, config.get_text_config())):
         raise UserError(
@@ -85,6 +91,7 @@ def check_architecture(source: ModelSource, role: str) -> Any:
 
 
 def load_tokenizer(source: ModelSource) -> Any:
+    """Load the model's tokenizer, without running any remote code."""
     return _load(transformers.AutoTokenizer, source)
 
 
@@ -96,7 +103,7 @@ def _optional_file(source: ModelSource, name: str) -> str | None:
 
 
 def load_generation_config(source: ModelSource) -> Any:
-    """None for a model that ships none."""
+    """Load the model's generation config, or return None if it has none."""
     has_file = _optional_file(source, "generation_config.json")
     return _load(transformers.GenerationConfig, source) if has_file else None
 
@@ -115,16 +122,21 @@ def copy_processor_files(source: ModelSource, folder: Path) -> None:
 
 
 def _load_weights(loader: Any, source: ModelSource, **options: Any) -> tuple[Any, dict[str, Any]]:
-    """The module and transformers' report. Extras that a config asks for leave hooks, which do not pickle."""
+    """Return the module in float32, and transformers' loading report.
+
+    Extras that a config asks for, such as attention outputs, are turned off. They would leave hooks on the
+    module, and those cannot be pickled.
+    """
     config = _load(transformers.AutoConfig, source)
     extras = ("output_attentions", "output_hidden_states", "output_router_logits", "gradient_checkpointing")
     options |= {name: False for name in extras if vars(config).get(name) or vars(config).get(f"_{name}")}
     if source.forces_softcap and getattr(config.get_text_config(), "attn_logit_softcapping", None):
-        options["attn_implementation"] = "eager"  # Some versions choose sdpa, which drops the cap in silence.
+        options["attn_implementation"] = "eager"  # Some versions choose sdpa, which silently drops the cap.
     return _load(loader, source, dtype=torch.float32, output_loading_info=True, **options)
 
 
 def load_causal_model(source: ModelSource) -> Any:
+    """Load a causal language model in float32. Raise a `UserError` if any of its weights are missing."""
     module, report = _load_weights(transformers.AutoModelForCausalLM, source)
     if missing := sorted(report["missing_keys"]):
         raise UserError(
@@ -138,11 +150,12 @@ def load_causal_model(source: ModelSource) -> Any:
 
 
 def is_classifier(config: Any) -> bool:
+    """Return whether the config is that of a model saved with a sequence-classification head."""
     return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
 
 
 def rewarded_class(config: Any, label: str | None) -> int:
-    """The class whose log-odds are a classifier's score: the one named, or the second of two."""
+    """Return the class whose log-odds are a classifier's score: the one named, or else the second of two."""
     classes = config.id2label if is_classifier(config) else {0: "score"}
     found = [
         index for index, name in classes.items() if name == label or (label is None and len(classes) <= 2)
@@ -155,7 +168,10 @@ def rewarded_class(config: Any, label: str | None) -> int:
 
 
 def load_score_model(source: ModelSource, seed: int) -> Any:
-    """A classifier as it is, or any other model with a new head, which starts at zero to add no noise."""
+    """Load a classifier as it is, or any other model with a new score head.
+
+    The new head starts at zero, so that it adds no noise.
+    """
     head = {} if is_classifier(_load(transformers.AutoConfig, source)) else {"num_labels": 1}
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)

@@ -9,6 +9,8 @@ from ....storage.errors import UserError
 
 
 class OutputHead:
+    """Runs a causal model in two parts: from tokens to hidden states, and from those to logits."""
+
     def __init__(self, module: Any, device: torch.device) -> None:
         self._module = module
         self._projection = module.get_output_embeddings()
@@ -34,6 +36,7 @@ class OutputHead:
             self._body_output = output
 
     def move(self, device: torch.device, is_sharded: bool) -> None:
+        """Switch to another device. Raise a `UserError` if the model is sharded and its head cannot be."""
         if is_sharded and not self._projection_is_all and self._body_output is None:
             # Each chunk of logits would run the layers, and the ranks have unequal numbers of chunks.
             raise UserError(f"{type(self._module).__name__} cannot be sharded. Train it without Ray.")
@@ -42,7 +45,7 @@ class OutputHead:
             self._body_output[key] = value.to(device) if isinstance(value, Tensor) else value
 
     def hidden_states(self, **inputs: Any) -> tuple[Tensor, Any]:
-        """What the projection would be given, [rows, tokens, width], and the model's output less logits."""
+        """Return the projection's input, [rows, tokens, width], and the model's output with empty logits."""
         captured = []
 
         def capture(_: nn.Module, arguments: tuple[Tensor]) -> Tensor:
@@ -54,11 +57,14 @@ class OutputHead:
         return captured[0], output
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """[tokens, width] -> [tokens, vocabulary]"""
+        """Turn hidden states [tokens, width] into logits [tokens, vocabulary], with any scaling or cap."""
         return self._projection(hidden) if self._projection_is_all else self._logits_through_model(hidden)
 
     def _logits_through_model(self, hidden: Tensor) -> Tensor:
-        """Runs the model's own code after the projection. Its layers give a stored answer, if they can."""
+        """Compute logits with the model's own forward pass, so that its code after the projection runs.
+
+        Where possible, a stored output stands in for the layers, so that they do not run.
+        """
         body = self._module.base_model
         try:
             if self._body_output is not None:

@@ -16,7 +16,10 @@ EOS = "<eos>"
 
 
 def make_tokenizer() -> PreTrainedTokenizerFast:
-    """Any text is bytes, but a two-digit number is one token: sums are then learnt in seconds."""
+    """Make a byte-level tokenizer in which each two-digit number is also one token.
+
+    With those tokens, a small model learns to add in seconds.
+    """
     merges = [(tens, units) for tens in "123456789" for units in "0123456789"]
     tokens = [EOS, *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
     tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, merges))
@@ -26,7 +29,7 @@ def make_tokenizer() -> PreTrainedTokenizerFast:
 
 
 def write_scratch_model(name: str, seed: int, folder: Path) -> None:
-    """`name` is scratch:WIDTHxLAYERS."""
+    """Write a random Llama and its tokenizer to the folder. `name` has the form scratch:WIDTHxLAYERS."""
     shape = re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", name.removeprefix(PREFIX))
     if shape is None or int(shape[1]) % HEAD_WIDTH:
         raise UserError(

@@ -15,7 +15,7 @@ class _TokenLogprobs(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        """d log p(target) / d logits = (one-hot - p) / temperature."""
+        """Apply d log p(target) / d logits = (one-hot - p) / temperature, in the memory of the log-probs."""
         logprobs, rows, targets, temperature = context.state
         del context.state
         gradient = gradient / temperature
@@ -25,5 +25,8 @@ class _TokenLogprobs(torch.autograd.Function):
 
 
 def token_logprobs(logits: Tensor, rows: Tensor, targets: Tensor, temperature: float) -> Tensor:
-    """Token i is `targets[i]`, predicted by `logits[rows[i]]`. A branching node predicts several."""
+    """Return the log-prob of each token `targets[i]` under the logits `logits[rows[i]]`.
+
+    A row may appear more than once, because a node where a prefix tree branches predicts several tokens.
+    """
     return _TokenLogprobs.apply(logits.float(), rows, targets, temperature)

@@ -15,6 +15,7 @@ Weights = Iterable[tuple[str, Tensor]]
 
 
 def gathered(weights: Weights) -> Iterator[tuple[str, Tensor]]:
+    """Yield each weight as a full tensor. If the weights are sharded, every rank must read the stream."""
     return ((name, whole(tensor.detach())) for name, tensor in weights)
 
 
@@ -23,19 +24,25 @@ def _layer_of(weight: tuple[str, Tensor]) -> str:
 
 
 def as_in_checkpoints(module: Any, weights: Weights) -> Iterator[tuple[str, Tensor]]:
-    """Transformers renames, splits and fuses some weights as it loads them. This undoes that."""
+    """Yield the weights with the names and layout that they have in checkpoint files.
+
+    Transformers renames, splits and fuses some weights as it loads them. This undoes that, layer by layer.
+    """
     for _, layer in groupby(weights, _layer_of):
         yield from revert_weight_conversion(module, dict(layer)).items()
 
 
 def cast_matrices(weights: Weights, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-    """Vectors are small, and a sampler keeps some of them in float32, such as a router's bias."""
+    """Cast the floating-point matrices to `dtype`, and leave the other tensors as they are.
+
+    Vectors are small, and a sampler keeps some of them in float32, such as a router's bias.
+    """
     for name, tensor in weights:
         yield name, tensor.to(dtype) if tensor.is_floating_point() and tensor.ndim > 1 else tensor
 
 
 def in_pieces(weights: Weights, max_bytes: int) -> Iterator[dict[str, Tensor]]:
-    """A larger tensor is a piece of its own."""
+    """Group the weights into dicts of at most `max_bytes`. A larger tensor gets a dict of its own."""
     piece: dict[str, Tensor] = {}
     size = 0
     for name, tensor in weights:

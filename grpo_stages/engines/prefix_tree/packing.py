@@ -5,13 +5,18 @@ from dataclasses import dataclass, field
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """Return the length of the two sequences' longest common prefix."""
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
 @dataclass
 class PrefixTree:
-    """Nodes stand in depth-first order, so a node's descendants are the nodes from it to its `end`."""
+    """Token sequences stored so that a prefix which they share appears once.
+
+    Nodes are in depth-first order, so the subtree of node i is the nodes from i up to, but not including,
+    `ends[i]`.
+    """
 
     tokens: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
@@ -31,7 +36,7 @@ class PrefixTree:
 
 
 def pack_trees(sequences: Sequence[Sequence[int]], token_budget: int) -> Iterator[PrefixTree]:
-    """Trees of at most `token_budget` nodes. A longer sequence gets a tree of its own."""
+    """Pack the sequences into trees of at most `token_budget` nodes. A longer one gets a tree of its own."""
     tree = PrefixTree()
     previous: Sequence[int] = ()
     for index in sorted(range(len(sequences)), key=lambda index: list(sequences[index])):

@@ -52,19 +52,20 @@ AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])
 def model_inputs(
     tokens: Sequence[int] | Tensor, positions: Sequence[int] | Tensor, attend: Attend, device: torch.device
 ) -> dict[str, Any]:
+    """Return the keyword arguments that run a model on one row of tokens, with `attend` as its attention."""
     return {
         "input_ids": upload(tokens, device)[None],
         "position_ids": upload(positions, device)[None],
-        "attention_mask": torch.zeros(1, 1, 1, 1, device=device),  # Given one, the model builds none.
+        "attention_mask": torch.zeros(1, 1, 1, 1, device=device),  # It stops the model from building one.
         "attend": attend,
     }
 
 
 class BlockAttention:
-    """Cuts the nodes into blocks, each of which attends to itself and to its first node's ancestors.
+    """Tree attention in blocks of nodes, each of which attends to itself and to its first node's ancestors.
 
-    In depth-first order those are all the ancestors that a block has outside itself. So time and memory
-    follow nodes * depth, where one mask over the whole tree would take nodes squared.
+    In depth-first order those are all the ancestors that a block has outside itself. So time and memory grow
+    with nodes * depth, where one mask over the whole tree would take nodes squared.
     """
 
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
@@ -81,7 +82,8 @@ class BlockAttention:
         self._key_counts = list(map(len, keys))
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        # Key heads stand as the batch, and the query heads that share one as its heads, so none is copied.
+        """Attend with one SDPA call for each block. The shapes are those of `Attend`."""
+        # Key heads form the batch dimension, each with its query heads, so that no key head is copied.
         query = query.unflatten(0, (len(key), -1))
         keys, values = (
             each.transpose(0, 1).index_select(0, self.keys).split(self._key_counts) for each in (key, value)
@@ -97,7 +99,7 @@ class BlockAttention:
 
 
 def _branches(tree: PrefixTree) -> list[tuple[int, list[int]]]:
-    """For each sequence that added nodes to the tree: how many, and its whole path, which they end."""
+    """List each sequence that added nodes, as (how many it added, its path). The new nodes end the path."""
     branches, covered = [], 0
     for path in tree.paths.values():
         if path[-1] >= covered:
@@ -120,6 +122,7 @@ class VarlenAttention:
         self._longest = max(counts), max(lengths)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        """Attend with one flash-attention call for the whole tree. The shapes are those of `Attend`."""
         both = torch.cat([key.transpose(0, 1), value.transpose(0, 1)], 1)  # [nodes, 2 * key heads, width]
         if both.requires_grad:  # The gradients of a shared node's copies then add up in float32.
             both = both.float()
@@ -173,6 +176,7 @@ class TreeAttention:
         return VarlenAttention(self._tree, self._device)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        """Attend with flash attention if it suits the tree, the dtype and the device, or else in blocks."""
         shapes = ((each.shape[0], each.shape[2]) for each in (query, key, value))
         may_be_varlen = self._suits_varlen and query.dtype in VARLEN_DTYPES
         is_varlen = may_be_varlen and _varlen_works(self._device, query.dtype, *shapes)

@@ -15,6 +15,7 @@ PROBE_ERRORS = (RuntimeError, ValueError, TypeError, IndexError, AttributeError,
 
 
 def probe_tokens(module: Any, rows: int, length: int) -> list[list[int]]:
+    """Return random token ids, [rows, length], for testing a model. They are the same on every call."""
     generator = torch.Generator().manual_seed(0)
     return torch.randint(
         module.config.get_text_config().vocab_size, (rows, length), generator=generator
@@ -22,7 +23,7 @@ def probe_tokens(module: Any, rows: int, length: int) -> list[list[int]]:
 
 
 def agree(actual: Tensor, expected: Tensor) -> bool:
-    """Equal but for float32 rounding."""
+    """Return whether two tensors are equal apart from float32 rounding."""
     return bool((actual - expected).abs().max() <= 1e-4 * expected.abs().max())
 
 
@@ -40,7 +41,7 @@ def _declared_obstacle(module: Any) -> str | None:
 
 @torch.no_grad()
 def enable_trees(module: Any, hidden_states: Callable[..., Tensor]) -> str | None:
-    """Give the model tree attention, or leave it as it is and return the obstacle."""
+    """Switch the model to tree attention and return None, or leave it as it is and return the reason."""
     if obstacle := _declared_obstacle(module):
         return obstacle
     stem, first, second = probe_tokens(module, 3, 12)

@@ -1,4 +1,7 @@
-"""Next-token states for a batch of growing rows, which may split or drop out between tokens."""
+"""Decoders, which give the next-token hidden states of a batch of growing rows.
+
+Between two tokens, a row may split into several or drop out.
+"""
 
 import inspect
 from collections.abc import Sequence
@@ -15,7 +18,7 @@ from .tree_decoder import TreeDecoder
 
 
 class PlainDecoder:
-    """Runs every row from its start for each token: slow, and right for any model."""
+    """A decoder that reruns every row from its start for each token. It is slow, but right for any model."""
 
     takes_unequal_prompts = False
 
@@ -29,19 +32,23 @@ class PlainDecoder:
         return self._model.head.hidden_states(input_ids=self._ids, use_cache=False)[0][:, -1]
 
     def start(self, prompts: Sequence[Sequence[int]]) -> Tensor:
-        """The hidden state that predicts each row's next token: [rows, width]."""
+        """Begin a row for each prompt. Return the states that predict the next tokens, [rows, width]."""
         self._ids = self._tensor(prompts)
         return self._run()
 
     def extend(self, parents: list[int] | None, tokens: Sequence[int] | Tensor) -> Tensor:
-        """Row i becomes row `parents[i]`, or with None stays itself, followed by `tokens[i]`."""
+        """Append one token to each row, and return the new hidden states, [rows, width].
+
+        The new row i is the old row `parents[i]` followed by `tokens[i]`. With None, each row is its own
+        parent.
+        """
         rows = self._ids if parents is None else self._ids[self._tensor(parents)]
         self._ids = torch.cat([rows, self._tensor(tokens)[:, None]], dim=1)
         return self._run()
 
 
 class CachedDecoder(PlainDecoder):
-    """Uses the model's own cache, whatever its kind."""
+    """A decoder that uses the model's own cache, of whatever kind. Its prompts must have equal lengths."""
 
     def __init__(self, model: CausalModel, *limits: int) -> None:
         super().__init__(model)
@@ -60,16 +67,18 @@ class CachedDecoder(PlainDecoder):
         self._cache.reorder_cache(parents)
 
     def start(self, prompts: Sequence[Sequence[int]]) -> Tensor:
+        """Fill the cache with the prompts, and return each row's last hidden state, [rows, width]."""
         return self._feed(self._tensor(prompts))
 
     def extend(self, parents: list[int] | None, tokens: Sequence[int] | Tensor) -> Tensor:
+        """Reorder the cache by `parents` if needed, and run the model on the new tokens alone."""
         if parents is not None and parents != list(range(self._rows)):
             self._reorder(self._tensor(parents))
         return self._feed(self._tensor(tokens)[:, None])
 
 
 class PaddedDecoder(CachedDecoder):
-    """Pads prompts on the left, so that those of any lengths are decoded together."""
+    """A cached decoder that pads prompts on the left, so that prompts of any lengths are decoded together."""
 
     takes_unequal_prompts = True
     _mask: Tensor  # [rows, tokens so far], and 0 for padding.
@@ -85,6 +94,7 @@ class PaddedDecoder(CachedDecoder):
         self._mask = self._mask[parents]
 
     def start(self, prompts: Sequence[Sequence[int]]) -> Tensor:
+        """Fill the cache with the left-padded prompts, and return the last hidden states, [rows, width]."""
         mirrored = pad_right([prompt[::-1] for prompt in prompts], 0, self._model.compute.device)
         self._mask = mirrored["attention_mask"].flip(1)
         return self._feed(mirrored["input_ids"].flip(1))
@@ -94,7 +104,7 @@ Decoder = PlainDecoder | TreeDecoder
 
 
 def _agrees_with_plain(kind: type[Decoder], model: CausalModel) -> bool:
-    """Tried on rows that split and change places."""
+    """Return whether this kind of decoder agrees with `PlainDecoder` on rows that split and change places."""
     first, second, tokens = probe_tokens(model.module, 3, 6)
     first = first[2:] if kind.takes_unequal_prompts else first
     rows = [[*second, tokens[2], tokens[3]], [*first, tokens[1], tokens[4]]]
@@ -110,7 +120,7 @@ def _agrees_with_plain(kind: type[Decoder], model: CausalModel) -> bool:
 
 @torch.no_grad()
 def choose_decoder(model: CausalModel) -> type[Decoder]:
-    """The fastest decoder that is right for this model."""
+    """Return the fastest kind of decoder that gives correct results for this model."""
     candidates: list[type[Decoder]] = [] if model.obstacle_to_trees else [TreeDecoder]
     if model.compute.on_gpu:  # A CPU would pay for the padding, and gains little from larger batches.
         candidates.append(PaddedDecoder)

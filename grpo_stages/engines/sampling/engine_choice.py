@@ -21,6 +21,7 @@ def _is_cpu_build() -> bool:
 
 
 def check_temperature(wanted: str, temperature: float) -> None:
+    """Raise a `UserError` if vLLM is asked for and the temperature is above its limit."""
     if wanted == "vllm" and temperature > VLLM_MAX_TEMPERATURE:
         raise UserError(
             f"vLLM takes a temperature of at most {VLLM_MAX_TEMPERATURE:g}, and not {temperature:g}. "
@@ -39,7 +40,10 @@ def _check_options(names: Collection[str]) -> None:
 
 
 def engine_for(options: HostOptions, device: str, *, shares_process: bool) -> tuple[str, str]:
-    """The engine for a run on this kind of device, and the reason to tell the user."""
+    """Check the options, and return the engine for this kind of device and the reason to show the user.
+
+    `shares_process` says whether the sampler would run in the learner's process.
+    """
     check_temperature(options.engine, options.max_temperature)
     engine, reason = choose_engine(options.engine, device)
     if engine == "vllm" and options.max_temperature > VLLM_MAX_TEMPERATURE:
@@ -56,7 +60,7 @@ def engine_for(options: HostOptions, device: str, *, shares_process: bool) -> tu
 
 
 def choose_engine(wanted: str, device: str) -> tuple[str, str]:
-    """The engine by what is installed, and the reason."""
+    """Choose the engine from the setting, the device and what is installed. Return it with the reason."""
     installed = find_spec("vllm") is not None
     if wanted == "vllm" and not installed:
         raise UserError(

@@ -4,18 +4,21 @@ from ..protocols import Completion, Episode, Reference, Request
 
 DEFAULT_MAX_GAP = {"float32": 0.01, "bfloat16": 0.1}
 CHECKED_ROLLOUTS = 8
-CHECKED_TOKENS = 64  # Of each.
+CHECKED_TOKENS = 64  # The most tokens that are checked in each rollout.
 
 
 def max_gap(chosen: float | None, *precisions: str) -> float:
-    """The limit on the mean gap, which by default goes by the coarsest of these precisions."""
+    """Return the limit on the mean gap: `chosen`, or the default for the coarsest of these precisions."""
     return chosen or max(DEFAULT_MAX_GAP[precision] for precision in precisions)
 
 
 def sampled_gap(
     model: Reference, requests: list[Request], completions: list[Completion], temperature: float, budget: int
 ) -> float:
-    """The mean gap of a token, over the beginnings of a few rollouts from all parts of the batch."""
+    """Return the mean absolute gap per token between the model's log-probs and the sampler's.
+
+    It is measured on the first tokens of a few rollouts from all parts of the batch.
+    """
     chosen = range(0, len(requests), -(-len(requests) // CHECKED_ROLLOUTS))
     episodes = [Episode(requests[i].prompt_ids, completions[i].ids[:CHECKED_TOKENS]) for i in chosen]
     own = model.logprobs(episodes, temperature or 1.0, budget)
@@ -24,7 +27,7 @@ def sampled_gap(
 
 
 def describe_gap(gap: float, limit: float, consequence: str) -> str:
-    """The message for a gap above the limit."""
+    """Return the error message for a gap above the limit."""
     return (
         f"The sampler's log-probs are {gap:.3g} a token from the learner's, above "
         f"sampling.max_logprob_gap ({limit:g}), so the samples may not be the policy's. {consequence} "

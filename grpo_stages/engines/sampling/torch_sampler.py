@@ -1,6 +1,6 @@
 """Sampling with the learner's own model.
 
-On a CPU, outputs that are still identical are decoded as one row. On a GPU each has a row of its own, so
+On a CPU, rollouts that are still identical are decoded as one row. On a GPU each has a row of its own, so
 that the host can queue many tokens before it has to wait and see which were drawn.
 """
 
@@ -21,17 +21,17 @@ from ..protocols import Completion, Decoding, Request
 from .decoders import PlainDecoder, choose_decoder
 from .tree_decoder import TreeDecoder
 
-# On a CPU. A cached token takes a small part of the memory that a token in training does.
+# The limits on a CPU. A cached token takes a small part of the memory that a token in training does.
 CACHED_PER_BUDGET_TOKEN = 8
 _MAX_ROWS = 128  # Bounds the logits of one decoding step.
-# On a GPU.
-FREE_MEMORY_SHARE = 0.3  # For the cache, and as much again for the logits.
-BYTES_PER_LOGIT = 32  # With its log-prob, its probability and their running sum.
-TOKENS_PER_WAIT = 16  # An output that has ended keeps its row for at most this many more.
+# The limits on a GPU.
+FREE_MEMORY_SHARE = 0.3  # The cache may take this share, and the logits as much again.
+BYTES_PER_LOGIT = 32  # This includes its log-prob, its probability and their running sum.
+TOKENS_PER_WAIT = 16  # A rollout that has ended keeps its row for at most this many more tokens.
 
 
 def cached_numbers(shape: Any) -> int:
-    """How many numbers of keys and values a token leaves in the cache of a model with this text config."""
+    """Return how many numbers one token adds to the KV cache of a model with this text config."""
     total, is_mixed = 0, getattr(shape, "is_heterogeneous", False)
     for layer in shape.per_layer_config if is_mixed else [shape] * shape.num_hidden_layers:
         heads = getattr(layer, "num_attention_heads", 1)
@@ -41,28 +41,28 @@ def cached_numbers(shape: Any) -> int:
 
 
 class _Capacity(NamedTuple):
-    """The most that is decoded at one time."""
+    """The most cached tokens and the most rows that are decoded at one time."""
 
     cached_tokens: int
     rows: int
 
 
 class _TokenPicker:
-    """Draws a token for each unfinished output, on the device, while the outputs keep their rows."""
+    """Draws a token for each unfinished rollout, on the device. It is valid until the rows change."""
 
     def __init__(self, row_of: dict[int, int], uniforms: Tensor, temperature: float) -> None:
         self._temperature = temperature
         counts: Counter[int] = Counter()
-        columns = []  # The outputs of one row share its distribution, and stand side by side.
+        columns = []  # The rollouts of one row share its distribution, and each gets a column.
         for row in row_of.values():
             columns.append(counts[row])
             counts[row] += 1
         outputs, self._rows, self._columns = upload([[*row_of], [*row_of.values()], columns], uniforms.device)
-        self._uniforms = uniforms[outputs]  # [outputs, positions]
+        self._uniforms = uniforms[outputs]  # [rollouts, positions]
         self._width = max(columns) + 1
 
     def _draw(self, logprobs: Tensor, position: int) -> Tensor:
-        """Inverse-CDF sampling, so that an output depends on its own seed and not on its batch."""
+        """Draw tokens by inverse CDF, so that a rollout depends on its own seed and not on its batch."""
         cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)  # [rows, vocabulary]
         points = cumulative.new_zeros(len(logprobs), self._width)
         points[self._rows, self._columns] = self._uniforms[:, position]
@@ -70,13 +70,15 @@ class _TokenPicker:
         return tokens[self._rows, self._columns].clamp(max=logprobs.shape[1] - 1)
 
     def __call__(self, logits: Tensor, position: int) -> tuple[Tensor, Tensor]:
-        """Each output's token, and its log-prob."""
+        """Return each rollout's next token, and its log-prob."""
         logprobs = logits.float().div_(self._temperature or 1.0).log_softmax(-1)  # [rows, vocabulary]
         tokens = self._draw(logprobs, position) if self._temperature else logprobs.argmax(-1)[self._rows]
         return tokens, logprobs[self._rows, tokens]
 
 
 class TorchSampler:
+    """A `Sampler` that decodes with a `CausalModel` directly, and needs no copy of its weights."""
+
     def __init__(self, model: CausalModel, token_budget: int) -> None:
         self._model = model
         self._token_budget = token_budget
@@ -88,9 +90,11 @@ class TorchSampler:
             )
 
     def sync(self, digest: str) -> None:
-        self._digest = digest  # The weights are the learner's own tensors.
+        """Record the digest. Nothing is copied, because the sampler uses the model's own tensors."""
+        self._digest = digest
 
     def weights_digest(self) -> str | None:
+        """Return the digest of the last sync, or None before the first."""
         return self._digest
 
     def _capacity(self) -> _Capacity:
@@ -101,8 +105,8 @@ class TorchSampler:
         return _Capacity(share // token_bytes, share // (BYTES_PER_LOGIT * self._model.head.vocabulary_size))
 
     def _wave_size(self, waiting: Sequence[Request], decoding: Decoding, capacity: _Capacity) -> int:
-        """How many of the first requests are decoded together. Their prompts are in order of length."""
-        prompts = 1  # Those in the cache. Only a tree holds one for all its outputs.
+        """Return how many of the first requests to decode together. They must be sorted by prompt length."""
+        prompts = 1  # The prompts in the cache. Only a tree holds one copy for all of a prompt's rollouts.
         for size, (before, request) in enumerate(pairwise(waiting), 1):
             prompts += self._decoder is not TreeDecoder or request.prompt_ids != before.prompt_ids
             tokens = prompts * len(request.prompt_ids) + (size + 1) * decoding.max_new_tokens
@@ -112,6 +116,11 @@ class TorchSampler:
         return len(waiting)
 
     def sample(self, requests: Sequence[Request], decoding: Decoding) -> list[Completion]:
+        """Return one completion for each request, in the same order.
+
+        Requests are decoded in waves that should fit in memory. A wave that runs out of GPU memory is halved
+        and tried again.
+        """
         requests = [request._replace(prompt_ids=tuple(request.prompt_ids)) for request in requests]
         order = sorted(
             range(len(requests)), key=lambda i: (len(requests[i].prompt_ids), requests[i].prompt_ids)
@@ -140,7 +149,7 @@ class TorchSampler:
         chosen_logprobs: list[list[float]] = [[] for _ in requests]
 
         prompts: dict[Sequence[int], int] = {}
-        row_of = {  # Unfinished output -> its row, which at first it shares with all of the same prompt.
+        row_of = {  # Unfinished rollout -> its row. At first, the rollouts of one prompt share a row.
             output: prompts.setdefault(request.prompt_ids, len(prompts))
             for output, request in enumerate(requests)
         }
@@ -152,10 +161,10 @@ class TorchSampler:
             for later in range(position + 1, position + span):
                 picked.append(pick(head.logits(decoder.extend(None, picked[-1][0])), later))
             position += span
-            # One transfer of [outputs, span, 2]. A float64 holds a token's id exactly.
+            # One transfer of [rollouts, span, 2]. A float64 holds a token's id exactly.
             table = torch.stack([torch.stack(column, 1).double() for column in zip(*picked, strict=True)], 2)
 
-            branches: dict[tuple[int, int, int | None], int] = {}  # (row, token, sole output) -> next row
+            branches: dict[tuple[int, int, int | None], int] = {}  # (row, token, rollout) -> next row
             for output, pairs in zip(list(row_of), table.tolist(), strict=True):
                 for token, logprob in pairs:
                     ids[output].append(int(token))

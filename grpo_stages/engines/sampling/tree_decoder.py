@@ -1,4 +1,4 @@
-"""Decoding as a tree: each prompt's keys and values are computed and held once, for all its outputs."""
+"""Decoding as a tree: each prompt's keys and values are computed and held once, for all its rollouts."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -15,24 +15,24 @@ from ..prefix_tree.tree_attention import Attend, TreeAttention, model_inputs
 
 @dataclass
 class _Cache:
-    """Keys, or values, of one layer. Both parts are allocated once."""
+    """The keys, or the values, of one layer. Both parts are allocated once."""
 
     prompts: Tensor  # [prompts, key heads, longest prompt, width]
     outputs: Tensor  # [slots, key heads, new tokens, width]
 
 
 def _scores(queries: Tensor, keys: Tensor) -> Tensor:
-    """In float32, as the learner's attention has them. In bfloat16, a score of 301 would be 300."""
+    """Compute attention scores in float32, as the learner does. In bfloat16, a score of 301 would be 300."""
     if queries.dtype == torch.float32:
         return torch.bmm(queries, keys)
     with torch.autocast(queries.device.type, enabled=False):
-        if queries.is_cuda:  # Only there can it be had without a copy of the whole cache.
+        if queries.is_cuda:  # Only CUDA can give a float32 result without a copy of the whole cache.
             return torch.bmm(queries, keys, out_dtype=torch.float32)
         return torch.bmm(queries.float(), keys.float())
 
 
 def _assign_slots(inherited: Sequence[int]) -> list[int]:
-    """Slots 0 to n - 1 for n rows, leaving as many as possible in the slot of their parent."""
+    """Assign the cache slots 0 to n - 1 to n rows, leaving as many as possible in their parent's slot."""
     keepers: dict[int, int] = {}
     for row, slot in enumerate(inherited):
         if slot < len(inherited):
@@ -42,6 +42,8 @@ def _assign_slots(inherited: Sequence[int]) -> list[int]:
 
 
 class TreeDecoder:
+    """A decoder that caches each prompt once, and each row's new tokens in a slot of its own."""
+
     takes_unequal_prompts = True
 
     def __init__(self, model: CausalModel, max_rows: int, max_new_tokens: int, token_budget: int) -> None:
@@ -50,7 +52,7 @@ class TreeDecoder:
         self._capacity = (max_rows, max_new_tokens)
         self._token_budget = token_budget
         self._layers: list[tuple[_Cache, _Cache]] = []
-        self._length = 0  # Of every output so far.
+        self._length = 0  # How many new tokens each row has so far.
 
     def _tensor(self, values: Sequence[int] | Tensor) -> Tensor:
         return upload(values, self._device)
@@ -87,7 +89,7 @@ class TreeDecoder:
         return {index: hidden[path[-1]] for index, path in tree.paths.items()}
 
     def start(self, prompts: Sequence[Sequence[int]]) -> Tensor:
-        """The hidden state that predicts each row's next token: [rows, width]."""
+        """Begin a row for each prompt. Return the states that predict the next tokens, [rows, width]."""
         self._lengths = list(map(len, prompts))
         self._slot_of = list(range(len(prompts)))  # By row.
         self._prompt_of = list(range(len(prompts)))  # By slot.
@@ -101,7 +103,10 @@ class TreeDecoder:
         return torch.stack([last[index] for index in range(len(prompts))])
 
     def _drop_finished_prompts(self) -> None:
-        """Once they are half, so that the copying adds up to less than one copy of them all."""
+        """Remove the prompts that have no rows left from the cache, once they are at least half of it.
+
+        By waiting until then, all the copying adds up to less than one copy of all the prompts.
+        """
         alive = sorted(set(self._prompt_of))
         if 2 * len(alive) > len(self._lengths):
             return
@@ -173,7 +178,11 @@ class TreeDecoder:
         return output.view(rows, -1, value.shape[2])
 
     def extend(self, parents: list[int] | None, tokens: Sequence[int] | Tensor) -> Tensor:
-        """Row i becomes row `parents[i]`, or with None stays itself, followed by `tokens[i]`."""
+        """Append one token to each row, and return the new hidden states, [rows, width].
+
+        The new row i is the old row `parents[i]` followed by `tokens[i]`. With None, each row is its own
+        parent. The first call after `start` must give `parents`.
+        """
         if parents is not None:
             self._rearrange(parents)
         hidden = self._run(self._tensor(tokens)[self._rows], self._starts + self._length, self._attend)

@@ -20,7 +20,7 @@ NamedWeights = Callable[[], Weights]
 def _swap_memory_cap(fraction: float) -> float:
     """Set the share of the GPU that torch may use in this process, and return the one before.
 
-    vLLM lowers it to fit its own needs, and version 0.34 leaves it so while it sleeps.
+    vLLM lowers it to fit its own needs, and version 0.34 leaves it lowered while it sleeps.
     """
     if not torch.cuda.is_initialized():  # vLLM is on the CPU, or in processes of its own.
         return 1.0
@@ -35,10 +35,13 @@ def has_own_head(model: torch.nn.Module) -> bool:
 
 
 def without_head(weights: Weights) -> Weights:
+    """Leave `lm_head.weight` out of a stream of weights."""
     return ((name, tensor) for name, tensor in weights if not name.endswith("lm_head.weight"))
 
 
 class VllmSampler:
+    """A `Sampler` that runs a vLLM engine, which starts with dummy weights and gets real ones by `sync`."""
+
     def __init__(
         self,
         config_folder: Path,
@@ -62,14 +65,14 @@ class VllmSampler:
             options |= {"max_num_seqs": 64, "max_num_batched_tokens": 64 * max_tokens}
         options |= {
             "max_model_len": max_tokens,
-            "language_model_only": True,  # Or a model that also takes images would ask for its tokenizer.
+            "language_model_only": True,  # Otherwise a model that also takes images asks for its tokenizer.
             "enable_prefix_caching": True,
             "use_tqdm_on_load": False,
         }
         self._engine = start_engine(
             compute,
             model=str(config_folder),
-            load_format="dummy",  # All weights arrive by sync, so one that does not is plain to see.
+            load_format="dummy",  # All weights come from a sync, so a missing one is easy to notice.
             dtype=compute.precision,
             skip_tokenizer_init=True,
             generation_config="vllm",  # Not the model's, which may ask for top-k.
@@ -82,7 +85,10 @@ class VllmSampler:
 
     @contextmanager
     def taking_weights(self) -> Iterator[None]:
-        """New weights are loaded inside this. The cache wakes only afterwards, which leaves room for them."""
+        """Wake the engine so that new weights can be loaded inside the context, then clear its prefix cache.
+
+        The KV cache wakes only afterwards, which leaves room for the loading.
+        """
         if self._asleep:
             torch.cuda.empty_cache()  # vLLM cannot take back memory that torch has cached.
             self._engine.wake_up(["weights"])
@@ -99,22 +105,25 @@ class VllmSampler:
             raise GrpoFlowError("vLLM kept prefixes from the old weights. Run the same command again.")
 
     def sync(self, digest: str) -> None:
+        """Wake the engine and load the learner's weights, unless it already has those with this digest."""
         if digest == self._digest:
             return
         self._digest = None
         with self.taking_weights():
             weights: Weights = cast_matrices(
                 self._weights(), self._dtype
-            )  # One at a time, so never a copy of them all.
+            )  # They are cast one at a time, so no full copy exists.
             if not self._engine.apply_model(has_own_head)[0]:
                 weights = without_head(weights)
             self._engine.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
         self._digest = digest
 
     def weights_digest(self) -> str | None:
+        """Return the digest of the loaded weights, or None if the engine needs a sync."""
         return self._digest
 
     def sample(self, requests: Sequence[Request], decoding: Decoding) -> list[Completion]:
+        """Return one completion for each request, in the same order, starting from an empty prefix cache."""
         from vllm import SamplingParams
 
         # What is cached changes the rounding, and a resumed run has nothing cached.
@@ -141,6 +150,7 @@ class VllmSampler:
         return completions
 
     def sleep(self) -> None:
+        """Free the engine's GPU memory until the next sync. On a CPU this does nothing."""
         if self.shares_gpu and not self._asleep:
             # At level 2 the weights are dropped, not copied to the host. The next sync brings them anyway.
             self._asleep, self._digest = True, None
@@ -148,6 +158,7 @@ class VllmSampler:
             self._engine.sleep(level=2)
 
     def close(self) -> None:
+        """Shut down the engine, and free its memory and its process groups."""
         from vllm.distributed.parallel_state import cleanup_dist_env_and_memory
 
         self._engine.llm_engine.engine_core.shutdown()

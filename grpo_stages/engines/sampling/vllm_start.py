@@ -15,7 +15,7 @@ from ..devices.compute import Compute
 
 def _set_environment(compute: Compute) -> None:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # Weights are passed as live tensors.
-    os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # Or it opens a socket outwards to find its address.
+    os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # Otherwise vLLM connects outwards to find its IP.
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     if compute.device.type == "cpu":
         os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "2")
@@ -23,7 +23,10 @@ def _set_environment(compute: Compute) -> None:
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """vLLM warns that the rotary embedding got no weights, and that it cannot chat. It needs neither."""
+    """Filter out vLLM's warnings that the rotary embedding got no weights and that it cannot chat.
+
+    The sampler needs neither.
+    """
     return not any(words in record.getMessage() for words in ("RotaryEmbedding", "Chat template warmup"))
 
 
@@ -35,9 +38,10 @@ def _model_classes(base: type[Any] = PreTrainedModel) -> Iterator[type[Any]]:
 
 @contextmanager
 def _sparing_the_learners_classes() -> Iterator[None]:
-    """For a model that it has no code for, such as SmolLM3, vLLM patches transformers' own class to compile.
+    """Undo the patches that vLLM makes to transformers' model classes inside the context.
 
-    The learner's models are of that class too, so they get its constructor back, and are never compiled.
+    For a model that it has no code for, such as SmolLM3, vLLM patches transformers' own class to compile. The
+    learner's models are of that class too, so they get its constructor back, and are never compiled.
     """
     constructors = {kind: kind.__init__ for kind in _model_classes()}
     try:
@@ -49,7 +53,10 @@ def _sparing_the_learners_classes() -> Iterator[None]:
 
 
 def _whole_message(error: Exception) -> str:
-    """vLLM checks its settings with pydantic, whose first line only counts the errors."""
+    """Return the error's full text, with one line for each of pydantic's errors.
+
+    vLLM checks its settings with pydantic, whose first line only counts the errors.
+    """
     if not isinstance(error, ValidationError):
         return str(error).strip() or type(error).__name__
     places = ((".".join(map(str, each["loc"])), each["msg"]) for each in error.errors())
@@ -57,7 +64,7 @@ def _whole_message(error: Exception) -> str:
 
 
 def start_engine(compute: Compute, /, **arguments: Any) -> Any:
-    """vLLM's `LLM`, made with these arguments."""
+    """Start and return vLLM's `LLM` with these arguments. Any failure becomes a `GrpoFlowError`."""
     _set_environment(compute)
     try:
         from vllm import LLM

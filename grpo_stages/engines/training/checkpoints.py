@@ -1,6 +1,6 @@
 """Weights and optimizer state on disk, as safetensors that any number of ranks can read.
 
-Weights are always a plain model folder, for a reference, an export and a user load them as they are.
+A whole model is always a plain model folder, so that a reference, an export and a user can load it as it is.
 Sharded optimizer state is a `torch.distributed.checkpoint`, to which each rank writes its own part.
 """
 
@@ -21,15 +21,16 @@ from ..models.adapters import TRAINABLE, trainable
 from ..models.loading import quiet_transformers
 from ..models.weight_stream import Weights, as_in_checkpoints, gathered, in_pieces
 
-FILE_BYTES = 2**28  # A file is put together in memory, twice over.
+FILE_BYTES = 2**28  # Writing a file takes twice its size in memory.
 
 
 def _on_first_rank(weights: Weights, ranks: Ranks) -> Iterator[tuple[str, Tensor]]:
-    """The others only help to gather them."""
+    """Yield the weights on the CPU of rank 0. The other ranks help to gather them, and yield nothing."""
     return ((name, tensor.cpu().contiguous()) for name, tensor in weights if ranks.rank == 0)
 
 
 def save_trainable(module: nn.Module, folder: Path, ranks: Ranks) -> None:
+    """Write only the trainable weights, in full, to `trainable*.safetensors`. Every rank must call this."""
     weights = _on_first_rank(gathered(trainable(module).items()), ranks)
     for number, piece in enumerate(in_pieces(weights, FILE_BYTES), 1):
         folder.mkdir(exist_ok=True)
@@ -44,7 +45,7 @@ def _untied(module: nn.Module) -> Weights:
 
 
 def save_model(module: Any, folder: Path, ranks: Ranks) -> None:
-    """As a Hugging Face folder."""
+    """Write the model as a Hugging Face folder. Every rank must call this, and rank 0 writes."""
     if not ranks.is_sharded:
         with quiet_transformers():
             return module.save_pretrained(folder)
@@ -77,9 +78,9 @@ def _distributed_checkpoint() -> Iterator[Any]:
 
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is")  # That there is one process.
+            warnings.filterwarnings("ignore", "torch.distributed is")  # It warns that there is one process.
             yield checkpoint
-    except checkpoint.CheckpointException as error:  # Not an Exception, and it hides a full disk.
+    except checkpoint.CheckpointException as error:  # It is not an Exception, and it hides a full disk.
         raise next(iter(error.failures.values()))[0] from error
 
 
@@ -92,7 +93,10 @@ def _named_state(optimizer: torch.optim.Optimizer, module: nn.Module) -> dict[st
 
 
 def _sort_header(path: Path) -> None:
-    """safetensors writes its metadata in a random order, and equal runs must have equal files."""
+    """Sort the keys in a safetensors file's header, in place.
+
+    safetensors writes its metadata in a random order, and equal runs must have equal files.
+    """
     with path.open("r+b") as file:
         size = int.from_bytes(file.read(8), "little")
         header = json.dumps(
@@ -104,7 +108,7 @@ def _sort_header(path: Path) -> None:
 
 
 def save_optimizer(optimizer: torch.optim.Optimizer, module: nn.Module, folder: Path, ranks: Ranks) -> None:
-    """To `optimizer.safetensors` in the folder, or for sharded state to `optimizer/`."""
+    """Write the optimizer's state to `optimizer.safetensors` in the folder, or to `optimizer/` if sharded."""
     state = _named_state(optimizer, module)
     if not (ranks.is_sharded and state):
         if ranks.rank == 0:
@@ -124,13 +128,13 @@ def save_optimizer(optimizer: torch.optim.Optimizer, module: nn.Module, folder: 
 
 
 def load_optimizer(optimizer: torch.optim.Optimizer, module: nn.Module, stored: Path, ranks: Ranks) -> None:
-    """`stored` is the file or the folder that `save_optimizer` made. Each rank reads only its own part."""
+    """Load the state from the file or folder that `save_optimizer` made. Each rank reads only its part."""
     offloaded = optimizer if isinstance(optimizer, OffloadedAdamW) else None
     with _distributed_checkpoint() as checkpoint:
         reader = checkpoint.HuggingFaceStorageReader(str(stored if stored.is_dir() else stored.parent))
         keys = reader.read_metadata().state_dict_metadata
         for name, parameter in trainable(module).items():
-            if f"{name}/step" in keys:  # Not for one that has never had a gradient.
+            if f"{name}/step" in keys:  # A parameter that never had a gradient has no state.
                 optimizer.state[parameter] = {"step": torch.zeros((), device=parameter.device)} | {
                     slot: offloaded.new_moment(parameter, slot) if offloaded else torch.zeros_like(parameter)
                     for slot in MOMENTS

@@ -18,7 +18,7 @@ from . import checkpoints
 
 
 def clipped_step(optimizer: torch.optim.Optimizer, max_grad_norm: float) -> float:
-    """Step, unless the gradient is not finite, and clear it. Returns its norm before clipping."""
+    """Clip the gradient, step unless it is not finite, and clear it. Return its norm before clipping."""
     norm = whole(torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], max_grad_norm)).item()
     if math.isfinite(norm):
         optimizer.step()
@@ -27,6 +27,8 @@ def clipped_step(optimizer: torch.optim.Optimizer, max_grad_norm: float) -> floa
 
 
 class TorchLearner(WithCritic):
+    """The `Learner` that trains a `CausalModel` with AdamW, in this process."""
+
     def __init__(
         self, model: CausalModel, stored_optimizer: Path | None = None, make_critic: MakeCritic = None
     ) -> None:
@@ -47,16 +49,19 @@ class TorchLearner(WithCritic):
             self._optimizer.release(list(self._optimizer.state))
 
     def logprobs(self, episodes: Sequence[Episode], temperature: float, token_budget: int) -> Tensor:
+        """Return the model's log-probs, or a critic's values, without computing a gradient."""
         return self._model.logprobs(episodes, temperature, token_budget)
 
     def backward(
         self, episodes: Sequence[Episode], loss: TokenLoss, temperature: float, token_budget: int
     ) -> Tensor:
+        """Replace any earlier gradient with this batch's, and return the log-probs."""
         self._optimizer.zero_grad()
         with self._model.compute.repeatable():
             return self._model.backward(episodes, loss, temperature, token_budget)
 
     def step(self, optimizer: AdamWOptions, learning_rate: float) -> float:
+        """Take one AdamW step, unless the gradient is not finite. Return its norm before clipping."""
         self.steps_begun += 1
         self._digest = None
         self._optimizer.param_groups[0].update(
@@ -65,18 +70,22 @@ class TorchLearner(WithCritic):
         return clipped_step(self._optimizer, optimizer.max_grad_norm)
 
     def weights_digest(self) -> str:
+        """Return the digest of the weights, which is cached until the next step."""
         if self._digest is None:
             self._digest = self._model.weights_digest()
         return self._digest
 
     def save_weights(self, folder: Path) -> None:
+        """Save a Hugging Face model folder, or only the trainable weights for LoRA and for a critic."""
         is_partial = self._model.adapted is not None or isinstance(self._model, ValueModel)
         save = checkpoints.save_trainable if is_partial else checkpoints.save_model
         save(self._model.module, folder, self._model.ranks)
 
     def save_optimizer(self, folder: Path) -> None:
+        """Write AdamW's moments and step counts into the folder."""
         checkpoints.save_optimizer(self._optimizer, self._model.module, folder, self._model.ranks)
         self._release_moments()
 
     def reset_optimizer(self) -> None:
+        """Discard AdamW's moments and step counts, and keep the weights."""
         self._optimizer.state.clear()

@@ -26,6 +26,8 @@ MAX_GRAD_NORM = 1.0
 
 
 class RewardModel(FitsInBatches):
+    """The `ScoringModel` in this process: a sequence classifier, whole or as one rank's shard."""
+
     def __init__(self, module: Any, tokenizer: Any, compute: Compute, rewarded_class: int = 0) -> None:
         compute.place(module)
         self.module = module
@@ -48,11 +50,11 @@ class RewardModel(FitsInBatches):
         return self.module.base_model(**inputs, use_cache=False)[0]
 
     def move(self, compute: Compute, ranks: Ranks) -> None:
-        """Follow a module that has been sharded."""
+        """Switch to this device and these ranks, after the module has been sharded."""
         self._compute, self._ranks = compute, ranks
 
     def _my_parts(self, parts: list[list[int]], sizes: Sequence[int]) -> Iterator[list[int]]:
-        """This rank's micro-batches. An empty one only keeps it in step with the others."""
+        """Yield this rank's micro-batches. An empty one only keeps it in step with the other ranks."""
         costs = [sum(sizes[index] for index in part) for part in parts]
         mine = balance(costs, self._ranks.count)[self._ranks.rank]
         return self._ranks.in_step([parts[number] for number in mine], list)
@@ -89,7 +91,9 @@ class RewardModel(FitsInBatches):
 
     @torch.no_grad()
     def score(self, sequences: Sequence[Ids], token_budget: int) -> list[float]:
-        # Equal outputs are scored once. Rounding would otherwise part them, and std would magnify it.
+        """Return each sequence's log-odds of the rewarded class, or its logit if the head has only one."""
+        # Equal rollouts are scored once. Otherwise rounding could give them different scores, and dividing
+        # by the group's standard deviation would magnify the difference.
         distinct = list(dict.fromkeys(sequences))
         device = self._compute.device
         sizes, result = list(map(len, distinct)), torch.zeros(len(distinct), device=device)
@@ -112,10 +116,16 @@ class RewardModel(FitsInBatches):
         )
 
     def begin_fit(self, learning_rate: float) -> None:
+        """Make a fresh AdamW, without weight decay, for the calls of `fit_batch` that follow."""
         parameters = trainable(self.module).values()
         self._optimizer = torch.optim.AdamW(parameters, learning_rate, weight_decay=0.0, fused=True)
 
     def fit_batch(self, batch: Sequence[Example], token_budget: int) -> tuple[float, float]:
+        """Take one optimizer step. Return the batch's mean loss and the gradient's norm before clipping.
+
+        The loss is Bradley-Terry for pairs and cross-entropy for single rollouts. A batch must not mix the
+        two.
+        """
         assert self._optimizer is not None
         sizes = [2 * max(len(ids), len(rejected)) if rejected else len(ids) for ids, _, rejected in batch]
         total = torch.zeros((), dtype=torch.float64, device=self._compute.device)
@@ -128,9 +138,11 @@ class RewardModel(FitsInBatches):
         return self._ranks.total(total.cpu()).item(), clipped_step(self._optimizer, MAX_GRAD_NORM)
 
     def end_fit(self) -> None:
+        """Drop the optimizer, to free its memory."""
         self._optimizer = None
 
     def save(self, folder: Path) -> None:
+        """Save the model and its tokenizer, or only the trainable weights with LoRA."""
         if hasattr(self.module, "peft_config"):
             return save_trainable(self.module, folder, self._ranks)
         save_model(self.module, folder, self._ranks)
