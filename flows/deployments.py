@@ -149,7 +149,7 @@ def rerun(run: Run, address: Address, into: Into, overrides: Overrides = "") -> 
 
 @flow(name="fork", flow_run_name=_named_after("into"), persist_result=False)
 def fork(run: Run, at: Address, into: Into, overrides: Overrides = "") -> State[Any]:
-    """Go on from any stage in a new run, which shares all that came before."""
+    """Continue a run from any stage under a new name. The new run shares all earlier stages."""
     return _outcome(
         lambda: training.fork_flow.fn(run_path(run), at, run_path(into), split_overrides(overrides))
     )
@@ -158,8 +158,8 @@ def fork(run: Run, at: Address, into: Into, overrides: Overrides = "") -> State[
 @flow(name="audit", flow_run_name=_named_after("run"), persist_result=False)
 def audit(
     run: Run,
-    recompute: Annotated[bool, Field(description="Also redo scores, advantages and updates.")] = False,
-    trust_code: Annotated[bool, Field(description="Let that run the run's reward functions.")] = False,
+    recompute: Annotated[bool, Field(description="Also recompute scores and updates.")] = False,
+    trust_code: Annotated[bool, Field(description="Allow the run's own code to execute.")] = False,
     processes: Annotated[int, Field(ge=0, description="Ranks to recompute on. 0 needs no Ray.")] = 0,
 ) -> State[Any]:
     """Check every hash, schema and lineage link. It completes only if the run is sound."""

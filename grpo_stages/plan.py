@@ -68,26 +68,29 @@ def iterative_grpo(config: Config, rounds: int, run: Run) -> None:
     evaluate(0)
 
     for round in range(1, rounds + 1):
-        samples, verdicts = [], []
+        round_rollouts, round_scores = [], []
         for step in range(1, config.steps_per_round + 1):
             at = round, step
             critic = policy if recipe.has_critic else None  # The policy's artifact includes its critic.
             rollouts = run(SAMPLE, *at, policy=policy if recipe.is_on_policy else starting, prompts=prompts)
             scores = run(SCORE, *at, rollouts=rollouts, prompts=prompts, reward_model=reward_model)
             logprobs = run(LOGPROBS, *at, rollouts=rollouts, reference=reference, policy=critic)
-            advantages = run(ADVANTAGE, *at, rollouts=rollouts, scores=scores, logprobs=critic and logprobs)
+            values = logprobs if critic else None  # That stage also stores the critic's values.
+            advantages = run(ADVANTAGE, *at, rollouts=rollouts, scores=scores, logprobs=values)
             # This stage takes all of the paper's μ optimizer steps on the batch.
             policy = run(
                 UPDATE, *at, policy=policy, rollouts=rollouts, logprobs=logprobs, advantages=advantages
             )
-            samples.append(rollouts)
-            verdicts.append(scores)
+            round_rollouts.append(rollouts)
+            round_scores.append(scores)
             if config.checkpoint.is_due(step) and step < config.steps_per_round:
                 run(CHECKPOINT, *at, policy=policy)
 
         policy = run(CHECKPOINT, round, policy=policy)
         if config.reward_model and config.reward_model.retrain:
-            reward_model = train_reward_model(round, reward_model, rollouts=samples, scores=verdicts)
+            reward_model = train_reward_model(
+                round, reward_model, rollouts=round_rollouts, scores=round_scores
+            )
         if algorithm.reset_reference:
             reference = run(RESET_REFERENCE, round, policy=policy)
         evaluate(round)

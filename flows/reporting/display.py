@@ -47,7 +47,7 @@ def _reward_model(summary: RoundSummary) -> str:
         return "-"
     before = figure(summary.auc_before, ".2f")
     return (
-        f"{before} > {figure(summary.auc_after, '.2f')}" if summary.reward_model_trained else f"{before} kept"
+        f"{before} → {figure(summary.auc_after, '.2f')}" if summary.reward_model_trained else f"{before} kept"
     )
 
 
@@ -167,16 +167,15 @@ def describe_pruning(pruning: Pruning, dry_run: bool) -> str:
     lines = [f"{verb} {pruning.freed_bytes / 1e6:,.1f} MB from {len(pruning.pruned)} checkpoint(s)."]
     if pruning.kept_inexact:
         lines.append(
-            f"Kept {len(pruning.kept_inexact)} that a replay would not give back bit for bit, being "
-            "from other "
-            "hardware or versions, or a GPU without learner.deterministic. --inexact deletes those too."
+            f"Kept {len(pruning.kept_inexact)} that could not be rebuilt bit for bit, such as those from "
+            "other hardware or versions, or a GPU without learner.deterministic. --inexact deletes those too."
         )
     return "\n".join(lines)
 
 
 def describe_trace(trace: Trace) -> str:
     """Return the text of `grpo-flow trace`: what sampled and scored a rollout, and what was trained on it."""
-    trained = [each.reward_model + " (replayed)" * each.replayed for each in trace.trained]
+    trained = [each.reward_model + (" (replayed)" if each.replayed else "") for each in trace.trained]
     lines = [
         f"{trace.rollout_id}: {trace.completion!r}",
         f"Sampled by the policy of {trace.sampled_by} ({trace.policy_digest[:12]})."

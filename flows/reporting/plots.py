@@ -124,8 +124,8 @@ PANELS: dict[str, Panel] = {
     "KL to the reference (dotted: resets)": _by_step(("kl", None), resets=True),
     "Reward model's AUC at each retraining": _reward_model,
     "Entropy (nats a token)": _by_step(("entropy", None)),
-    "Output length (tokens)": _by_step(("mean_length", None)),
-    "Truncated outputs": _by_step(("truncated", None), percent=True),
+    "Rollout length (tokens)": _by_step(("mean_length", None)),
+    "Truncated rollouts": _by_step(("truncated", None), percent=True),
     "Clipped tokens": _by_step(("clip_fraction", None), percent=True),
     "Groups without signal": _by_step(
         ("no_signal", "equal rewards"), ("unverified_signal", "equal verdicts only"), percent=True

@@ -23,7 +23,7 @@ function showGroup(group, index) {
   const right = group.outputs.filter((o) => o.correct).length;
   add(box, "summary", `${place(group)} · ${right} of ${group.outputs.length} right · ${group.prompt}`);
   add(box, "p", group.prompt, "text");
-  if (group.answer !== null) add(box, "p", `Gold: ${group.answer}`, "text note");
+  if (group.answer !== null) add(box, "p", `Gold answer: ${group.answer}`, "text note");
   const table = add(box, "table");
   const sources = Object.keys(group.outputs[0].sources);
   const head = add(table, "tr");

@@ -96,7 +96,7 @@ class _RunView:
                 "correct": {True: "right", False: "wrong", None: "-"}[output["correct"]],
                 "reward": figure(output["reward"], ".3f"),
                 "advantage": figure(output["advantage"], "+.2f"),
-                "output": output["completion"],
+                "completion": output["completion"],
                 "prompt": group["prompt"],
             }
             for group in read_groups(
@@ -112,7 +112,7 @@ class _RunView:
             if event.kind == "reward_hacking":
                 rows = [
                     {
-                        "wrong output": shorten(row["completion"], SHOWN_CHARACTERS),
+                        "wrong completion": shorten(row["completion"], SHOWN_CHARACTERS),
                         "learned reward": figure(row["learned_reward"], ".3f"),
                         "rollout": row["rollout_id"],
                     }

@@ -44,11 +44,9 @@ def set_schedule(run: str, when: Timing | None, parameters: dict[str, int | None
     """Replace the run's schedule. If `when` is None, remove it."""
     slug = f"{re.sub(r'[^a-z0-9]+', '-', run.lower()).strip('-')}-{hash_value(run)[:6]}".lstrip("-")
     if not RUN_NAME.fullmatch(run):
-        raise UserError(
-            f"{run!r} is not a run's name. Give it as the UI's forms take it, as in `quickstart`."
-        )
+        raise UserError(f"{run!r} is not a run's name. Give the name of its folder, such as `quickstart`.")
     if not RunFolder(runs_folder() / run).exists():
-        log.warning("There is no run %s in %s. The ticks fail unless the server has one.", run, runs_folder())
+        log.warning("There is no run %s in %s. The schedule needs it on the server.", run, runs_folder())
     url = get_current_settings().api.url if port is None else None
     url = url or f"http://127.0.0.1:{port or DEFAULT_PORT}/api"
     with temporary_settings({PREFECT_API_URL: url}), get_client(sync_client=True) as client:
@@ -81,4 +79,4 @@ def pause_own_schedule() -> None:
                 client.update_deployment_schedule(run.deployment_id, creator.id, active=False)
             except ObjectNotFound:
                 return
-        log.info("Its schedule is paused.")
+        log.info("The schedule that started this flow run is now paused.")

@@ -38,7 +38,7 @@ class Config(Section):
     """The reward sources. A rollout's reward is their weighted sum."""
     judge: Annotated[Function, Location(function_path)] | None = None
     """Your own function that says whether a rollout is right. It labels the reward model's examples and
-    measures accuracy, in place of the reference answers."""
+    measures accuracy, in place of the gold answers."""
     algorithm: Algorithm = Algorithm()
     """The training method."""
     optimizer: Optimizer = Optimizer()
@@ -73,7 +73,7 @@ class Config(Section):
     def _coherent(self) -> Self:
         if self.sampling.group_size < 2 and self.algorithm.recipe.needs_groups:
             raise ValueError(
-                f"sampling.group_size must be at least 2: {self.algorithm.name} compares each output "
+                f"sampling.group_size must be at least 2: {self.algorithm.name} compares each rollout "
                 "with the rest of its group"
             )
         if self.reward_model and self.has_process_model and self.reward_model.pairs:

@@ -1,4 +1,4 @@
-"""Finding which columns of a data set hold the prompt, the reference answer and the worked solution."""
+"""Finding which columns of a data set hold the prompt, the gold answer and the worked solution."""
 
 import ast
 import json
@@ -129,7 +129,7 @@ class Columns:
 
 
 class ColumnRoles(NamedTuple):
-    """The names of the columns that hold the prompt, the reference answer and the worked solution."""
+    """The names of the columns that hold the prompt, the gold answer and the worked solution."""
 
     prompt: str
     answer: str | None
@@ -146,7 +146,7 @@ class ColumnRoles(NamedTuple):
         prompt = columns.pick(PROMPT_NAMES, prompt_column, "data.prompt_column")
         if prompt is None:
             raise UserError(
-                f"{columns}. Pick the prompt with data.prompt_column, and any gold with data.answer_column."
+                f"{columns}. Pick the prompt with data.prompt_column, and any answer with data.answer_column."
             )
         answer = columns.pick(ANSWER_NAMES, answer_column, "data.answer_column")
         if answer is None and needs_gold:
@@ -157,9 +157,9 @@ class ColumnRoles(NamedTuple):
         return cls(prompt, answer, columns.pick(SOLUTION_NAMES))
 
     def read(self, row: Row) -> tuple[Prompt, str | None, str | None]:
-        """Return a row's prompt, its reference answer as it was written, and its worked solution.
+        """Return a row's prompt, its gold answer as it was written, and its worked solution.
 
-        The solution is None if it would come from the same column as the reference answer.
+        The solution is None if it would come from the same column as the gold answer.
         """
         value = lookup(row, self.prompt)
         if value is None and self.prompt.partition(".")[0] not in row and self.prompt not in row:

@@ -23,7 +23,7 @@ from .readers.rows import Rows, as_typed
 from .readers.sources import describe
 from .rendering import Renderer
 
-AnswerCheck = Callable[[str | None], object]  # Its result is true if the reference answer can be read.
+AnswerCheck = Callable[[str | None], object]  # Its result is true if the gold answer can be read.
 PREVIEW_ROWS = 20
 _CHUNK_ROWS = 8192
 _SCHEMA = SCHEMAS["prompts"]["train"]
@@ -36,17 +36,17 @@ PROBLEMS = {
     "duplicate": "duplicate",
     "in_test_set": "also in the test set",
     "too_long": "too long",
-    "unreadable_gold": "with an unreadable gold",
-    "comma_gold": "with a gold such as 1,5, which is kept and read as a list, not as a decimal",
+    "unreadable_gold": "with an unreadable gold answer",
+    "comma_gold": "with a gold answer such as 1,5, which is kept and read as a list, not as a decimal",
 }
 
 
 class PromptNeeds(Section):
     """What the rest of the config asks of the prompts."""
 
-    gold: Literal["math_answer", "exact_match"]  # The reward whose check reads the reference answers.
-    needs_gold: bool  # Whether there must be a column of reference answers.
-    keeps_unreadable: bool  # Whether some reward can score a prompt whose reference answer is unreadable.
+    gold: Literal["math_answer", "exact_match"]  # The reward whose check reads the gold answers.
+    needs_gold: bool  # Whether there must be a column of gold answers.
+    keeps_unreadable: bool  # Whether some reward can score a prompt whose gold answer is unreadable.
     needs_solutions: bool
     max_new_tokens: int
     evaluation_prompts: int
@@ -118,7 +118,7 @@ def _template(template: str | None, columns: Columns, gold: str | None) -> Calla
 
     if gold in _PLACEHOLDER.findall(template):
         raise UserError(
-            f"data.prompt_template has {{{gold}}}, which would show the model the gold. Remove it."
+            f"data.prompt_template has {{{gold}}}, which would show the model the gold answer. Remove it."
         )
 
     def fill(text: str, row: Row) -> str:
@@ -168,7 +168,7 @@ class _Reader:
                     raise RowError("is too large. Shorten or remove the row")
             except UnicodeError as error:
                 raise UserError(
-                    f"{result.source}, {place} has half of a surrogate pair. Mend the text."
+                    f"{result.source}, {place} has half of a surrogate pair. Fix the text."
                 ) from error
             except RowError as error:
                 raise UserError(f"{result.source}, {place} {error}.") from error
@@ -279,7 +279,7 @@ def load_prompt_sets(
             shortage = (
                 f"{prompts.source} has no usable prompt: {prompts.describe_problems()}. "
                 f"Prompts may have {limit} tokens (data.max_prompt_tokens), "
-                "and golds that are not maths need the exact_match reward."
+                "and gold answers that are not maths need the exact_match reward."
             )
     held_out = bool(test is None and needs.evaluation_prompts and not shortage)
     if held_out and table.num_rows < 2:

@@ -20,7 +20,7 @@ class PromptTable:
 
     @property
     def has_answers(self) -> bool:
-        """Whether the source had a column of reference answers."""
+        """Whether the source had a column of gold answers."""
         return self._layout["answer"] is not None
 
     def columns(self, row: Row) -> dict[str, Any]:

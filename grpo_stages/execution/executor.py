@@ -204,8 +204,8 @@ class Executor:
             except UnusableArtifactError as error:
                 if self._folder.inherits(error.address):
                     raise UserError(
-                        f"{error.address} is the parent's, and does not fit these settings or this code. "
-                        f"Fork at that address to make it again. ({error})"
+                        f"{error.address} comes from the parent run, and these settings or this code "
+                        f"cannot use it. Fork at that address to make it again. ({error})"
                     ) from error
                 kept_in = self._folder.supersede(error.address, str(error))
                 note = f"{error} {error.address}, and what was made from it, is kept in {kept_in}."

@@ -126,7 +126,7 @@ class HackingWatch:
             details = {"round": round, "step": step, "message": message, "rollouts": rollouts}
             self._folder.amend_record(Event(kind="reward_hacking", details=details))
             shown = "".join(f"\n  {row['rollout_id']}: {row['completion'][:100]!r}" for row in rollouts[:3])
-            log.warning("%s Wrong outputs with the highest learned reward:%s", message, shown)
+            log.warning("%s Wrong rollouts with the highest learned reward:%s", message, shown)
         if self._settings.action == "stop":
             raise GrpoFlowError(
                 f"Stopped before {job.address}. {message} `grpo-flow report` shows the rollouts. "

@@ -152,7 +152,9 @@ class _Tracking:
         except Exception as error:  # Each library has errors of its own, and none may stop the training.
             self._trackers.pop(name, None)
             log.warning(
-                "%s failed (%s). Training goes on, and the next start sends it all.", name, first_line(error)
+                "%s failed (%s). Training goes on. The next start resends its metrics.",
+                name,
+                first_line(error),
             )
 
     def _send(self, artifact: Artifact, is_history: bool = False) -> None:

@@ -96,7 +96,7 @@ def check_config(config: Config) -> dict[str, Any]:
     if limit and config.data.max_prompt_tokens + config.sampling.max_new_tokens > limit:
         warnings.append(
             f"Past {limit} tokens this model's LongRoPE makes a log-prob depend on the batch, so a prompt "
-            "and its output must fit in that many. Longer prompts are left out."
+            "and its completion must fit in that many. Longer prompts are left out."
         )
     return {
         "summary": [*sets.describe(), *([f"Preference pairs: {len(pairs):,}."] if pairs else [])],

@@ -150,7 +150,8 @@ def estimate(config: Config, model_configs: dict[str, Any], longest_prompt: int)
         "activations": max(_training_bytes(config, shape, tokens), cache),
         "libraries": LIBRARY_BYTES,
     }
-    rollouts = config.rounds * config.steps_per_round * config.prompts_per_step * config.sampling.group_size
+    groups = config.prompts_per_step * (config.algorithm.resolved().oversample or 1)
+    rollouts = config.rounds * config.steps_per_round * groups * config.sampling.group_size
     has_mid_round = 0 < config.checkpoint.every_steps < config.steps_per_round
     disk: dict[str, float] = {
         "checkpoints": 3 * trained * (1 + recipe.has_critic) * (config.rounds + has_mid_round),

@@ -12,19 +12,19 @@ _FORMAT = re.compile(
 
 
 def has_exact_answer(gold: str | None) -> bool:
-    """Whether `exact_match` can use a reference answer, that is, whether it is not blank."""
+    """Whether `exact_match` can use a gold answer, that is, whether it is not blank."""
     return bool(gold and gold.strip())
 
 
-# For each answer reward, the check of whether it can read a reference answer.
+# For each answer reward, the check of whether it can read a gold answer.
 ANSWER_CHECKS = {"math_answer": reference_answer, "exact_match": has_exact_answer}
 
 
 def exact_match(output: RewardInput, ignore_case: bool) -> bool | None:
-    """Whether the rollout's answer is the reference answer, apart from runs of white space.
+    """Whether the rollout's answer is the gold answer, apart from runs of white space.
 
     The answer is the text after any thinking. If that text has `<answer>` tags, it is their content, and they
-    must agree. A rollout that was cut off counts only with tags. None means that there is no reference
+    must agree. A rollout that was cut off counts only with tags. None means that there is no gold
     answer.
     """
     if output.answer is None or not has_exact_answer(output.answer):
@@ -43,7 +43,7 @@ def has_format(output: RewardInput) -> bool:
 
     White space around the two parts is allowed, and a `<think>` that ends the prompt counts.
     """
-    return _FORMAT.fullmatch("<think>" * output.opens_think + output.text) is not None
+    return _FORMAT.fullmatch(f"<think>{output.text}" if output.opens_think else output.text) is not None
 
 
 def length_reward(output: RewardInput, target: int, max_new_tokens: int) -> float:

@@ -40,9 +40,9 @@ class Scorer:
         return self.function(settings, source)(outputs, progress)
 
     def math_answer(self, outputs: Sequence[RewardInput]) -> list[RewardValue]:
-        """Give each rollout 1 if its final answer equals the reference answer, and otherwise 0.
+        """Give each rollout 1 if its final answer equals the gold answer, and otherwise 0.
 
-        A rollout gets no number if its reference answer cannot be read.
+        A rollout gets no number if its gold answer cannot be read.
         """
         return [as_value(*self._checker.check(o.answer, o.text, o.finished, o.opens_think)) for o in outputs]
 

@@ -58,7 +58,7 @@ def _by_plugin(group: Rollouts, function: Plugin) -> list[list[float]]:
     is_finite = all(math.isfinite(value) for values in result for value in values)
     if not is_finite or list(map(len, result)) != list(map(len, group.completion_ids)):
         raise function.mistake(
-            f"must return a finite number, or one for each token, for each of the {len(group)} outputs of "
+            f"must return a finite number, or one for each token, for each of the {len(group)} rollouts of "
             f"{group.group_id[0]}, and returned {repr(returned)[:80]}"
         )
     return result

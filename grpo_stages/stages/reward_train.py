@@ -95,7 +95,7 @@ def run(
     losses = [{"step": step, "loss": loss, "grad_norm": norm} for step, (loss, norm) in enumerate(steps, 1)]
     if not trained:
         log.warning(
-            "Round %d has no usable reward-model examples (none sets a better output against a worse one), "
+            "Round %d has no usable reward-model examples (no group has a better and a worse rollout), "
             "so the reward model stays as it was.",
             context.address.round,
         )

@@ -127,7 +127,7 @@ def run(
     context.draft.write_table("errors", errors)
     reward = mean(row["reward"] for row in scores)
     if reward is None:
-        log.warning("%s: no output got a reward, so this step has nothing to learn from.", context.address)
+        log.warning("%s: no rollout got a reward, so this step has nothing to learn from.", context.address)
     return {
         "reward": reward,
         "learned_reward": mean(learned_reward(settings.rewards, row) for row in scores),

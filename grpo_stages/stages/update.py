@@ -65,8 +65,8 @@ def _check_inputs(batch: Rollouts, address: Address, algorithm: Algorithm) -> No
     for stage, is_missing in needs.items():
         if is_missing:
             raise UserError(
-                f"With these settings {address} needs more than `{stage}` stored. Fork at "
-                f"{address._replace(stage=stage)}."
+                f"With these settings, {address} needs a column that the stage `{stage}` did not store. "
+                f"Fork at {address._replace(stage=stage)}."
             )
 
 
@@ -107,7 +107,8 @@ def optimise(
         if algorithm.recipe.has_critic:
             critic, value_loss = learner.critic(), value_loss_of(batch, loss)
             values = critic.backward(episodes(batch), value_loss, 1.0, budget)
-            critic.step(adamw, rate * settings.critic_rate_factor)
+            if not math.isfinite(critic.step(adamw, rate * settings.critic_rate_factor)):
+                log.warning("%s: the critic's gradient was not finite, and was not applied.", address)
             row |= {"value_loss": value_loss(values).item(), "critic_digest": critic.weights_digest()}
         row |= {"update": update, "grad_norm": grad_norm, "skipped": not math.isfinite(grad_norm)}
         metrics.append(row | {"weights_digest": learner.weights_digest()})

@@ -84,7 +84,7 @@ class Data(Section):
     prompt_column: str | None = None
     """The column that holds the prompt. By default it is found by its name."""
     answer_column: str | None = None
-    """The column that holds the reference answer. By default it is found by its name. In both settings, a
+    """The column that holds the gold answer. By default it is found by its name. In both settings, a
     dot reaches into a column, as in `extra_info.answer`."""
     system_prompt: str | None = None
     """A system message for the prompts that have none."""

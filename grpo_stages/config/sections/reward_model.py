@@ -15,7 +15,7 @@ class RewardModel(Section):
 
     name: ModelName | None = None
     """Any model that takes a score head, or a trained sequence classifier. The default is the policy of
-    round 0."""
+    round 0, or the policy's base model if the policy trains adapters (`lora`)."""
     revision: str | None = None
     """A branch, tag or commit of that model on the hub."""
     label: str | None = None

@@ -55,14 +55,14 @@ class RewardSource(Section):
 
 
 class MathAnswerReward(RewardSource):
-    """Gives 1 if the rollout's final answer equals the reference answer as mathematics, and otherwise 0."""
+    """Gives 1 if the rollout's final answer equals the gold answer as mathematics, and otherwise 0."""
 
     kind: Literal["math_answer"] = "math_answer"
     """The kind of reward."""
 
 
 class ExactMatchReward(RewardSource):
-    """Gives 1 if the rollout's answer is the same text as the reference answer, and otherwise 0."""
+    """Gives 1 if the rollout's answer is the same text as the gold answer, and otherwise 0."""
 
     kind: Literal["exact_match"]
     """The kind of reward."""

@@ -52,7 +52,7 @@ def _decode(path: Path, line: int, text: str, start: int) -> tuple[dict[str, Any
     except ValueError as error:
         line += text.count("\n", start, min(getattr(error, "pos", start), len(text.rstrip())))
         reason = getattr(error, "msg", "a number is too long")
-        raise UserError(f"{path}, line {line} is not valid JSON ({reason}). Mend or remove it.") from error
+        raise UserError(f"{path}, line {line} is not valid JSON ({reason}). Fix or remove it.") from error
     if not isinstance(value, dict):
         raise UserError(
             f'{path}, line {line} is not an object. Write each row as {{"prompt": ..., "answer": ...}}.'
@@ -66,7 +66,7 @@ def _objects(path: Path, line: int, text: str) -> Rows:
     """Yield the objects of a text that begins on this line, with or without commas and brackets."""
     is_array = text.startswith("[", first := _after_space(text, 0))
     counted, start = 0, _after_space(text, first + is_array)
-    while text[start : start + 1] not in ("", "]" * is_array):
+    while text[start : start + 1] not in ("", "]" if is_array else ""):
         line, counted = line + text.count("\n", counted, start), start
         row, end = _decode(path, line, text, start)
         if end - start > MAX_ROW_CHARACTERS:
@@ -77,7 +77,7 @@ def _objects(path: Path, line: int, text: str) -> Rows:
     if is_array and text[start:].strip("\x1a \t\n") != "]":
         line += text.count("\n", counted, start)
         raise UserError(
-            f"{path}, line {line}: the file does not end with its array's `]`. Mend it, or copy it again."
+            f"{path}, line {line}: the file does not end with its array's `]`. Fix it, or copy it again."
         )
 
 

@@ -47,7 +47,7 @@ class _FreshLoader(SourceFileLoader):
         return self.source_to_code(self.get_data(self.path), self.path)
 
 
-def import_file(path: Path) -> ModuleType:
+def _import_file(path: Path) -> ModuleType:
     """Import a Python file, under its name in its package if it has one, so it can import its neighbours."""
     root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
     sys.path[:0] = [str(root), str(path.parent)] if root != path.parent else [str(root)]
@@ -61,14 +61,21 @@ def import_file(path: Path) -> ModuleType:
     return module
 
 
+def import_location(location: str) -> ModuleType:
+    """Import a `.py` file, or a module that is installed or lies in the working folder."""
+    if location.endswith(".py"):
+        return _import_file(Path(location))
+    sys.path.append(str(Path.cwd()))
+    return importlib.import_module(location)
+
+
 def load(location: str, name: str) -> list[str]:
     """Load the function `name` from a file or a module, and detect its calling convention.
 
     Returns the names of its required parameters that the convention does not supply, such as data columns.
     """
     global _function, _parameters, _convention
-    sys.path.append(str(Path.cwd()))
-    module = import_file(Path(location)) if location.endswith(".py") else importlib.import_module(location)
+    module = import_location(location)
     if not callable(getattr(module, name, None)):
         found = [
             key for key, own in vars(module).items() if getattr(own, "__module__", "") == module.__name__

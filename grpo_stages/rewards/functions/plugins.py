@@ -3,21 +3,24 @@
 import importlib
 from collections.abc import Callable
 from functools import lru_cache
-from pathlib import Path
 from typing import Any, Self
 
 from ....storage import UserError, first_line
 from ...config import Function, Section
 from ...core.errors import UntrustedCodeError
-from .function_host import import_file
+from .function_host import import_location
 from .function_source import source_id
+
+_loaded_sources: dict[str, str] = {}
 
 
 @lru_cache(maxsize=8)
 def _load(path: str, source: str) -> Callable[..., Any]:
     function = Function(path=path)
-    location = function.location
-    module = import_file(Path(location)) if location.endswith(".py") else importlib.import_module(location)
+    module = import_location(function.location)
+    if _loaded_sources.get(path, source) != source and not function.location.endswith(".py"):
+        importlib.reload(module)  # Python keeps an imported module, although its file has been edited.
+    _loaded_sources[path] = source
     return getattr(module, function.function_name)
 
 
@@ -51,7 +54,7 @@ class Plugin(Section):
     def mistake(self, problem: str) -> UserError:
         """Return the error for a fault of the function. `problem` continues a sentence after its path."""
         return UserError(
-            f"{self.path} {problem}. Mend it and run the same command again: nothing committed is lost."
+            f"{self.path} {problem}. Fix it and run the same command again: nothing committed is lost."
         )
 
 

@@ -83,7 +83,8 @@ def _checked(value: Plain | list[Plain], output: RewardInput) -> RewardValue:
         )
     if isinstance(value, list):
         return RewardValue(
-            None, "returned a list for one output, which is not a number (step rewards need `per_step: true`)"
+            None,
+            "returned a list for one rollout, which is not a number (step rewards need `per_step: true`)",
         )
     if isinstance(value, NotANumber):
         return RewardValue(None, f"returned {value.text}, which is not a number")
@@ -107,13 +108,13 @@ class UserFunction:
             given = {"steps"} if getattr(self._settings, "per_step", False) else set()
             return set(self._worker.start()) - given - set(self._settings.kwargs)
         except WorkerError as error:
-            raise UserError(f"Loading {self._settings.path} {error}. Mend it and run again.") from error
+            raise UserError(f"Loading {self._settings.path} {error}. Fix it and run again.") from error
 
     def _failure(self, problem: str) -> UserError:
         limits = ", or raise its `timeout_seconds` or `memory_mb`," if "more than" in problem else ""
         return UserError(
             f"The function {self._settings.path} {problem}.\n"
-            f"Mend it{limits} and run the same command again: no committed rollout is lost. "
+            f"Fix it{limits} and run the same command again: no committed rollout is lost. "
             "With `on_error: skip`, a rollout on which it fails is left unscored."
         )
 

@@ -1,4 +1,4 @@
-"""Checking whether a rollout's final answer equals the reference answer.
+"""Checking whether a rollout's final answer equals the gold answer.
 
 Plain numbers are compared exactly, in this process. Other maths goes to math-verify, in a worker process.
 """
@@ -29,7 +29,7 @@ class Verdict(NamedTuple):
     A check that failed counts as wrong. Otherwise a policy could avoid a penalty by making the check hang.
     """
 
-    correct: bool | None  # None if the reference answer cannot be read.
+    correct: bool | None  # None if the gold answer cannot be read.
     error: str | None = None  # Why the check failed, if it did.
 
 
@@ -50,7 +50,7 @@ class AnswerChecker:
     def check(
         self, gold: str | None, completion: str, finished: bool = True, opens_think: bool = False
     ) -> Verdict:
-        """Compare a completion's final answer with the reference answer `gold`.
+        """Compare a completion's final answer with the gold answer `gold`.
 
         `finished` is False if the token limit cut the completion off. `opens_think` says that the prompt
         ended inside a `<think>`.

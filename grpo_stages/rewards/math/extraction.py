@@ -1,4 +1,4 @@
-"""Extracting the one final answer from a rollout or a reference answer. docs/rewards.md states the rules."""
+"""Extracting the one final answer from a rollout or a gold answer. docs/rewards.md states the rules."""
 
 import re
 from collections.abc import Iterator
@@ -67,7 +67,7 @@ _ALTERNATIVE = re.compile(
 _LISTED = re.compile(r"[ $*]*(?:[,;|/-]|,? ?and|to)?[ $*]*")
 _BULLET = re.compile(r" *(?:[-*•] )?")
 _OPERATOR = re.compile(r" ?(?:[-+*/^÷]|\\times|\\cdot|\\div|x ) ?")
-# These are not reference answers: missing values, a spreadsheet's errors, and numbers with a trailing minus.
+# These are not gold answers: missing values, a spreadsheet's errors, and numbers with a trailing minus.
 _NOT_GOLD = re.compile(r"n/?a|nan|none|null|#\S+|[\d.,]+-", re.I)
 
 

@@ -41,13 +41,13 @@ def _differ_in_value(gold: Any, answer: Any) -> bool:
 
 
 def equivalent(gold: str, answer: str) -> bool:
-    """Whether an answer is mathematically equal to the reference answer `gold`.
+    """Whether an answer is mathematically equal to the gold answer `gold`.
 
-    An answer that cannot be parsed is wrong. A reference answer that cannot be parsed raises `ValueError`.
+    An answer that cannot be parsed is wrong. A gold answer that cannot be parsed raises `ValueError`.
     """
     expected, given = _parse(gold), _parse(answer)
     if expected is None:
-        raise ValueError("math-verify cannot read the gold")
+        raise ValueError("math-verify cannot read the gold answer")
     if given is None:
         return False
     return verify(expected, given, timeout_seconds=None, raise_on_error=True) and not _differ_in_value(

@@ -1,6 +1,7 @@
 """Every method in whole runs: its kills, audits and plug-ins."""
 
 import math
+import sys
 
 import pyarrow.parquet as pq
 import pytest
@@ -12,6 +13,7 @@ from grpo_flow.flows.api import audit, export, fork, train
 from grpo_flow.grpo_stages.config.recipes import RECIPES
 from grpo_flow.grpo_stages.engines.models.digest import weights_digest
 from grpo_flow.grpo_stages.engines.training.learner import TorchLearner
+from grpo_flow.grpo_stages.rewards.functions.plugins import Plugin
 from grpo_flow.storage import GrpoFlowError, UserError
 from grpo_flow.storage.frames import open_run
 
@@ -115,6 +117,14 @@ def test_a_users_advantage_and_loss_can_be_a_built_in_method(small, tmp_path):
                 [f"algorithm.{key}={code}:wrong"],
                 direct=True,
             )
+
+
+def test_a_loss_in_a_module_is_found_in_the_working_folder_and_follows_edits(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.path", [*sys.path])
+    for value in (1, 22):
+        (tmp_path / "edited_losses.py").write_text(f"def loss(): return {value}\n")
+        assert Plugin.of("edited_losses:loss")() == value
 
 
 def test_evaluation_samples_every_named_test_set(small, tmp_path):
