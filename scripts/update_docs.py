@@ -4,6 +4,7 @@ Run it as `.venv/bin/python scripts/update_docs.py` after you add or change a se
 """
 
 import inspect
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -41,14 +42,20 @@ def _default(field: FieldInfo) -> str:
     if field.default is None or isinstance(field.default, Section):
         return ""
     value = to_jsonable_python(field.default, exclude_none=True)
+    if isinstance(value, str) and "\n" in value:  # YAML's own form would break the table's row.
+        return f"`{json.dumps(value)}`"
     return f"`{yaml.safe_dump([value], default_flow_style=True, width=999).strip()[1:-1]}`"
 
 
+def _linked(text: str | None) -> str:
+    return re.sub(r"docs/(\w+\.md)(#[\w-]+)?", r"[\1](\1\2)", text or "")
+
+
 def _block(section: type[Section], title: str) -> str:
-    about = re.sub(r"docs/(\w+\.md)", r"[\1](\1)", inspect.getdoc(section) or "")
+    about = _linked(inspect.getdoc(section))
     rows = [
         f"| `{name}`{' ↻' if marks([field], FreeOnResume) else ''} | {_default(field)} "
-        f"| {' '.join((field.description or '').split())} |\n"
+        f"| {' '.join(_linked(field.description).split())} |\n"
         for name, field in section.model_fields.items()
         if name in inspect.get_annotations(section) and (name != "kind" or section is RewardSource)
     ]

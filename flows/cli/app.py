@@ -5,7 +5,7 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 
 from cyclopts import App, CycloptsError, Parameter
@@ -13,6 +13,18 @@ from cyclopts import App, CycloptsError, Parameter
 from ...storage import GrpoFlowError, UserError
 from ..reporting.display import NoticeHandler, console, printable
 from . import commands
+
+
+def _one_setting_per_flag(words: Sequence[str]) -> Iterator[str]:
+    """Spell `--set a=1 b=2` as `--set a=1 --set b=2`.
+
+    cyclopts can take several values after a flag, but would then also take `tiny` in `--set=a=1 tiny`.
+    """
+    flag = previous = ""
+    for word in words:
+        flag = word if word.startswith("-") else flag
+        yield from ("--set", word) if flag == "--set" and flag not in (word, previous) else (word,)
+        previous = word
 
 
 def _run(argv: Sequence[str] | None) -> int:
@@ -25,10 +37,10 @@ def _run(argv: Sequence[str] | None) -> int:
     )
     for place, function in enumerate(commands.COMMANDS):
         app.command(function, sort_key=place)
-    if not (sys.argv[1:] if argv is None else argv):
+    if not (words := [*_one_setting_per_flag(sys.argv[1:] if argv is None else argv)]):
         raise UserError("Give a command, such as `train`. See `grpo-flow --help`.")
     try:
-        command, arguments, _ = app.parse_args(argv, print_error=False, exit_on_error=False)
+        command, arguments, _ = app.parse_args(words, print_error=False, exit_on_error=False)
     except CycloptsError as error:
         raise UserError(f"{error} See `grpo-flow --help`.") from error
     return command(*arguments.args, **arguments.kwargs) or 0

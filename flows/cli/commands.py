@@ -18,9 +18,7 @@ WHOLE = Parameter(converter=lambda _, tokens: int(tokens[-1].value))  # cyclopts
 Number = Annotated[int | None, WHOLE]
 Run = Annotated[str, Parameter(help="The run folder.")]
 ConfigName = Annotated[str, Parameter(help="A YAML file, or tiny, quickstart, gsm8k or deepseekmath.")]
-Overrides = Annotated[
-    tuple[str, ...], Parameter("--set", consume_multiple=1, json_list=False, help="KEY=VALUE, in YAML.")
-]
+Overrides = Annotated[tuple[str, ...], Parameter("--set", json_list=False, help="KEY=VALUE ..., in YAML.")]
 Direct = Annotated[bool, Parameter(help="Run without Prefect.")]
 AsJson = Annotated[bool, Parameter(name="--json", help="Print JSON.")]
 Into = Annotated[str, Parameter(help="A new run folder.")]

@@ -62,7 +62,8 @@ class Config(Section):
     reward_hacking: RewardHacking = RewardHacking()
     """What happens if the policy seems to exploit a learned reward."""
     trackers: MayChange[tuple[Literal["tensorboard", "wandb", "mlflow"], ...]] = ()
-    """Where else the run's figures are sent: any of `tensorboard`, `wandb` and `mlflow`."""
+    """Where else the run's figures are sent: any of `tensorboard`, `wandb` and `mlflow`. See
+    docs/watching.md#tensorboard-wb-and-mlflow."""
 
     @property
     def has_process_model(self) -> bool:

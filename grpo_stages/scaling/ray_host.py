@@ -30,6 +30,8 @@ class Sharded:
         weakref.finalize(self, host.dropped.append, self.handle.number)
 
     def __getattr__(self, name: str) -> Any:
+        if hasattr(type(self), name):  # Python also comes here when a property raises `AttributeError`.
+            raise AttributeError(f"The ranks could not provide `{name}`.")
         return lambda *arguments: self._host.call(self.handle.number, name, arguments)
 
 

@@ -45,9 +45,9 @@ class Algorithm(Section):
     """The learning rate of the critic, which follows the policy's schedule. The default is 5 times the
     policy's."""
     advantage: FunctionPath | None = None
-    """Your own advantage function, as `file.py:name`."""
+    """Your own advantage function, as `file.py:name`. See docs/methods.md#your-own-advantage-or-loss."""
     loss: FunctionPath | None = None
-    """Your own loss, as `file.py:name`."""
+    """Your own loss, as `file.py:name`. See docs/methods.md#your-own-advantage-or-loss."""
 
     @property
     def recipe(self) -> Recipe:

@@ -28,7 +28,8 @@ class Learner(Section):
     host memory, and a CPU's in a file under `TMPDIR`, which should be a disk. With LoRA, only the moments
     move. This changes no result, and is refused on Ray."""
     deterministic: MayChange[bool] = False
-    """Whether a GPU uses kernels whose results repeat. On a CPU they always do."""
+    """Whether a GPU uses kernels whose results repeat. On a CPU they always do. See
+    docs/gpu.md#repeating-results."""
     matmul: MayChange[Literal["auto", "plain"]] = "auto"
     """On an AMD CPU in float32, `auto` sends linear layers through oneDNN. `plain` leaves them to torch."""
     batching: MayChange[Literal["auto", "tree", "padded"]] = "auto"

@@ -19,7 +19,7 @@ class Model(Shorthand):
 
 
 class Lora(Section):
-    """Low-rank adapters, which are trained in place of the model's own weights. See docs/methods.md."""
+    """Low-rank adapters, which are trained in place of the model's own weights. See docs/methods.md#lora."""
 
     rank: Count = 16
     """The rank of each adapter."""

@@ -49,7 +49,7 @@ class RewardModel(Section):
 
 
 class Process(Section):
-    """How rollouts are split into reasoning steps, and how those are labelled. See docs/methods.md."""
+    """How reasoning steps are found and labelled. See docs/methods.md#process-supervision."""
 
     delimiter: Name = "\n"
     """The text that ends a reasoning step."""

@@ -64,7 +64,7 @@ class Sampling(Section):
 
 
 class Evaluation(Section):
-    """How the policy is measured on held-out prompts after each round. See docs/methods.md."""
+    """How the policy is measured on held-out prompts after each round. See docs/methods.md#evaluation."""
 
     max_prompts: CountOrZero = 200
     """The most prompts of each test set that are used. 0 turns evaluation off."""

@@ -72,6 +72,7 @@ def _verl_arguments(outputs: Sequence[RewardInput]) -> dict[str, list[Any]]:
 
 
 def _checked(value: Plain | list[Plain], output: RewardInput) -> RewardValue:
+    """Check a returned value. Artifacts store the errors' words for audits to compare, so keep them."""
     if output.steps and value is not None:
         if not isinstance(value, list) or len(value) != len(output.steps):
             return RewardValue(
@@ -83,8 +84,7 @@ def _checked(value: Plain | list[Plain], output: RewardInput) -> RewardValue:
         )
     if isinstance(value, list):
         return RewardValue(
-            None,
-            "returned a list for one rollout, which is not a number (step rewards need `per_step: true`)",
+            None, "returned a list for one output, which is not a number (step rewards need `per_step: true`)"
         )
     if isinstance(value, NotANumber):
         return RewardValue(None, f"returned {value.text}, which is not a number")

@@ -246,7 +246,7 @@ def test_a_fork_mends_a_run_that_lost_an_artifact(parent, small_run, tmp_path):
 
 def test_a_rerun_is_never_stale_and_never_blames_its_parents_samples(small_run, tmp_path):
     address = "round-001/step-0002/update"
-    with pytest.raises(UserError, match="sample is the parent's"):
+    with pytest.raises(UserError, match="sample comes from the parent run"):
         rerun(small_run, address, tmp_path / "again", ["sampling.temperature=0.3"], direct=True)
     assert rerun(small_run, address, tmp_path / "again", direct=True).identical
     with pytest.raises(UserError, match="Give a new folder"):

@@ -113,7 +113,7 @@ def test_every_setting_has_a_description_and_the_docs_show_it(cli):
     assert len(settings) > 130
     for key, setting in settings:
         assert re.fullmatch(r"[A-Z].*\.", setting["description"]), key
-        assert key == "kind" or f"{setting['description']} |" in page, key
+        assert key == "kind" or setting["description"].partition(" See docs/")[0] in page, key
 
 
 def test_the_docs_tables_of_settings_are_up_to_date():

@@ -30,6 +30,8 @@ def given(monkeypatch):
             ("c", None, ("a=1", "b=[1, 2]", "c={d: x,y}"), {"direct": True}),
         ),
         (["train", "--run", "first", "--run=007", "1e3"], ("1e3", "007", (), {"direct": False})),
+        (["train", "--set", "a=1", "--set=b=2", "c"], ("c", None, ("a=1", "b=2"), {"direct": False})),
+        (["train", "--set", "a=1", "b=2", "--", "c"], ("c", None, ("a=1", "b=2"), {"direct": False})),
         (["train", "c", "--run", "none"], ("c", "none", (), {"direct": False})),
         (["train", "--direct", "--", "-odd"], ("-odd", None, (), {"direct": True})),
         (["advance", "train", "--rounds", "-1"], ("train", -1, (), {"direct": False})),

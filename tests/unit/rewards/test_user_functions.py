@@ -6,6 +6,7 @@ from grpo_flow.flows.api import check
 from grpo_flow.grpo_stages.config.sections.rewards import Function
 from grpo_flow.grpo_stages.rewards import rules
 from grpo_flow.grpo_stages.rewards.functions.user_function import TrainerState, UserFunction
+from grpo_flow.grpo_stages.rewards.math.symbolic import equivalent
 from grpo_flow.grpo_stages.rewards.outputs import RewardInput
 from grpo_flow.storage import UserError
 
@@ -71,6 +72,17 @@ FAULTS = {
     "infinity": ("float('inf')", "returned inf"),
     "text": ("'1.0'", "returned '1.0', which is not a number"),
 }
+
+
+def test_stored_errors_keep_the_words_that_audits_of_old_runs_compare(tmp_path):
+    (tmp_path / "mine.py").write_text("def f(completions, **_): return [[1, 2]]")
+    with closing(UserFunction(Function(path=f"{tmp_path}/mine.py:f", on_error="skip"))) as function:
+        (value,) = function([output("a")], PROGRESS)
+    assert value.error == (
+        "returned a list for one output, which is not a number (step rewards need `per_step: true`)"
+    )
+    with pytest.raises(ValueError, match=r"^math-verify cannot read the gold$"):
+        equivalent("", "1")
 
 
 def faulty(fault):
