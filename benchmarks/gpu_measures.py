@@ -60,7 +60,7 @@ def _gradient(module: Any) -> Tensor:
 def _plain(folder: Path, episodes: list[Episode], compute: Compute) -> tuple[Tensor, Tensor]:
     module = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(compute.device)
     parts = []
-    for prompt, completion in episodes:
+    for prompt, completion, _ in episodes:
         ids = torch.tensor([*prompt, *completion], device=compute.device)
         with compute.autocast():
             logits = module(ids[None], use_cache=False).logits[0, len(prompt) - 1 : -1]
