@@ -12,9 +12,13 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
         "grpo_flow.flows.api",
+        "grpo_flow.flows.cli",
+        "grpo_flow.grpo_stages.engines.host",
         "grpo_flow.grpo_stages.engines.training.learner",
         "grpo_flow.grpo_stages.engines.models.scratch_model",
+        "pandas",
         "torch._inductor.config",
+        "torch.distributed.checkpoint",
     ]
 )
 

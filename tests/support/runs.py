@@ -1,6 +1,7 @@
 """Reading a run as a user would: with pandas and json."""
 
 import json
+import shutil
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from places import ROOT
 from grpo_flow.flows.api import train
 from grpo_flow.grpo_stages.execution.checkpointing import Checkpoints
 from grpo_flow.grpo_stages.execution.executor import Executor
+from grpo_flow.storage.run_folder import RunFolder
 
 GSM8K = ROOT.parent / "shared" / "data" / "gsm8k"
 needs_gsm8k = pytest.mark.skipif(not GSM8K.is_dir(), reason="no local copy of GSM8K")
@@ -67,6 +69,13 @@ def stopping_before(address):
 def train_until(address, run, overrides):
     with stopping_before(address):
         train("tiny", run, overrides, direct=True)
+
+
+def copy_round_0(run, folder):
+    """The run as if it had stopped after its warm start, which is most of the time that `tiny` takes."""
+    shutil.copytree(run, folder, ignore=shutil.ignore_patterns("round-00[1-9]"))
+    RunFolder(folder).amend_record(outcome=None)
+    return folder
 
 
 def snapshot(run):

@@ -11,7 +11,7 @@ import time
 
 import pytest
 from processes import finish, start, wait_for
-from runs import ids, manifests
+from runs import copy_round_0, ids, manifests
 
 from grpo_flow.storage import read_status
 
@@ -104,7 +104,7 @@ def test_kill_9_at_a_random_moment(seed, tiny_run, tmp_path):
 
 
 def test_a_second_process_is_refused_and_ctrl_c_resumes(tiny_run, tmp_path, cli):
-    run, log = tmp_path / "run", tmp_path / "first.log"
+    run, log = copy_round_0(tiny_run, tmp_path / "run"), tmp_path / "first.log"
     process = start("train", "tiny", "--run", run, "--direct", log=log)
     wait_for((run / "round-001/step-0002/score").exists, process)
     os.kill(process.pid, signal.SIGSTOP)
@@ -144,6 +144,8 @@ def test_a_full_disk_is_explained_and_the_run_resumes(address, tiny_run, tmp_pat
     if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"]).returncode:
         pytest.skip("cannot make a mount namespace")
     run, disk = tmp_path / "run", tmp_path / "disk"
+    if not address.startswith("round-000"):
+        copy_round_0(tiny_run, run)
     crash(run, ("before", address))
     shutil.rmtree(run / ".staging")
     disk.mkdir()

@@ -13,7 +13,7 @@ import httpx
 import psutil
 import pytest
 from processes import finish, start, wait_for
-from runs import ids, manifests
+from runs import copy_round_0, ids, manifests
 
 
 @pytest.fixture(scope="module")
@@ -21,6 +21,7 @@ def embedded_runs(tmp_path_factory):
     """`whole` ran unbroken on the embedded server. `broken` got a Ctrl-C, and then a kill -9."""
     folder = tmp_path_factory.mktemp("embedded")
     assert finish(start("train", "tiny", "--run", folder / "whole", log=folder / "whole.log")) == 0
+    copy_round_0(folder / "whole", folder / "broken")
     codes, children = [], []
     for number, address in [(signal.SIGINT, "round-001/step-0001"), (signal.SIGKILL, "round-002/step-0001")]:
         process = start("train", "tiny", "--run", folder / "broken", log=folder / f"{number.name}.log")
