@@ -2,8 +2,9 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
+from typing import Literal
 
-from ..config import Algorithm
+from ..config import Section
 from ..core.rollouts import Rollouts
 from . import advantages as formulas
 
@@ -11,12 +12,23 @@ from . import advantages as formulas
 Advantages = Sequence[float] | Sequence[list[float]]
 
 
-def _normalised(group: Rollouts, algorithm: Algorithm) -> Advantages:
+class EstimatorSettings(Section):
+    """The settings of `algorithm` that an estimator may read, and that the `advantage` stage records."""
+
+    name: str
+    variance_coef: float
+    gamma: float
+    gae_lambda: float
+    kl_coef: float
+    ppo_kl: Literal["reference_in_reward", "old_in_loss"]
+
+
+def _normalised(group: Rollouts, settings: EstimatorSettings) -> Advantages:
     steps = group.steps
     return formulas.process_advantages(steps) if steps[0] else formulas.outcome_advantages(group.reward)
 
 
-def _by_pairs(group: Rollouts, algorithm: Algorithm) -> Advantages:
+def _by_pairs(group: Rollouts, settings: EstimatorSettings) -> Advantages:
     """Give the better rollout of each pair +1 and the worse one -1, and set their `pair_id`."""
     signs = [0.0] * len(group)
     pair_ids: list[str | None] = [None] * len(group)
@@ -28,9 +40,9 @@ def _by_pairs(group: Rollouts, algorithm: Algorithm) -> Advantages:
     return signs
 
 
-def _by_gae(group: Rollouts, algorithm: Algorithm) -> Advantages:
+def _by_gae(group: Rollouts, settings: EstimatorSettings) -> Advantages:
     """Run GAE over the tokens that the policy sampled. An unscored rollout gets zeros."""
-    kl_coef = algorithm.kl_coef if algorithm.ppo_kl == "reference_in_reward" else None
+    kl_coef = settings.kl_coef if settings.ppo_kl == "reference_in_reward" else None
     places = group.trained([range(len(ids)) for ids in group.completion_ids])
     old, reference, values = map(group.trained, (group.old_logprobs, group.reference_logprobs, group.values))
     result = []
@@ -44,12 +56,12 @@ def _by_gae(group: Rollouts, algorithm: Algorithm) -> Advantages:
         for end, value in steps or [(places[index][-1], reward)]:
             rewards[max(0, bisect_right(places[index], end) - 1)] += value or 0.0
         result.append(
-            formulas.generalised_advantages(rewards, values[index], algorithm.gamma, algorithm.gae_lambda)
+            formulas.generalised_advantages(rewards, values[index], settings.gamma, settings.gae_lambda)
         )
     return group.on_all_tokens(result)
 
 
-ESTIMATORS: dict[str, Callable[[Rollouts, Algorithm], Advantages]] = {
+ESTIMATORS: dict[str, Callable[[Rollouts, EstimatorSettings], Advantages]] = {
     "one": lambda group, _: [1.0] * len(group),
     "correct": lambda group, _: [float(bool(correct)) for correct in group.correct],
     "pair": _by_pairs,

@@ -123,7 +123,10 @@ class GrpoLoss(_Loss):
         return self._token_ratio(logprobs, tokens)
 
     def gain(self, logprobs: Tensor, tokens: Tokens = ALL) -> Tensor:
-        """Return each token's objective, without its weight and without the KL term."""
+        """Return each token's objective, without its weight and without the KL term.
+
+        It must have no gradient where the advantage is 0, since such rollouts may be left out of the batch.
+        """
         return clipped_surrogate(
             self.ratio(logprobs, tokens), self.advantages[tokens], self.clip, self.clip_high
         )

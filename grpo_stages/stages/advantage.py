@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from ...storage import Artifact, Row, UserError
 from ..algorithms.advantages import centred_advantages
-from ..algorithms.estimators import ESTIMATORS
+from ..algorithms.estimators import ESTIMATORS, EstimatorSettings
 from ..algorithms.means import mean
-from ..config import Algorithm, Config, Section
+from ..config import Config
 from ..config.recipes import RECIPES
 from ..core.rollouts import Rollouts
 from ..rewards.functions.plugins import Plugin
@@ -18,15 +18,9 @@ from .common.scores import read_scored
 from .stage import Stage, StageContext, Summary
 
 
-class Settings(Section):
-    """The settings of the `advantage` stage. `name` is the method, and `function` the user's advantage."""
+class Settings(EstimatorSettings):
+    """The settings of the `advantage` stage. `function` is the user's advantage."""
 
-    name: str
-    variance_coef: float
-    gamma: float
-    gae_lambda: float
-    kl_coef: float
-    ppo_kl: Literal["reference_in_reward", "old_in_loss"]
     prompts_per_step: int
     function: Plugin | None
 
@@ -66,15 +60,14 @@ def _by_plugin(group: Rollouts, function: Plugin) -> list[list[float]]:
 
 def add_advantages(batch: Rollouts, settings: Settings) -> tuple[Rollouts, list[Row]]:
     """Return the scored batch with its advantages, and a row of figures for each of its groups."""
-    algorithm = Algorithm.pick(settings)
-    recipe, room = algorithm.recipe, settings.prompts_per_step
+    recipe, room = RECIPES[settings.name], settings.prompts_per_step
     batch.over_baseline = centred_advantages(batch.reward)
     groups, figures = batch.groups(), []
     for group in groups:
         if settings.function:
             group.advantages = _by_plugin(group, settings.function)
         else:
-            group.advantages = _per_token(group, ESTIMATORS[recipe.advantage](group, algorithm))
+            group.advantages = _per_token(group, ESTIMATORS[recipe.advantage](group, settings))
         has_signal, accuracy = any(map(any, group.advantages)), mean(group.correct)
         is_kept = not recipe.drops_groups_without_signal or (has_signal and room > 0)
         room -= is_kept

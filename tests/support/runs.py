@@ -72,7 +72,7 @@ def train_until(address, run, overrides):
 
 
 def copy_round_0(run, folder):
-    """The run as if it had stopped after its warm start, which is most of the time that `tiny` takes."""
+    """The run as if it had stopped after round 0, whose warm start is most of the time that `tiny` takes."""
     shutil.copytree(run, folder, ignore=shutil.ignore_patterns("round-00[1-9]"))
     RunFolder(folder).amend_record(outcome=None)
     return folder
