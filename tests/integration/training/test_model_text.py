@@ -3,33 +3,15 @@
 import json
 import shutil
 from datetime import datetime
-from importlib import resources
 
 import pytest
 import transformers
 from models import make_module
 from runs import manifest, table, tables, write_jsonl
+from templates import TAGS, real_template, tokenizer_with
 
 from grpo_flow.flows.api import audit, check, train
-from grpo_flow.grpo_stages.engines.models.scratch_model import make_tokenizer
 from grpo_flow.storage import UserError
-
-TAGS = ["<think>", "</think>", "<answer>", "</answer>"]
-TEMPLATE = (
-    "{{ strftime_now('%d %b %Y') }}{% for m in messages %}{{ m.content }} {% endfor %}"
-    "{% if enable_thinking is defined and not enable_thinking %}<think></think>{% endif %}"
-)
-
-
-def tokenizer_with(special_tokens, template=TEMPLATE):
-    tokenizer = make_tokenizer()
-    tokenizer.add_special_tokens({"additional_special_tokens": special_tokens})
-    tokenizer.chat_template = template
-    return tokenizer
-
-
-def real_template(name):
-    return (resources.files(pytest.importorskip("trl")) / f"chat_templates/{name}.jinja").read_text()
 
 
 @pytest.fixture(scope="module")

@@ -1,32 +1,15 @@
 import json
 import signal
-from contextlib import closing
 
 import psutil
 import pytest
 from places import ROOT
 from processes import finish, start, wait_for
+from reward_calls import call, output
 from runs import manifest, manifests, table, tables, write_jsonl
 
 from grpo_flow.flows.api import train
-from grpo_flow.grpo_stages.config.sections.rewards import Function
-from grpo_flow.grpo_stages.rewards.functions.user_function import TrainerState, UserFunction
-from grpo_flow.grpo_stages.rewards.outputs import RewardInput
 from grpo_flow.storage import UserError, read_status
-
-PROGRESS = TrainerState(seed=1, global_step=5, max_steps=9)
-
-
-def output(text, prompt="p", gold="4", columns=None, **changes):
-    return RewardInput(
-        f"id-{text}", prompt, gold, columns or {}, text, [7] * len(text), True, False
-    )._replace(**changes)
-
-
-def call(tmp_path, source, outputs, name="f", **settings):
-    (tmp_path / "mine.py").write_text(source)
-    with closing(UserFunction(Function(path=f"{tmp_path}/mine.py:{name}", **settings))) as function:
-        return [value.number for value in function(outputs, PROGRESS)]
 
 
 @pytest.mark.parametrize(

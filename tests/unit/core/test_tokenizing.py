@@ -2,38 +2,21 @@
 
 import shutil
 from datetime import date, datetime
-from importlib import resources
 
 import pytest
 import transformers
 from places import CASES
 from runs import tables
+from templates import TAGS, real_template, tokenizer_with
 
 from grpo_flow.flows.api import advance, audit
 from grpo_flow.grpo_stages.core.tokenizing import decode
-from grpo_flow.grpo_stages.engines.models.scratch_model import make_tokenizer
 from grpo_flow.grpo_stages.engines.reward_text import RewardEncoder
 from grpo_flow.grpo_stages.rewards.math.extraction import final_answer
 from grpo_flow.grpo_stages.stages.common.reasoning_steps import split_steps
 
-TAGS = ["<think>", "</think>", "<answer>", "</answer>"]
 CHANNELS = ["<|channel|>", "<|message|>", "<|end|>", "<|start|>"]
 HARMONY = "<|channel|>analysis<|message|>It is 4<|end|><|start|>assistant<|channel|>final<|message|>5"
-TEMPLATE = (
-    "{{ strftime_now('%d %b %Y') }}{% for m in messages %}{{ m.content }} {% endfor %}"
-    "{% if enable_thinking is defined and not enable_thinking %}<think></think>{% endif %}"
-)
-
-
-def tokenizer_with(special_tokens, template=TEMPLATE):
-    tokenizer = make_tokenizer()
-    tokenizer.add_special_tokens({"additional_special_tokens": special_tokens})
-    tokenizer.chat_template = template
-    return tokenizer
-
-
-def real_template(name):
-    return (resources.files(pytest.importorskip("trl")) / f"chat_templates/{name}.jinja").read_text()
 
 
 @pytest.mark.parametrize(

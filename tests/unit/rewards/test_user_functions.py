@@ -1,29 +1,16 @@
 from contextlib import closing
 
 import pytest
+from reward_calls import PROGRESS, call, output
 
 from grpo_flow.flows.api import check
 from grpo_flow.grpo_stages.config.sections.rewards import Function
 from grpo_flow.grpo_stages.rewards import rules
-from grpo_flow.grpo_stages.rewards.functions.user_function import TrainerState, UserFunction
+from grpo_flow.grpo_stages.rewards.functions.user_function import UserFunction
 from grpo_flow.grpo_stages.rewards.math.symbolic import equivalent
-from grpo_flow.grpo_stages.rewards.outputs import RewardInput
 from grpo_flow.storage import UserError
 
-PROGRESS = TrainerState(seed=1, global_step=5, max_steps=9)
 CHAT = [{"role": "user", "content": "p"}]
-
-
-def output(text, prompt="p", gold="4", columns=None, **changes):
-    return RewardInput(
-        f"id-{text}", prompt, gold, columns or {}, text, [7] * len(text), True, False
-    )._replace(**changes)
-
-
-def call(tmp_path, source, outputs, name="f", **settings):
-    (tmp_path / "mine.py").write_text(source)
-    with closing(UserFunction(Function(path=f"{tmp_path}/mine.py:{name}", **settings))) as function:
-        return [value.number for value in function(outputs, PROGRESS)]
 
 
 def test_a_function_gets_trls_arguments(tmp_path):
