@@ -1,4 +1,3 @@
-import gc
 import os
 import shutil
 
@@ -31,10 +30,6 @@ def pytest_collection_modifyitems(items):
     """The longest files go first, so that neither core is left alone with one of them at the end."""
     longest = ("test_serving.py", "test_crashes.py", "test_prefect.py", "test_stopping.py")
     items.sort(key=lambda item: item.path.name not in longest)
-
-
-def pytest_collection_finish():
-    gc.freeze()  # Otherwise each full collection walks all that torch, transformers and Prefect imported.
 
 
 def pytest_runtest_setup(item):

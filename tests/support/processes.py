@@ -1,6 +1,5 @@
 """The command line in real processes, forked from one that has done the slow imports."""
 
-import gc
 import multiprocessing
 import os
 import signal
@@ -54,7 +53,6 @@ def _report_sampling():
 def _main(arguments, log, environment, crash, noise):
     from grpo_flow.flows.cli import main
 
-    gc.freeze()  # A collection would copy the pages that this process shares with the one it forked from.
     os.setsid()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job inherits it ignored.
     os.environ.update(environment)
