@@ -125,7 +125,8 @@ class GrpoLoss(_Loss):
     def gain(self, logprobs: Tensor, tokens: Tokens = ALL) -> Tensor:
         """Return each token's objective, without its weight and without the KL term.
 
-        It must have no gradient where the advantage is 0, since such rollouts may be left out of the batch.
+        If `by_token` is true, it must have no gradient where the advantage is 0, since such rollouts may be
+        left out of the batch.
         """
         return clipped_surrogate(
             self.ratio(logprobs, tokens), self.advantages[tokens], self.clip, self.clip_high
