@@ -11,14 +11,29 @@ from ..grpo_stages.config import load_config
 from ..grpo_stages.operations.check import check_config
 from ..grpo_stages.operations.export import export
 from ..grpo_stages.operations.forking import compare_with_parent, open_fork
+from ..grpo_stages.operations.labels import importing
+from ..grpo_stages.operations.labels.exporting import export_labels
 from ..grpo_stages.operations.opening import OpenRun, open_to_advance, open_to_train
-from ..storage import Audit, Comparison, Status, read_status
+from ..storage import Audit, Comparison, RunFolder, Status, read_status
 from ..storage.audit import check_files
+from ..storage.labelling import Waiting
 from ..storage.pruning import prune
 from .interrupts import noting_interrupts
 from .running import drive
 
-__all__ = ["advance", "audit", "check", "export", "fork", "prune", "report", "rerun", "train"]
+__all__ = [
+    "advance",
+    "audit",
+    "check",
+    "export",
+    "export_labels",
+    "fork",
+    "import_labels",
+    "prune",
+    "report",
+    "rerun",
+    "train",
+]
 
 
 def check(config: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
@@ -78,6 +93,22 @@ def fork(
     with open_fork(run, at, into, overrides) as opened:
         _finish(opened, direct, "fork_flow", str(run), at, str(into), list(overrides))
     return read_status(into)
+
+
+def import_labels(
+    run: str | Path, file: str | Path, *, wait: bool = False, port: int | None = None
+) -> importing.Imported:
+    """Take in a sheet from `export_labels` with its labels filled in, or a file of preference pairs.
+
+    A waiting run goes on without the labels that are still missing, unless `wait` says that more will come.
+    If a flow run is suspended for the labels, it is resumed, on the server at `port` or PREFECT_API_URL.
+    """
+    result = importing.import_labels(run, file, wait=wait)
+    if result.goes_on and (waiting := Waiting.of(RunFolder(run))) and waiting.flow_run:
+        from .server.suspension import resume
+
+        result.resumed = resume(waiting.flow_run, port)
+    return result
 
 
 def audit(

@@ -18,12 +18,14 @@ from ..grpo_stages.operations.opening import open_to_advance
 from ..grpo_stages.operations.stopping import reason_to_stop
 from ..storage import GrpoFlowError, RunFolder, Status
 from ..storage.errors import RunInUseError
+from ..storage.labelling import Waiting
 from . import api, training
 from .reporting.display import describe_audit
 from .reporting.ui_artifacts import show_audit
 from .server.dead_runs import HEARTBEAT_SECONDS, TAG, mark_dead_runs_crashed
 from .server.run_names import RUNS_VARIABLE, run_path
 from .server.schedules import pause_own_schedule
+from .server.suspension import suspend
 
 Empty = SkipJsonSchema[None]  # The UI shows this as a plain field. `| None` would get a pair of tabs.
 Run = Annotated[str, Field(description="The run's name: its folder under the runs folder.")]
@@ -60,7 +62,8 @@ def split_overrides(text: str) -> list[str]:
 def _outcome(work: Callable[[], Status | State[Any]]) -> State[Any]:
     """Do the work, and return the flow's final state.
 
-    A `GrpoFlowError` becomes the message of a Failed state, with no traceback.
+    A `GrpoFlowError` becomes the message of a Failed state, with no traceback. If the run waits for labels,
+    the flow run is suspended.
     """
     try:
         with training.notices_in_run_log():
@@ -69,6 +72,8 @@ def _outcome(work: Callable[[], Status | State[Any]]) -> State[Any]:
         return Failed(message=str(error))
     if isinstance(result, State):
         return result
+    if result.state == "waiting":
+        suspend(RunFolder(result.run))
     return Completed(message=f"{result.rounds_done} rounds done.")
 
 
@@ -107,6 +112,9 @@ def _tick(
     folder.record()
     try:
         with folder.locked():
+            waiting = Waiting.of(folder)
+            if waiting and not waiting.is_answered and waiting.flow_run != str(flow_run.id):
+                return Completed(name="Skipped", message=waiting.describe(folder))
             if reason := reason_to_stop(folder, max_rounds, patience):
                 pause_own_schedule()
                 return Completed(name="Skipped", message=reason)
@@ -130,7 +138,7 @@ def advance(
     ] = None,
     overrides: Overrides = "",
 ) -> State[Any]:
-    """Train a run further. Schedule this one: it skips a run that is busy or has reached its limit."""
+    """Train a run further. Schedule this one: it skips a run that is busy, waiting or at its limit."""
     return _outcome(lambda: _tick(run_path(run), rounds, max_rounds, patience, overrides))
 
 

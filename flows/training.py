@@ -9,8 +9,10 @@ from typing import Any
 from prefect import flow, get_run_logger, task
 from prefect.cache_policies import NO_CACHE
 from prefect.runtime import flow_run
+from prefect.states import Completed
 
 from ..grpo_stages.config import load_config
+from ..grpo_stages.core.errors import WaitingForLabels
 from ..grpo_stages.core.log import log
 from ..grpo_stages.execution.job import Job, RunJob
 from ..grpo_stages.operations.forking import compare_with_parent, open_fork
@@ -57,19 +59,27 @@ def notices_in_run_log() -> Iterator[None]:
 def _as_task(perform: RunJob, job: Job) -> Artifact:
     # Only the run folder says what is done, so Prefect neither caches nor stores a result.
     @task(name=job.stage.name, task_run_name=str(job.address), cache_policy=NO_CACHE, persist_result=False)
-    def stage(inputs: dict[str, Any]) -> Artifact:
+    def stage(inputs: dict[str, Any]) -> Any:
         tasks_started[str(flow_run.id)] += 1
-        return interruptible(perform, job)
+        try:
+            return interruptible(perform, job)
+        except WaitingForLabels:  # This is no failure, and should not look like one.
+            return Completed(name="Waiting", message="It waits for people's labels.")
 
     with interrupts(held=True):
-        return stage(job.inputs)
+        if not isinstance(artifact := stage(job.inputs), Artifact):
+            raise WaitingForLabels
+        return artifact
 
 
 def run_as_tasks(opened: OpenRun) -> Status:
     """Run what is left of an open run, with each stage as a Prefect task, and show its progress in the UI."""
     with notices_in_run_log(), run_in_view(opened) as show:
         drive(opened, _as_task, show)
-    return read_status(opened.folder.path)
+    status = read_status(opened.folder.path)
+    if status.waiting_for:
+        get_run_logger().info("%s", status.waiting_for)
+    return status
 
 
 def _name_after_folder() -> str:

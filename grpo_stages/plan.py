@@ -5,16 +5,21 @@ as arguments are the edges of the graph.
 
 The loop departs from the paper in three ways. The reference is reset at the end of a round, and not at the
 start of the next. The verifier may add to the learned reward or replace it. Round 0 makes the starting policy
-and the first reward model, which the paper takes as given.
+and the first reward model, which the paper takes as given. With `labels` there is a fourth: the judge sees
+only some rollouts, and the reward model may also be retrained within a round.
 """
 
+from collections import defaultdict
 from typing import Protocol
 
 from ..storage import Artifact
 from .config import Config
 from .stages.advantage import ADVANTAGE
 from .stages.checkpoint import CHECKPOINT
+from .stages.drift import DRIFT
 from .stages.evaluate import EVALUATE
+from .stages.imported import IMPORTED
+from .stages.label import LABEL
 from .stages.logprobs import LOGPROBS
 from .stages.model import MODEL
 from .stages.prompts import PROMPTS
@@ -35,23 +40,32 @@ class Run(Protocol):
     def __call__(
         self, stage: Stage, round: int, step: int | None = None, /, **inputs: Artifact | list[Artifact] | None
     ) -> Artifact:
-        """Return the stage's artifact for this round and step. An input that is None is left out."""
+        """Return the stage's artifact for this round and step. An input that is None is left out.
+
+        The result is None for a stage that runs only when it has work, if it has none.
+        """
+
+
+def _emptied(lists: dict[str, list[Artifact]]) -> dict[str, list[Artifact]]:
+    return {name: lists.pop(name) for name in list(lists)}
 
 
 def iterative_grpo(config: Config, rounds: int, run: Run) -> None:
     """Call `run` for every stage in order, from round 0 to the end of round `rounds`."""
     algorithm, recipe = config.algorithm.resolved(), config.algorithm.recipe
-    history: list[Artifact] = []
+    history: list[Artifact] = []  # The examples of every training of the reward model.
+    unlearnt: dict[str, list[Artifact]] = defaultdict(list)  # What has come in since the last one.
+    unlabelled: dict[str, list[Artifact]] = defaultdict(list)  # The steps that the judge has yet to see.
+    labels: Artifact | None = None
 
-    def train_reward_model(round: int, previous: Artifact | None, **samples: list[Artifact]) -> Artifact:
-        labels = None
+    def train_reward_model(
+        previous: Artifact | None, round: int, step: int | None = None, /, **new: Artifact | list[Artifact]
+    ) -> Artifact:
+        at = round, step
         if config.has_process_model:
-            labels = run(STEP_LABELS, round, policy=policy, prompts=prompts, **samples)
-        examples = run(
-            REWARD_DATA, round, policy=policy, prompts=prompts, labels=labels, history=[*history], **samples
-        )
-        history.append(examples)
-        return run(REWARD_TRAIN, round, reward_model=previous, examples=examples, prompts=prompts)
+            new["labels"] = run(STEP_LABELS, *at, policy=policy, prompts=prompts, **new)
+        history.append(run(REWARD_DATA, *at, policy=policy, prompts=prompts, history=[*history], **new))
+        return run(REWARD_TRAIN, *at, reward_model=previous, examples=history[-1], prompts=prompts)
 
     def evaluate(round: int) -> None:
         if config.evaluation.max_prompts:
@@ -64,33 +78,46 @@ def iterative_grpo(config: Config, rounds: int, run: Run) -> None:
         policy = run(SFT, 0, policy=policy, prompts=prompts)
     starting, reference, reward_model = policy, policy, None
     if config.reward_model:
-        reward_model = train_reward_model(0, model if config.reward_model.name or config.lora else policy)
+        if config.labels:
+            labels = run(LABEL, 0, policy=policy, prompts=prompts)
+        base = model if config.reward_model.name or config.lora else policy
+        reward_model = train_reward_model(base, 0, chosen=[labels] if labels else [])
     evaluate(0)
 
     for round in range(1, rounds + 1):
-        round_rollouts, round_scores = [], []
+        if config.reward_model and (imported := run(IMPORTED, round, 0, policy=policy)):
+            reward_model = train_reward_model(reward_model, round, 0, imported=imported)
         for step in range(1, config.steps_per_round + 1):
             at = round, step
             critic = policy if recipe.has_critic else None  # The policy's artifact includes its critic.
             rollouts = run(SAMPLE, *at, policy=policy if recipe.is_on_policy else starting, prompts=prompts)
             scores = run(SCORE, *at, rollouts=rollouts, prompts=prompts, reward_model=reward_model)
             logprobs = run(LOGPROBS, *at, rollouts=rollouts, reference=reference, policy=critic)
+            if config.kl_rollouts:
+                run(DRIFT, *at, rollouts=rollouts, starting=starting)
             values = logprobs if critic else None  # That stage also stores the critic's values.
             advantages = run(ADVANTAGE, *at, rollouts=rollouts, scores=scores, logprobs=values)
             # This stage takes all of the paper's μ optimizer steps on the batch.
             policy = run(
                 UPDATE, *at, policy=policy, rollouts=rollouts, logprobs=logprobs, advantages=advantages
             )
-            round_rollouts.append(rollouts)
-            round_scores.append(scores)
             if config.checkpoint.is_due(step) and step < config.steps_per_round:
                 run(CHECKPOINT, *at, policy=policy)
 
+            # Without a budget, `score` has labelled every rollout. With one, the judge sees a chosen few.
+            waiting = unlabelled if config.labels else unlearnt
+            waiting["rollouts"].append(rollouts)
+            waiting["scores"].append(scores)
+            if config.labels_after(step):
+                labels = run(LABEL, *at, prompts=prompts, previous=labels, **_emptied(unlabelled))
+                unlearnt["chosen"].append(labels)
+            if config.retrains_after(step) and step < config.steps_per_round:
+                reward_model = train_reward_model(reward_model, *at, **_emptied(unlearnt))
+
         policy = run(CHECKPOINT, round, policy=policy)
-        if config.reward_model and config.reward_model.retrain:
-            reward_model = train_reward_model(
-                round, reward_model, rollouts=round_rollouts, scores=round_scores
-            )
+        new = _emptied(unlearnt)
+        if config.retrains_after(config.steps_per_round):
+            reward_model = train_reward_model(reward_model, round, None, **new)
         if algorithm.reset_reference:
             reference = run(RESET_REFERENCE, round, policy=policy)
         evaluate(round)

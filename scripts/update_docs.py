@@ -14,7 +14,7 @@ import yaml
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
-from grpo_flow.grpo_stages.config import Config, Section
+from grpo_flow.grpo_stages.config import CallLimits, Config, Section
 from grpo_flow.grpo_stages.config.fields import FreeOnResume
 from grpo_flow.grpo_stages.config.lookup import marks, sections_of
 from grpo_flow.grpo_stages.config.sections.rewards import RewardSource
@@ -23,14 +23,21 @@ PAGE = Path(__file__).parents[1] / "docs/configuration.md"
 MARKER = "<!-- scripts/update_docs.py writes the rest of this page. -->\n"
 
 
+def _kind(section: type[Section]) -> str:
+    field = section.model_fields.get("kind")
+    return get_args(field.annotation)[0] if field else "function"
+
+
 def _places(section: type[Section], prefix: str) -> Iterator[tuple[type[Section], str]]:
     """Yield each section below this one, with the words for where it stands."""
     for name, field in section.model_fields.items():
         for inner in sections_of(field):
             if issubclass(inner, RewardSource):
                 yield RewardSource, "`rewards`"
-                kind = get_args(inner.model_fields["kind"].annotation)[0]
-                yield inner, f"A reward of `kind: {kind}`"
+                yield inner, f"A reward of `kind: {_kind(inner)}`"
+            elif name == "judge":
+                yield CallLimits, "Every function and language-model judge"
+                yield inner, f"A judge of `kind: {_kind(inner)}`"
             else:
                 yield inner, f"`{prefix}{name}`"
                 yield from _places(inner, f"{prefix}{name}.")

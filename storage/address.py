@@ -15,7 +15,7 @@ class Address(NamedTuple):
     """The round, step and stage of an artifact. As text, it is the artifact's path in the run folder."""
 
     round: int
-    step: int | None  # Counts from 1 in each round. None for a stage of the round itself.
+    step: int | None  # Counts from 1 in each round, whose start is 0. None for a stage at the round's end.
     stage: str
 
     @classmethod
@@ -62,6 +62,10 @@ class Address(NamedTuple):
         """How many steps of the whole run come before this one."""
         assert self.step is not None
         return (self.round - 1) * steps_per_round + self.step - 1
+
+    def steps_done(self, steps_per_round: int) -> int:
+        """How many steps of the whole run are complete once this step, or this round, is."""
+        return self.round * steps_per_round if self.step is None else self.steps_before(steps_per_round) + 1
 
     def __str__(self) -> str:
         step = "" if self.step is None else f"step-{self.step:04d}/"

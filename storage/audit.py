@@ -10,8 +10,11 @@ from .artifact import LOST, MANIFEST, PRUNED, Artifact
 from .catalog import STAGES
 from .errors import DamagedRunError, GrpoFlowError, first_line
 from .files import hash_file
+from .journal import Journal
+from .labelling import IMPORTS, stored_imports
 from .manifest import RunRecord, fingerprint_of, has_its_checksum, id_of
 from .run_folder import RECORD, RunFolder
+from .verdicts import VERDICTS
 
 
 class Finding(BaseModel):
@@ -120,6 +123,16 @@ def _missing_round_ends(record: RunRecord, addresses: list[Address]) -> Iterator
     return (address for address in expected if address not in addresses)
 
 
+def _label_findings(folder: RunFolder) -> Iterator[Finding]:
+    """Check the stored verdicts and imports against their checksums."""
+    if lines := Journal(folder.path / VERDICTS).damaged_lines():
+        yield Finding(address=VERDICTS, message=f"{len(lines)} line(s) have changed, from line {lines[0]} on")
+    try:
+        list(stored_imports(folder))
+    except DamagedRunError as error:
+        yield Finding(address=IMPORTS, message=str(error).removesuffix("."))
+
+
 def add_findings(audit: Audit, artifacts: list[Artifact], problems: list[tuple[Address, str]]) -> None:
     """Record the problems in the audit, and list the artifacts that depend on the first broken one."""
     problems = sorted(dict.fromkeys(problems), key=lambda problem: problem[0].order)
@@ -146,6 +159,7 @@ def check_files(run: str | Path) -> Audit:
         audit.broken.append(
             Finding(address=RECORD, message="it was changed by something other than grpo-flow")
         )
+    audit.broken += _label_findings(folder)
     problems = [(address, "it is missing") for address in _missing_round_ends(record, addresses)]
     artifacts: dict[str, Artifact] = {}
     for address in addresses:

@@ -42,6 +42,8 @@ _ROLLOUTS = _columns(
     opens_think=FLAG,
 )
 _JUDGED_ROLLOUTS = _ROLLOUTS | _columns(correct=FLAG, label=NUMBER, label_error=TEXT)
+_LABELS = _columns(rollout_id=TEXT, group_id=TEXT, prompt_id=TEXT, label=NUMBER)
+_LABELLED_TEXTS = _LABELS | _columns(prompt=TEXT, is_chat=FLAG, completion=TEXT)
 
 ROLLOUT_TABLES = ("rollouts", "heldout", "samples", "completions")
 
@@ -52,6 +54,9 @@ STAGES = {
     "sft": StoredStage(
         {"metrics": _columns(step=INTEGER, loss=NUMBER, grad_norm=NUMBER, learning_rate=NUMBER)},
         holds_policy=True,
+    ),
+    "imported": StoredStage(
+        {"labels": _LABELLED_TEXTS | _columns(source=TEXT, sha256=TEXT, place=TEXT)},
     ),
     "sample": StoredStage({"rollouts": _ROLLOUTS}),
     "score": StoredStage(
@@ -68,6 +73,7 @@ STAGES = {
             )
         }
     ),
+    "drift": StoredStage({"drift": _columns(rollout_id=TEXT, kl=NUMBER)}),
     "advantage": StoredStage(
         {
             "advantages": _columns(
@@ -103,6 +109,13 @@ STAGES = {
         is_update=True,
     ),
     "checkpoint": StoredStage({"checkpoint": _columns(policy=TEXT, weights_digest=TEXT)}, is_checkpoint=True),
+    "label": StoredStage(
+        {
+            "labels": _LABELS
+            | _columns(completion=TEXT, correct=FLAG, label_error=TEXT, is_random=FLAG, question=TEXT),
+            "rollouts": _ROLLOUTS,
+        }
+    ),
     "step_labels": StoredStage(
         {
             "labels": _columns(
@@ -138,6 +151,7 @@ STAGES = {
             ),
             "rollouts": _JUDGED_ROLLOUTS,
             "heldout": _JUDGED_ROLLOUTS,
+            "heldout_labels": _LABELLED_TEXTS,
         }
     ),
     "reward_train": StoredStage(

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from .address import Address
 from .artifact import Artifact
 from .catalog import ROLLOUT_TABLES
+from .chosen_labels import chosen_labels
 from .errors import UserError
 from .metrics import round_rows, step_rows
 from .run_folder import RunFolder
@@ -63,10 +64,10 @@ class StoredRun:
             raise UserError(f"There is no table {name!r}. The tables are: {known}.")
         artifacts = self._folder.artifacts(stage)
         parts = [(each.address, each.table(table)) for each in artifacts if table in each.table_names]
-        frames = []
+        frames, has_steps = [], any(address.step is not None for address, _ in parts)
         for address, part in parts or [(Address(0, None, stage), SCHEMAS[stage][table].empty_table())]:
             frame = part.to_pandas()
-            place = {"round": address.round} | ({} if address.step is None else {"step": address.step})
+            place = {"round": address.round} | ({"step": address.step} if has_steps else {})
             taken = {column: f"{table}_{column}" for column in place}
             frames.append(pd.concat([pd.DataFrame(place, frame.index), frame.rename(columns=taken)], axis=1))
         return pd.concat(frames, ignore_index=True)
@@ -79,6 +80,10 @@ class StoredRun:
         for name in ("logprobs/logprobs", "advantage/advantages", "score/scores"):
             other = self.table(name).drop(columns=["round", "step"], errors="ignore")
             frame = frame.merge(other, on="rollout_id", how="left", suffixes=("", "_reward"))
+        if len(chosen := self.table("label/labels").set_index("rollout_id")):
+            frame = frame.assign(
+                **{name: frame.rollout_id.map(chosen[name]) for name in ("label", "correct")}
+            )
         return frame
 
     def steps(self) -> "pd.DataFrame":
@@ -123,6 +128,9 @@ class StoredRun:
             row = next(score for score in scores.rows("scores") if score["rollout_id"] == rollout_id) | row
             if any(reward["kind"] == "reward_model" for reward in scores.manifest.settings["rewards"]):
                 scored_by = scores.manifest.inputs["reward_model"].address
+        is_first = source.address.stage == "label"  # Round 0 samples and labels in one stage.
+        first = {each["rollout_id"]: each for each in source.rows("labels")} if is_first else {}
+        row |= (first or chosen_labels(self._folder, source.address)).get(rollout_id, {})
         update = beside("update")
         verdicts = self._folder.input_of(update, "advantages").rows("advantages") if update else []
         is_kept = any(each["kept"] for each in verdicts if each["rollout_id"] == rollout_id)

@@ -1,4 +1,4 @@
-"""The two JSON documents of a run folder: `run.json` and each artifact's `manifest.json`."""
+"""The main JSON documents of a run folder: `run.json` and each artifact's `manifest.json`."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -137,6 +137,7 @@ class Event(BaseModel):
         "checkpoint_rebuilt",
         "reward_hacking",
         "worker_lost",
+        "labels_imported",
     ]
     details: dict[str, Any]
 
@@ -163,6 +164,6 @@ class RunRecord(Document):
     advancing: tuple[int, int] | None = None  # An unfinished `advance`: the rounds added, and the target.
     round_ends_with: str  # The stage whose commit completes a round.
     functions: dict[str, str] = {}  # Setting of a user's function -> name@sha256 when last used.
-    outcome: Literal["finished", "failed"] | None = None
+    outcome: Literal["finished", "failed", "waiting"] | None = None
     error: str | None = None
     events: list[Event] = []

@@ -8,6 +8,8 @@ from .artifact import Artifact, Row
 STEP_FIGURES = {
     "sample": ("entropy", "mean_length", "truncated"),
     "score": ("reward", "learned_reward", "accuracy"),
+    "drift": ("kl_from_start",),
+    "label": ("true_score", "true_score_low", "true_score_high"),
     "advantage": ("no_signal", "unverified_signal"),
     "update": ("loss", "kl", "clip_fraction", "grad_norm", "learning_rate", "logprob_gap", "value_loss"),
 }
@@ -44,7 +46,7 @@ def round_rows(artifacts: Iterable[Artifact], steps_per_round: int) -> list[Row]
     rows: dict[int, Row] = {}
     for artifact in artifacts:
         round, stage = artifact.address.round, artifact.address.stage
-        if stage in ROUND_FIGURES:
+        if stage in ROUND_FIGURES and artifact.address.step is None:
             row = rows.setdefault(round, {"round": round, "global_step": round * steps_per_round} | blank)
             row |= {_PREFIXES[stage] + key: artifact.summary[key] for key in ROUND_FIGURES[stage]}
     return list(rows.values())

@@ -15,7 +15,7 @@ from .artifact import LOST, MANIFEST, Artifact, Draft
 from .errors import DamagedRunError, UserError, explain_full_disk
 from .files import flush, move
 from .lock import LOCK, hold_lock
-from .manifest import Event, Manifest, Parent, RunRecord
+from .manifest import Document, Event, Manifest, Parent, RunRecord
 
 RECORD = "run.json"
 STAGING = ".staging"
@@ -210,12 +210,16 @@ class RunFolder:
         finally:
             shutil.rmtree(path, ignore_errors=True)
 
+    def write_document(self, name: str, document: Document) -> None:
+        """Write or replace a JSON file of the run atomically."""
+        with self._scratch() as scratch:
+            document.write(scratch / "new")
+            flush(scratch / "new")
+            move(scratch / "new", self.path / name)
+
     def write_record(self, record: RunRecord) -> None:
         """Replace `run.json` atomically."""
-        with self._scratch() as scratch:
-            record.write(scratch / RECORD)
-            flush(scratch / RECORD)
-            move(scratch / RECORD, self.path / RECORD)
+        self.write_document(RECORD, record)
         self.__dict__.pop("inheritance", None)
 
     def amend_record(self, *events: Event, **fields: Any) -> None:

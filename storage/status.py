@@ -1,23 +1,26 @@
-"""How far a run has got, from its manifests alone."""
+"""How far a run has got, from its manifests and verdicts."""
 
 from collections import defaultdict
 from pathlib import Path
 from statistics import fmean
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
 from .artifact import Artifact
+from .labelling import Waiting
 from .lock import is_locked
 from .run_folder import RunFolder
+from .usage import Usage, read_usage
 
-State = Literal["finished", "running", "interrupted", "failed"]
+State = Literal["finished", "running", "interrupted", "failed", "waiting"]
 
 
 class RoundSummary(BaseModel):
     """The main figures of one round.
 
     A figure is None if its stage has not run. A figure that each step has is the mean over the round's steps.
+    The reward model's are those of its last retraining.
     """
 
     round: int
@@ -31,6 +34,12 @@ class RoundSummary(BaseModel):
     auc_before: float | None
     auc_after: float | None
     seconds: float
+    # With `labels`: the judge's mean score in the round, estimated from random labels, and its 95% interval.
+    true_score: float | None = None
+    true_score_low: float | None = None
+    true_score_high: float | None = None
+    labels: int | None = None  # How much of the budget has been spent by the round's end.
+    kl_from_start: float | None = None  # In nats for a whole rollout.
 
 
 class Status(BaseModel):
@@ -47,6 +56,8 @@ class Status(BaseModel):
     forked_from: str | None  # The parent's folder and the fork's first address.
     warnings: list[str]
     rounds: list[RoundSummary]
+    usage: Usage = Usage()
+    waiting_for: str | None = None  # What to do next, if the state is `waiting`.
 
 
 def _summarise(number: int, artifacts: list[Artifact]) -> RoundSummary:
@@ -55,7 +66,9 @@ def _summarise(number: int, artifacts: list[Artifact]) -> RoundSummary:
         known = [value for value in values if value is not None]
         return fmean(known) if known else None
 
-    trained = mean("reward_train", "trained")
+    def last(stage: str, key: str) -> Any:
+        return next((each.summary[key] for each in artifacts[::-1] if each.address.stage == stage), None)
+
     return RoundSummary(
         round=number,
         steps=sum(artifact.address.facts.is_update for artifact in artifacts),
@@ -64,10 +77,27 @@ def _summarise(number: int, artifacts: list[Artifact]) -> RoundSummary:
         kl=mean("update", "kl"),
         unverified_signal=mean("advantage", "unverified_signal"),
         heldout_accuracy=mean("evaluate", "accuracy"),
-        reward_model_trained=None if trained is None else bool(trained),
-        auc_before=mean("reward_train", "auc_before"),
-        auc_after=mean("reward_train", "auc_after"),
+        reward_model_trained=last("reward_train", "trained"),
+        auc_before=last("reward_train", "auc_before"),
+        auc_after=last("reward_train", "auc_after"),
         seconds=sum(artifact.manifest.seconds for artifact in artifacts),
+        true_score=last("label", "true_score"),
+        true_score_low=last("label", "true_score_low"),
+        true_score_high=last("label", "true_score_high"),
+        labels=last("label", "spent"),
+        kl_from_start=mean("drift", "kl_from_start"),
+    )
+
+
+def thinning_of(evaluation: Artifact) -> str | None:
+    """Return a warning if an evaluation lacks verdicts, and otherwise None."""
+    summary = evaluation.summary
+    if not summary.get("unjudged"):
+        return None
+    result = "so it has no accuracy" if summary["accuracy"] is None else "which its figures leave out"
+    return (
+        f"The evaluation of round {evaluation.address.round} got no verdict on {summary['unjudged']} of its "
+        f"{summary['rollouts']} rollouts, {result}. It covers {summary['prompts']} prompts."
     )
 
 
@@ -89,6 +119,9 @@ def read_status(run: str | Path) -> Status:
         by_round[artifact.address.round].append(artifact)
     rounds = [_summarise(number, members) for number, members in by_round.items()]
     policies = [artifact for artifact in artifacts if artifact.address.facts.makes_policy]
+    hacking = [event.details["message"] for event in record.events if event.kind == "reward_hacking"]
+    thinned = (thinning_of(artifact) for artifact in artifacts if artifact.address.facts.is_evaluation)
+    waiting = Waiting.of(folder) if record.outcome == "waiting" else None
     return Status(
         run=str(folder.path),
         state=record.outcome or ("running" if running else "interrupted"),
@@ -99,6 +132,8 @@ def read_status(run: str | Path) -> Status:
         error=record.error,
         is_rerun=record.is_rerun,
         forked_from=f"{origin.parent.path} at {origin.at}" if (origin := folder.inheritance) else None,
-        warnings=[event.details["message"] for event in record.events if event.kind == "reward_hacking"],
+        warnings=[*hacking, *filter(None, thinned)],
         rounds=rounds,
+        usage=read_usage(folder, artifacts),
+        waiting_for=waiting and waiting.describe(folder),
     )

@@ -37,6 +37,10 @@ def _run(argv: Sequence[str] | None) -> int:
     )
     for place, function in enumerate(commands.COMMANDS):
         app.command(function, sort_key=place)
+    labels = App(name="labels", help="Exchange labels with people.", sort_key=len(commands.COMMANDS))
+    for name, function in commands.LABEL_COMMANDS.items():
+        labels.command(function, name=name)
+    app.command(labels)
     if not (words := [*_one_setting_per_flag(sys.argv[1:] if argv is None else argv)]):
         raise UserError("Give a command, such as `train`. See `grpo-flow --help`.")
     try:

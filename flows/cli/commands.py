@@ -6,7 +6,7 @@ Each command imports what it needs when it runs, so that `status`, `audit` and `
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
@@ -17,7 +17,9 @@ from ..reporting.display import print_status, printable
 WHOLE = Parameter(converter=lambda _, tokens: int(tokens[-1].value))  # cyclopts would round 1.5.
 Number = Annotated[int | None, WHOLE]
 Run = Annotated[str, Parameter(help="The run folder.")]
-ConfigName = Annotated[str, Parameter(help="A YAML file, or tiny, quickstart, gsm8k or deepseekmath.")]
+ConfigName = Annotated[
+    str, Parameter(help="A YAML file, or judged, tiny, quickstart, gsm8k or deepseekmath.")
+]
 Overrides = Annotated[tuple[str, ...], Parameter("--set", json_list=False, help="KEY=VALUE ..., in YAML.")]
 Direct = Annotated[bool, Parameter(help="Run without Prefect.")]
 AsJson = Annotated[bool, Parameter(name="--json", help="Print JSON.")]
@@ -63,22 +65,26 @@ def export(
     out: str,
     /,
     *,
+    model: Literal["policy", "reward"] = "policy",
     at: str | None = None,
     adapter: bool = False,
     trust_code: bool = False,
     processes: Processes = None,
 ) -> None:
-    """Write the policy as a Hugging Face model folder.
+    """Write the policy or the reward model as a Hugging Face model folder.
 
     Args:
         out: A new folder.
+        model: Which model to write. The default is the policy.
         at: Export the weights after the stage at this address. The default is the newest.
         adapter: Write only the LoRA adapter, and do not merge it into the model.
         trust_code: Allow the run's own loss function to run, if the weights must be rebuilt.
     """
     from .. import api
 
-    address = api.export(run, out, at, adapter=adapter, trust_code=trust_code, processes=processes)
+    address = api.export(
+        run, out, at, model=model, adapter=adapter, trust_code=trust_code, processes=processes
+    )
     print(f"Exported the weights of {address} to {out}")
 
 
@@ -158,6 +164,33 @@ def report(*runs: Run, out: str = "report.html") -> None:
     from ..reporting.report import write_report
 
     print(printable(f"Wrote {write_report(runs, out)}"))
+
+
+def export_labels(run: Run, file: str, /, *, count: Number = None) -> None:
+    """Write a sheet of rollouts for people to label.
+
+    Args:
+        file: A new .xlsx, .csv or .jsonl file.
+        count: The most rollouts. The default is all that the run waits on, or else 100 recent ones.
+    """
+    from ...grpo_stages.operations.labels import exporting
+
+    rows = exporting.export_labels(run, file, count)
+    print(
+        printable(f"Wrote {rows} rollouts to {file}. Fill in `label` with 1 or 0, or a grade between them.")
+    )
+
+
+def import_labels(run: Run, file: str, /, *, wait: bool = False, port: Port = None) -> None:
+    """Take in a sheet with its labels filled in, or a file of preference pairs.
+
+    Args:
+        file: A sheet from `labels export`, or a file with the columns `chosen` and `rejected`.
+        wait: Keep waiting for the labels that are missing. By default the run goes on without them.
+    """
+    from .. import api
+
+    print(display.describe_import(api.import_labels(run, file, wait=wait, port=port), run))
 
 
 def prune(run: Run, /, *, inexact: bool = False, dry_run: bool = False) -> None:
@@ -257,3 +290,4 @@ COMMANDS: list[Callable[..., int | None]] = [
     *(train, advance, status, export, rerun, fork, audit, trace),
     *(report, prune, serve, schedule, check, grade, schema),
 ]
+LABEL_COMMANDS: dict[str, Callable[..., None]] = {"export": export_labels, "import": import_labels}

@@ -2,8 +2,10 @@
 
 import logging
 import re
+import shlex
+from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
@@ -15,6 +17,10 @@ from ...storage.frames import Trace
 from ...storage.pruning import Pruning
 from ...storage.run_folder import RunFolder
 from ...storage.status import RoundSummary
+from ...storage.usage import Usage
+
+if TYPE_CHECKING:
+    from ...grpo_stages.operations.labels.importing import Imported
 
 # Markup is off, so that brackets in a path or a prompt are printed as they are.
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -51,43 +57,64 @@ def _reward_model(summary: RoundSummary) -> str:
     )
 
 
-ROUND_HEADINGS = [
-    *("round", "reward", "train\naccuracy", "KL", "held-out\naccuracy"),
-    *("reward-model\nAUC", "unverified\nsignal", "time"),
-]
+def _true_score(summary: RoundSummary) -> str:
+    low, high = summary.true_score_low, summary.true_score_high
+    form = ".0%" if 0 <= (summary.true_score or 0) <= 1 else ".3g"
+    return figure(summary.true_score, form) + (
+        "" if low is None or high is None else f" ±{(high - low) / 2:{form}}"
+    )
 
 
-def round_cells(summary: RoundSummary) -> list[str]:
-    """Return a round's row of the status table, in the order of `ROUND_HEADINGS`."""
-    return [
-        str(summary.round),
-        figure(summary.reward, ".3f"),
-        figure(summary.train_accuracy, ".1%"),
-        figure(summary.kl, ".4f"),
-        figure(summary.heldout_accuracy, ".1%"),
-        _reward_model(summary),
-        figure(summary.unverified_signal, ".0%"),
-        str(timedelta(seconds=round(summary.seconds))),
-    ]
+def round_table(rounds: Sequence[RoundSummary]) -> tuple[list[str], list[list[str]]]:
+    """Return the headings and the rows of the status table. A run with `labels` has other columns."""
+    has_budget = any(each.labels is not None for each in rounds)
+    has_drift = any(each.kl_from_start is not None for each in rounds)
+    columns: dict[str, tuple[bool, Callable[[RoundSummary], str]]] = {
+        "round": (True, lambda each: str(each.round)),
+        "reward": (True, lambda each: figure(each.reward, ".3f")),
+        "train\naccuracy": (not has_budget, lambda each: figure(each.train_accuracy, ".1%")),
+        "true\nscore": (has_budget, _true_score),
+        "labels": (has_budget, lambda each: figure(each.labels, ",")),
+        "KL": (not has_drift, lambda each: figure(each.kl, ".4f")),
+        "KL from\nstart": (has_drift, lambda each: figure(each.kl_from_start, ".1f")),
+        "held-out\naccuracy": (True, lambda each: figure(each.heldout_accuracy, ".1%")),
+        "reward-model\nAUC": (True, _reward_model),
+        "unverified\nsignal": (not has_budget, lambda each: figure(each.unverified_signal, ".0%")),
+        "time": (True, lambda each: str(timedelta(seconds=round(each.seconds)))),
+    }
+    shown = {heading: cell for heading, (is_shown, cell) in columns.items() if is_shown}
+    return list(shown), [[cell(each) for cell in shown.values()] for each in rounds]
+
+
+def _usage(usage: Usage) -> str:
+    line = f"tokens: {usage.sampled_tokens:,} sampled, {usage.trained_tokens:,} trained"
+    if usage.judge_calls:
+        line += f"; judge calls: {usage.judge_calls:,}"
+    if usage.judge_input_tokens or usage.judge_output_tokens:
+        line += f" ({usage.judge_input_tokens:,} tokens in, {usage.judge_output_tokens:,} out)"
+    return line
 
 
 def print_status(status: Status) -> None:
     """Print the table of rounds, and then the run's state, warnings and error, to standard output."""
     output = Console(markup=False, emoji=False, highlight=False)
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for heading in ROUND_HEADINGS:
+    headings, rows = round_table(status.rounds)
+    for heading in headings:
         table.add_column(heading, justify="right")
-    for summary in status.rounds:
-        table.add_row(*round_cells(summary))
+    for row in rows:
+        table.add_row(*row)
     if status.rounds and not status.is_rerun:
         output.print(table)
     extent = f"{status.rounds_done} of {status.rounds_planned} rounds, {status.steps_done} steps"
     lines = [
         f"{status.run}: {status.state}, {'a rerun of one stage' if status.is_rerun else extent}",
+        _usage(status.usage),
         status.weights_digest and f"weights digest: {status.weights_digest}",
         status.forked_from and f"forked from {status.forked_from}",
         *(f"Warning: {warning}" for warning in status.warnings),
         status.error,
+        status.waiting_for,
     ]
     output.print(printable("\n".join(filter(None, lines))), soft_wrap=True)
 
@@ -100,6 +127,11 @@ def describe_check(report: dict[str, Any]) -> str:
         rule = "-" * 60
         lines += [f"First prompt as the model sees it ({report['rendered_prompt_tokens']} tokens):", rule]
         lines += [report["rendered_prompt"], rule]
+    if report["judge_calls"]:
+        uses = ", ".join(
+            f"{count:,} for {use}" for use, count in report["judge_calls_by_use"].items() if count
+        )
+        lines.append(f"Judge calls, at most: {report['judge_calls']:,} rollouts ({uses}).")
     ranks, samplers = (report["estimate"][key] for key in ("ranks", "samplers"))
     titles = {
         "memory_gb": f"Memory of each of {ranks} ranks" if ranks > 1 else "Memory",
@@ -173,6 +205,25 @@ def describe_pruning(pruning: Pruning, dry_run: bool) -> str:
     return "\n".join(lines)
 
 
+def describe_import(result: "Imported", run: str) -> str:
+    """Return the text of `grpo-flow labels import`: what became of the file, and what to do next."""
+    lines, advance = [], f"`grpo-flow advance {shlex.quote(run)}"
+    if result.answered:
+        lines.append(f"Stored {result.answered} labels that the run was waiting for.")
+    if result.unanswered:
+        lines.append(
+            f"It {'goes on without' if result.goes_on else 'still waits for'} the other {result.unanswered}."
+        )
+    if result.goes_on:
+        lines.append("Its flow run has been resumed." if result.resumed else f"Go on with {advance}`.")
+    if result.round is not None:
+        what = f"{result.pairs} pairs" if result.pairs else f"{result.labels} labels"
+        lines.append(f"The reward model learns from {what} at the start of round {result.round}.")
+    if result.known:
+        lines.append(f"{result.known} row(s) added nothing new.")
+    return printable("\n".join(lines))
+
+
 def describe_trace(trace: Trace) -> str:
     """Return the text of `grpo-flow trace`: what sampled and scored a rollout, and what was trained on it."""
     trained = [each.reward_model + (" (replayed)" if each.replayed else "") for each in trace.trained]
@@ -193,6 +244,5 @@ def describe_step(folder: RunFolder, update: Artifact, separator: str) -> str:
     """Return one line with the reward, the accuracy and the KL of the step that `update` ended."""
     scores = folder.require(update.address._replace(stage="score")).summary
     reward, accuracy = figure(scores["reward"], ".2f"), figure(scores["accuracy"], ".0%")
-    return separator.join(
-        [f"reward {reward}", f"accuracy {accuracy}", f"KL {figure(update.summary['kl'], '.4f')}"]
-    )
+    parts = [f"reward {reward}", f"accuracy {accuracy}", f"KL {figure(update.summary['kl'], '.4f')}"]
+    return separator.join(part for part in parts if not part.endswith(" -") or part is parts[0])

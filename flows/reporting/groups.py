@@ -8,6 +8,7 @@ from ...grpo_stages.core.prompts import as_text, stored_prompt
 from ...grpo_stages.core.rollouts import Rollouts
 from ...grpo_stages.stages.pinned import PinnedInputs
 from ...storage import PINNED_PROMPTS, Artifact, Row, RunFolder
+from ...storage.chosen_labels import chosen_labels
 
 Item = TypeVar("Item")
 
@@ -27,6 +28,9 @@ def shorten(text: str, limit: int) -> str:
 def _step_groups(folder: RunFolder, advantages: Artifact, limit: int, characters: int) -> list[Row]:
     scored = folder.input_of(advantages, "scores")
     scores = {row["rollout_id"]: row for row in scored.rows("scores")}
+    if scored.manifest.settings["verifier"].get("has_budget"):
+        chosen = chosen_labels(folder, scored.address)
+        scores = {name: row | {"correct": chosen.get(name, row)["correct"]} for name, row in scores.items()}
     values = {row["rollout_id"]: row["advantages"] for row in advantages.rows("advantages")}
     steps: dict[str, list[Row]] = {}
     for step in scored.rows("steps") if "steps" in scored.table_names else ():

@@ -90,6 +90,19 @@ def _reward_and_accuracy(axes: Axes, runs: Sequence[Curves]) -> None:
         axes.axvline(step, color="#dc2626", linewidth=6, alpha=0.25)
 
 
+def _true_score(axes: Axes, runs: Sequence[Curves]) -> None:
+    for number, run in enumerate(runs):
+        ends = {row["round"]: row for row in run.steps if row["true_score_low"] is not None}
+        starts = {row["round"]: row["global_step"] - row["step"] for row in ends.values()}
+        for round, row in ends.items():
+            span, colour = [starts[round], row["global_step"]], COLOURS[number % len(COLOURS)]
+            axes.plot(span, [row["true_score"]] * 2, color=colour, linewidth=1.5)
+            axes.fill_between(
+                span, row["true_score_low"], row["true_score_high"], color=colour, alpha=0.15, lw=0
+            )
+    axes.set_xlabel("step")
+
+
 def _reward_model(axes: Axes, runs: Sequence[Curves]) -> None:
     for number, run in enumerate(runs):
         colour = COLOURS[number % len(COLOURS)]
@@ -120,6 +133,8 @@ def _time_by_stage(axes: Axes, runs: Sequence[Curves]) -> None:
 Panel = Callable[[Axes, Sequence[Curves]], None]
 PANELS: dict[str, Panel] = {
     "Reward against verifier accuracy": _reward_and_accuracy,
+    "True score by round (95% interval)": _true_score,
+    "KL from the starting policy (nats)": _by_step(("kl_from_start", None)),
     "Held-out accuracy (greedy)": _by_step(("heldout_accuracy", None), percent=True),
     "KL to the reference (dotted: resets)": _by_step(("kl", None), resets=True),
     "Reward model's AUC at each retraining": _reward_model,
@@ -132,6 +147,18 @@ PANELS: dict[str, Panel] = {
     ),
     "Time by stage": _time_by_stage,
 }
+
+
+def titles_for(runs: Sequence[Curves]) -> list[str]:
+    """Return the titles of the panels to show. Two of them are only for runs that have their figures."""
+    needs = {
+        "True score by round (95% interval)": "true_score",
+        "KL from the starting policy (nats)": "kl_from_start",
+    }
+    rows = [row for run in runs for row in run.steps]
+    return [
+        title for title in PANELS if title not in needs or any(row[needs[title]] is not None for row in rows)
+    ]
 
 
 def _draw(axes: Axes, title: str, runs: Sequence[Curves]) -> None:

@@ -7,9 +7,11 @@ from datetime import timedelta
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from ...grpo_stages.core.log import log
 from ...grpo_stages.execution.job import Job, JobWrapper, RunJob
 from ...grpo_stages.operations.opening import OpenRun
 from ...storage import Artifact
+from ...storage.status import thinning_of
 from .display import console, describe_step
 
 
@@ -31,7 +33,9 @@ class _Tracker:
 
     def before(self, job: Job) -> None:
         address = job.address
-        in_round = self._steps_per_round * bool(address.round) if address.step is None else address.step - 1
+        in_round = (
+            self._steps_per_round * bool(address.round) if address.step is None else max(0, address.step - 1)
+        )
         done = max(0, address.round - 1) * self._steps_per_round + in_round
         if address.step is not None and self._first_step is None:
             self._first_step = (time.monotonic(), done)
@@ -53,6 +57,8 @@ class _Tracker:
             console.print(
                 f"Round {address.round}: held-out {accuracy}mean length {summary['mean_length']:.1f}."
             )
+            if warning := thinning_of(artifact):
+                log.warning("%s", warning)
 
     def wrap(self, perform: RunJob, job: Job) -> Artifact:
         self.before(job)

@@ -12,9 +12,9 @@ import jinja2
 
 from ...grpo_stages.config import stored_config
 from ...storage import RunFolder, UserError, flatten, read_status
-from .display import ROUND_HEADINGS, round_cells
+from .display import round_table
 from .groups import read_groups, spread
-from .plots import COLOURS, PANELS, Curves, plot
+from .plots import COLOURS, Curves, plot, titles_for
 
 # These limits apply to each run. They keep the file small enough to open and to send.
 MAX_OUTPUTS = 4000
@@ -40,7 +40,7 @@ def _describe(folder: RunFolder, name: str, colour: str) -> dict[str, Any]:
         "status": status,
         "model": record.config["model"]["name"],
         "settings": {key: str(value) for key, value in flatten(record.config | {"algorithm": algorithm})},
-        "rounds": [round_cells(summary) for summary in status.rounds],
+        **dict(zip(("headings", "rounds"), round_table(status.rounds), strict=True)),
         "hacking": [event.details for event in record.events if event.kind == "reward_hacking"],
         "groups": read_groups(folder, list(map(folder.require, steps)), per_step, MAX_CHARACTERS),
         "groups_in_all": len(folder.addresses("advantage")) * record.config["prompts_per_step"],
@@ -56,8 +56,7 @@ def _page(folders: Sequence[RunFolder]) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     return environment.from_string((_FILES / "report.html").read_text(encoding="utf-8")).render(
         runs=runs,
-        headings=ROUND_HEADINGS,
-        plots={title: plot([title], curves, "svg") for title in PANELS},
+        plots={title: plot([title], curves, "svg") for title in titles_for(curves)},
         differing=[key for key in keys if len({run["settings"].get(key) for run in runs}) > 1],
         browser=[
             {"name": run["name"], "groups": run["groups"], "total": run["groups_in_all"]} for run in runs

@@ -17,7 +17,7 @@ from ...grpo_stages.core.log import log
 from ...grpo_stages.execution.job import Job, JobWrapper, RunJob
 from ...grpo_stages.operations.opening import OpenRun
 from ...storage import Artifact, Audit, Comparison, Row, RunFolder, first_line, read_status
-from .display import ROUND_HEADINGS, describe_step, figure, round_cells
+from .display import describe_step, figure, round_table
 from .groups import read_groups, shorten, spread
 
 SHOWN_STEPS, SHOWN_OUTPUTS, SHOWN_CHARACTERS = 3, 8, 600
@@ -78,11 +78,12 @@ class _RunView:
             artifacts.update_progress_artifact(self._progress, 100 * done / total, note)
 
     def _show_summary(self, round: int) -> None:
-        from .plots import PANELS, Curves, plot
+        from .plots import Curves, plot, titles_for
 
-        rounds = [round_cells(summary) for summary in read_status(self._run).rounds if summary.round <= round]
-        image = plot(list(PANELS)[:SHOWN_PANELS], [Curves.of(self._folder, round)], "png")
-        table = _markdown_table(ROUND_HEADINGS, rounds[-20:])
+        rounds = [summary for summary in read_status(self._run).rounds if summary.round <= round]
+        curves = [Curves.of(self._folder, round)]
+        image = plot(titles_for(curves)[:SHOWN_PANELS], curves, "png")
+        table = _markdown_table(*round_table(rounds[-20:]))
         page = f"## Round {round}\n\n{table}\n\n![Plots of the run]({image})"
         artifacts.create_markdown_artifact(page, _key(self._run, "summary"), f"Summary after round {round}")
 

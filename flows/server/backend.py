@@ -8,7 +8,7 @@ import socket
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from importlib import import_module
 
 import httpx
@@ -75,6 +75,12 @@ def require_server(cure: str = "Start it, or unset PREFECT_API_URL.") -> None:
             raise UserError(
                 f"The Prefect server at {client.api_url} does not answer ({first_line(error)}). {cure}"
             ) from error
+
+
+def served_api(port: int | None) -> AbstractContextManager[object]:
+    """Point Prefect's clients at the server of `grpo-flow serve`, or without a port at PREFECT_API_URL."""
+    url = get_current_settings().api.url if port is None else None
+    return temporary_settings({PREFECT_API_URL: url or f"http://127.0.0.1:{port or DEFAULT_PORT}/api"})
 
 
 @contextmanager

@@ -8,13 +8,12 @@ from prefect.client.schemas.actions import DeploymentScheduleCreate
 from prefect.client.schemas.schedules import CronSchedule, IntervalSchedule
 from prefect.context import FlowRunContext
 from prefect.exceptions import ObjectNotFound
-from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 from pydantic import ValidationError
 
 from ...grpo_stages.core.log import log
 from ...storage import RunFolder, UserError
 from ...storage.files import hash_value
-from .backend import DEFAULT_PORT, require_server
+from .backend import require_server, served_api
 from .run_names import RUN_NAME, runs_folder
 
 Timing = CronSchedule | IntervalSchedule
@@ -47,9 +46,7 @@ def set_schedule(run: str, when: Timing | None, parameters: dict[str, int | None
         raise UserError(f"{run!r} is not a run's name. Give the name of its folder, such as `quickstart`.")
     if not RunFolder(runs_folder() / run).exists():
         log.warning("There is no run %s in %s. The schedule needs it on the server.", run, runs_folder())
-    url = get_current_settings().api.url if port is None else None
-    url = url or f"http://127.0.0.1:{port or DEFAULT_PORT}/api"
-    with temporary_settings({PREFECT_API_URL: url}), get_client(sync_client=True) as client:
+    with served_api(port), get_client(sync_client=True) as client:
         require_server("Start `grpo-flow serve`, and give its --port or set PREFECT_API_URL.")
         try:
             deployment = client.read_deployment_by_name(ADVANCE)

@@ -52,6 +52,10 @@ def wilson_interval(values: Sequence[float]) -> tuple[float, float]:
 
     It assumes values of 0 or 1, and is wider than it needs to be for values between them.
     """
-    n, p = len(values), fmean(values)
+    return wilson_bounds(fmean(values), len(values))
+
+
+def wilson_bounds(p: float, n: float) -> tuple[float, float]:
+    """Return the 95% Wilson interval for a share `p` of `n` independent trials."""
     centre, half = p + Z**2 / (2 * n), Z * math.sqrt(max(0, p * (1 - p)) / n + Z**2 / (4 * n**2))
     return max(0.0, (centre - half) / (1 + Z**2 / n)), min(1.0, (centre + half) / (1 + Z**2 / n))

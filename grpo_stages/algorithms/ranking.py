@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 Scored = Sequence[tuple[float, float]]  # (score, label). A label is 1 (right), 0 or a judge's grade.
+MIN_LABELS, MIN_GROUPS = 20, 5  # Fewer cannot tell two models apart.
+DRAWS, SURE = 200, 0.9
 
 
 def _wins_and_pairs(outputs: Scored) -> tuple[float, int]:
@@ -33,3 +35,26 @@ def pair_accuracy(groups: Iterable[Scored]) -> tuple[float | None, int]:
 def auc(outputs: Scored) -> float | None:
     """Return the area under the ROC curve, which is the pair accuracy with all rollouts in one group."""
     return pair_accuracy([outputs])[0]
+
+
+def is_worse(before: Sequence[Scored], after: Sequence[Scored], *, pooled: bool, seed: int) -> bool:
+    """Say whether new scores rank the same labelled groups worse than the old ones, beyond chance.
+
+    The groups are drawn again with replacement, and the new scores must lose in nine draws of ten. With
+    `pooled` the measure is the AUC, and otherwise the accuracy on pairs within groups.
+    """
+    if sum(map(len, before)) < MIN_LABELS or len(before) < MIN_GROUPS:
+        return False
+    counts = np.random.default_rng(seed).multinomial(len(before), [1 / len(before)] * len(before), DRAWS)
+    if not pooled:
+        gains = [
+            _wins_and_pairs(new)[0] - _wins_and_pairs(old)[0] for old, new in zip(before, after, strict=True)
+        ]
+        return bool((counts @ gains < 0).mean() >= SURE)
+
+    def wins(groups: Sequence[Scored], draw: np.ndarray) -> float:
+        return _wins_and_pairs(
+            [each for group, n in zip(groups, draw, strict=True) for each in [*group] * n]
+        )[0]
+
+    return bool(np.mean([wins(after, draw) < wins(before, draw) for draw in counts]) >= SURE)

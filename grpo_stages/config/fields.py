@@ -61,6 +61,14 @@ class Location:
     resolve: Callable[[str, Path], str]
 
 
+def added(default: T) -> T:
+    """Declare a setting that is newer than a release, and that stages record.
+
+    It is not stored while it has its default, so it changes no fingerprint of a run that does not use it.
+    """
+    return Field(default=default, exclude_if=lambda value: value == default)
+
+
 MayChange = Annotated[T, FreeOnResume()]
 Count = Annotated[int, Field(ge=1)]
 CountOrZero = Annotated[int, Field(ge=0)]

@@ -1,6 +1,7 @@
 """Turning pydantic's errors into sentences that name the setting and say how to correct it."""
 
 import difflib
+import re
 from collections.abc import Iterator, Sequence
 from typing import get_args
 
@@ -15,7 +16,9 @@ def _known_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[s
     for name, field in section.model_fields.items():
         yield prefix + name
         for inner in sections_of(field):
-            kind = get_args(inner.model_fields["kind"].annotation) if name == "rewards" else ()
+            # Where a setting has several kinds, pydantic puts the kind into an error's location.
+            tag = inner.model_fields.get("kind")
+            kind = get_args(tag.annotation) if tag else ("function",) if name == "judge" else ()
             yield from _known_keys(inner, ".".join((prefix + name, *kind, "")))
 
 
@@ -37,8 +40,12 @@ def explain_mistakes(error: ValidationError) -> Iterator[str]:
     """Yield one line for each mistake in the config. It begins with the setting's key, if there is one."""
     problems = error.errors()
     for problem in problems:
-        key = ".".join(map(str, problem["loc"]))
+        key = re.sub(r"^judge\.\w+", "judge", ".".join(map(str, problem["loc"])))
         match problem["type"]:
+            case "extra_forbidden" | "string_pattern_mismatch" if "api_key" in key:  # It may be the secret.
+                yield f"{key}: put the key in an environment variable, and give its name as `api_key_env`."
+            case "union_tag_invalid" if key == "judge":
+                yield f"judge.kind: give function, llm or human, not {problem['ctx']['tag']!r}."
             case "extra_forbidden":
                 yield f"{key}: unknown key. {_suggest(problem['loc'])}"
             case "missing":

@@ -4,15 +4,16 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from .fields import Count, CountOrZero, Location, MayChange, Section, SettledAt
-from .paths import function_path
+from .fields import Count, CountOrZero, MayChange, Section, SettledAt
 from .sections.algorithm import Algorithm
 from .sections.data import Data
 from .sections.hardware import Learner, Ray
+from .sections.judges import HumanJudge, Judge
+from .sections.labels import Labels
 from .sections.models import Lora, ModelOrName
 from .sections.optimizer import Optimizer, Sft
 from .sections.reward_model import Process, RewardModel
-from .sections.rewards import SCORE_COLUMNS, Function, MathAnswerReward, Reward
+from .sections.rewards import SCORE_COLUMNS, MathAnswerReward, Reward
 from .sections.safeguards import Checkpoint, RewardHacking
 from .sections.sampling import Evaluation, Sampling
 
@@ -36,9 +37,14 @@ class Config(Section):
     """How rollouts are sampled."""
     rewards: Annotated[tuple[Reward, ...], Field(min_length=1)] = (MathAnswerReward(),)
     """The reward sources. A rollout's reward is their weighted sum."""
-    judge: Annotated[Function, Location(function_path)] | None = None
-    """Your own function that says whether a rollout is right. It labels the reward model's examples and
-    measures accuracy, in place of the gold answers."""
+    judge: Judge | None = None
+    """What says whether a rollout is right: your own function, `{kind: llm}` or `{kind: human}`. It labels
+    the reward model's examples and measures accuracy, in place of the gold answers."""
+    labels: Labels | None = None
+    """A budget for the judge. Without one, the judge is asked about every rollout."""
+    max_unscored_steps: MayChange[CountOrZero] = 3
+    """The run stops after this many steps in a row in which no rollout got a reward, or the judge gave no
+    label. A resume scores those steps again. 0 turns this off."""
     algorithm: Algorithm = Algorithm()
     """The training method."""
     optimizer: Optimizer = Optimizer()
@@ -69,6 +75,71 @@ class Config(Section):
     def has_process_model(self) -> bool:
         """Whether there is a reward model that scores each reasoning step."""
         return self.reward_model is not None and self.reward_model.supervision == "process"
+
+    @property
+    def rollouts_per_step(self) -> int:
+        """How many rollouts a training step samples."""
+        return self.prompts_per_step * (self.algorithm.resolved().oversample or 1) * self.sampling.group_size
+
+    @property
+    def kl_rollouts(self) -> int:
+        """On how many of a step's rollouts the KL from the starting policy is measured."""
+        count = self.reward_hacking.kl_rollouts
+        return (8 * bool(self.labels) if count is None else count) * self.algorithm.recipe.is_on_policy
+
+    @property
+    def reward_model_trainings(self) -> int:
+        """How many times the reward model is trained in the planned rounds, round 0 included."""
+        in_a_round = sum(map(self.retrains_after, range(1, self.steps_per_round + 1)))
+        return 1 + self.rounds * in_a_round if self.reward_model else 0
+
+    def is_judge(self, reward: Reward) -> bool:
+        """Say whether a reward is the same function or language model as the judge."""
+        keys = {"path", "kwargs", "model", "rubric", "reasons", "ranks", "per_step"}
+        own = reward.model_dump(include=keys, exclude_defaults=True)
+        return bool(self.judge and own and own == self.judge.model_dump(include=keys, exclude_defaults=True))
+
+    def retrains_after(self, step: int) -> bool:
+        """Say whether the reward model is retrained after this step of a round."""
+        model = self.reward_model
+        every = (model and model.refresh_steps) or self.steps_per_round
+        return bool(model and model.retrain) and (step % every == 0 or step == self.steps_per_round)
+
+    def labels_after(self, step: int) -> bool:
+        """Say whether a run with `labels` asks its judge after this step of a round."""
+        if self.labels is None:
+            return False
+        every = self.labels.every_steps or (self.steps_per_round if isinstance(self.judge, HumanJudge) else 1)
+        return step % every == 0 or step == self.steps_per_round or self.retrains_after(step)
+
+    @model_validator(mode="after")
+    def _labels_can_be_used(self) -> Self:
+        model = self.reward_model
+        if model and model.refresh_steps and (self.has_process_model or not model.retrain):
+            raise ValueError(
+                "reward_model.refresh_steps needs `retrain` and outcome supervision; remove it, or set those"
+            )
+        ranks = self.judge is not None and self.judge.ranks
+        if ranks and model and (self.has_process_model or model.loss == "pointwise"):
+            raise ValueError(
+                "a judge that `ranks` gives only pairs; use the pairwise loss and outcome supervision"
+            )
+        if self.labels is None:
+            return self
+        if self.has_process_model or self.algorithm.recipe.needs_verdicts:
+            user = "process supervision" if self.has_process_model else self.algorithm.name
+            raise ValueError(f"{user} needs a verdict on every rollout; remove `labels`")
+        if self.labels.effective_share < 1 and any(map(self.is_judge, self.rewards)):
+            raise ValueError(
+                "the judge is also a reward, so it would be asked about every rollout; replace that reward "
+                "with {kind: reward_model}, or set labels.share=1"
+            )
+        needs_pairs = ranks or (model and model.loss == "pairwise")
+        if needs_pairs and min(self.labels.per_group, self.sampling.group_size) < 2:
+            raise ValueError("pairs need a labels.per_group and a sampling.group_size of at least 2")
+        if self.labels.choice == "favourites" and all(each.kind != "reward_model" for each in self.rewards):
+            raise ValueError("labels.choice=favourites needs a reward of the kind reward_model; add one")
+        return self
 
     @model_validator(mode="after")
     def _coherent(self) -> Self:

@@ -13,5 +13,6 @@ def json_schema() -> dict[str, Any]:
     for section in (schema, *schema["$defs"].values()):
         for setting in section.get("properties", {}).values():
             setting["description"] = " ".join(setting.get("description", "").split())  # No line breaks.
+    schema["$defs"]["Function"]["properties"]["kind"] = {"const": "function", "description": "Optional."}
     schema["$defs"]["MathAnswerReward"]["required"] = ["kind"]
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "title": "grpo-flow config"}

@@ -28,3 +28,7 @@ class UntrustedCodeError(GrpoFlowError):
 
     Only commands that read a run, such as an audit or an export, raise this.
     """
+
+
+class WaitingForLabels(Exception):
+    """A stage cannot be committed until people have answered its questions. The run stops as `waiting`."""

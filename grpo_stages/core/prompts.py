@@ -32,3 +32,13 @@ def prompt_id(prompt: Prompt) -> str:
     """
     turns = (f"{message['role']}\0{' '.join(message['content'].split())}" for message in as_messages(prompt))
     return hashlib.sha256("\0".join(turns).encode()).hexdigest()[:16]
+
+
+def prompt_columns(prompt: Prompt) -> dict[str, Any]:
+    """Return the columns in which a table stores a prompt. `stored_prompt` does the reverse."""
+    is_chat = not isinstance(prompt, str)
+    return {
+        "prompt_id": prompt_id(prompt),
+        "prompt": json.dumps(prompt) if is_chat else prompt,
+        "is_chat": is_chat,
+    }

@@ -58,6 +58,8 @@ class Rollouts:
     rollout_id = Column[str](TEXT)
     group_id = Column[str](TEXT)
     prompt_id = Column[str](TEXT)
+    prompt = Column[str](TEXT)  # Only where the prompt may not be one of the run's own.
+    is_chat = Column[bool](FLAG)
     prompt_ids = Column[list[int]](TOKEN_IDS)
     opens_think = Column[bool](FLAG)  # The prompt ends with `<think>`.
     completion_ids = Column[list[int]](TOKEN_IDS)
@@ -75,6 +77,8 @@ class Rollouts:
     reward = OptionalColumn[float](NUMBER)
     step_ends = OptionalColumn[list[int]](TOKEN_IDS)  # For each reasoning step, the index of its last token.
     step_rewards = OptionalColumn[list[float | None]](NUMBERS)  # One for each reasoning step.
+    is_random = Column[bool](FLAG)  # It was chosen for the judge at random.
+    question = OptionalColumn[str](TEXT)  # A hash of what the judge was shown.
     # From the reference, and from PPO's old policy and critic.
     reference_logprobs = OptionalColumn[list[float]](LOGPROBS)
     old_logprobs = OptionalColumn[list[float]](LOGPROBS)
@@ -101,6 +105,11 @@ class Rollouts:
     def read(artifact: Artifact, name: str = "rollouts", columns: Sequence[str] | None = None) -> "Rollouts":
         """Read one of an artifact's tables of rollouts, or some of its columns."""
         return Rollouts(artifact.table(name, columns))
+
+    @staticmethod
+    def of_rows(rows: Sequence[dict[str, Any]]) -> "Rollouts":
+        """Make a batch from a dict for each rollout."""
+        return Rollouts(pa.Table.from_pylist(list(rows)))
 
     def write(self, draft: Draft, name: str) -> None:
         """Write the batch as the table `name`, with the columns that `storage/catalog.py` lists for it."""

@@ -1,14 +1,15 @@
 """Reading preference pairs (a chosen and a rejected reply) in TRL's layouts."""
 
-import json
 import os
+from collections.abc import Iterator
 from typing import Any
 
 from ...storage import UserError
 from ..config import Source
-from ..core.prompts import Prompt, prompt_id
-from .columns import PROMPT_NAMES, Row, RowError, as_prompt, lookup, reply_text
+from ..core.prompts import Prompt, prompt_columns
+from .columns import PROMPT_NAMES, Columns, Row, RowError, as_prompt, lookup, reply_text
 from .first_rows import first_rows
+from .readers.rows import Rows
 
 
 def _pair(prompt: Any, chosen: Prompt, rejected: Prompt) -> tuple[Prompt, str | None, str | None]:
@@ -21,16 +22,14 @@ def _pair(prompt: Any, chosen: Prompt, rejected: Prompt) -> tuple[Prompt, str | 
     return as_prompt(prompt), reply_text(chosen), reply_text(rejected)
 
 
-def read_pairs(source: Source) -> list[Row]:
-    """Read a source as rows of the `pairs` table.
+def pairs_in(columns: Columns, rows: Rows) -> Iterator[tuple[str, Row]]:
+    """Yield each row's place, and its pair as a row of the `pairs` table.
 
     If there is no prompt column, the prompt is the beginning that the two replies share.
     """
-    columns, rows = first_rows(source, "train", "chosen", "rejected")
     names = [columns.pick(PROMPT_NAMES[:1]), columns.pick([["chosen"]]), columns.pick([["rejected"]])]
     if None in names[1:]:
-        raise UserError(f"{columns}. reward_model.pairs needs `chosen` and `rejected`.")
-    pairs = []
+        raise UserError(f"{columns}. Preference pairs need `chosen` and `rejected`.")
     for place, row in rows:
         given, better, worse = (lookup(row, name) for name in names)
         try:
@@ -41,8 +40,18 @@ def read_pairs(source: Source) -> list[Row]:
                 raise RowError("has no prompt. Give `prompt`, or begin both replies with it")
         except RowError as error:
             raise UserError(f"{columns.where}, {place} {error}.") from error
-        is_chat = not isinstance(prompt, str)
-        text = json.dumps(prompt) if is_chat else prompt
-        stored = {"prompt_id": prompt_id(prompt), "prompt": text, "is_chat": is_chat}
-        pairs.append(stored | {"chosen": chosen or "", "rejected": rejected or ""})
-    return pairs
+        yield place, prompt_columns(prompt) | {"chosen": chosen or "", "rejected": rejected or ""}
+
+
+def read_pairs(source: Source) -> list[Row]:
+    """Read a source as rows of the `pairs` table."""
+    return [pair for _, pair in pairs_in(*first_rows(source, "train", "chosen", "rejected"))]
+
+
+def as_labels(pair: Row, name: str) -> list[Row]:
+    """Return a pair as a group of two rollouts, with the labels 1 and 0. `name` is the group's id."""
+    shared = {key: pair[key] for key in ("prompt_id", "prompt", "is_chat")} | {"group_id": name}
+    return [
+        shared | {"rollout_id": f"{name}.{side}", "completion": pair[side], "label": label}
+        for side, label in (("chosen", 1.0), ("rejected", 0.0))
+    ]

@@ -34,14 +34,15 @@ class RewardEncoder:
         except TemplateError:  # gpt-oss's template rejects a reply that contains its channel tags.
             return render(as_messages(prompt), add_generation_prompt=True) + completion
 
-    def encode(self, prompt: Prompt, completion: str, max_tokens: int) -> Ids:
-        """Return the ids of the prompt and the completion, cut from the left if they are too long.
+    def limit(self, max_tokens: int) -> int:
+        """Return the most tokens that are read: `max_tokens`, or the model's context if that is less."""
+        return min(max_tokens, self._context)
 
-        The limit is `max_tokens` or the model's context length, whichever is smaller.
-        """
+    def encode(self, prompt: Prompt, completion: str, max_tokens: int) -> Ids:
+        """Return the ids of the prompt and the completion, cut from the left if they are too long."""
         tokenizer = self._tokenizer
         tokenizer.truncation_side = "left"  # The answer is at the end.
-        limit = {"truncation": True, "max_length": min(max_tokens, self._context)}
+        limit = {"truncation": True, "max_length": self.limit(max_tokens)}
         if tokenizer.chat_template:
             text = self._as_chat(prompt, completion)
             return tuple(tokenizer(text, add_special_tokens=False, **limit).input_ids)

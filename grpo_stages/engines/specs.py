@@ -56,6 +56,12 @@ class RewardModelSpec(NamedTuple):
     trained_adapters: Path | None = None
     is_frozen: bool = False
 
+    def merged(self) -> Any:
+        """Load the plain transformers module on the CPU, with any adapters merged into it."""
+        module = load_score_model(self.source, self.seed)
+        wrapper = _adapt(module, self.lora, self.seed, self.trained_adapters, is_frozen=True)
+        return module if wrapper is None else wrapper.merge_and_unload()
+
     def build(self, compute: Compute) -> RewardModel:
         """Load the model onto the device, with its tokenizer and any adapters."""
         module = load_score_model(self.source, self.seed)

@@ -10,6 +10,7 @@ from importlib.metadata import PackageNotFoundError, version
 
 from ...storage import (
     PINNED_MODELS,
+    PINNED_PROMPTS,
     Address,
     Artifact,
     DamagedRunError,
@@ -18,13 +19,18 @@ from ...storage import (
     UserError,
     first_line,
 )
+from ...storage.labelling import WAITING, Waiting
 from ...storage.manifest import Event, Manifest, fingerprint_of, flatten, id_of, now
+from ...storage.unfinished import UnfinishedWork
+from ...storage.verdicts import VerdictStore
 from ..config import Config, Runtime
-from ..core.errors import NotReproducibleError, UnusableArtifactError, WorkerLostError
+from ..core.errors import NotReproducibleError, UnusableArtifactError, WaitingForLabels, WorkerLostError
 from ..core.log import log
 from ..core.seeds import derive_seed
 from ..rewards.functions.function_source import functions_of, source_id
 from ..rewards.functions.plugins import Plugin
+from ..rewards.scorer import Asking
+from ..stages.common.budget import Budget, sizes_of_test_sets
 from ..stages.stage import StageContext
 from .checkpointing import Checkpoints
 from .job import Job, JobWrapper, RunJob, StopWalk, walk
@@ -75,6 +81,8 @@ class Executor:
         self._sources: dict[str, str] = {}
         self._losses: Counter[Address] = Counter()  # How often each stage has lost its workers.
         self._performing = PINNED_MODELS
+        self._verdicts = VerdictStore(folder)
+        self._limit_is_unchecked = config.labels is not None
         self.services = Services(folder, self._runtime, Reapplier(folder, on_inexact=self._record_inexact))
         self._checkpoints = Checkpoints(folder, self.services.policies, self._run_and_commit)
 
@@ -97,7 +105,7 @@ class Executor:
         if sources == self._sources:
             return
         for key, function in functions.items():
-            self.services.scorer.function(function, sources[key]).start()
+            self.services.scorer.caller(function, sources[key]).start()
         known = self._folder.record().functions
         changes = {
             key: (known[key], source) for key, source in sources.items() if known.get(key, source) != source
@@ -113,10 +121,19 @@ class Executor:
         self._performing = job.address
         if "scorer" in job.stage.needs or not self._is_rerun:
             self._load_functions()
+        if self._limit_is_unchecked and job.address.order > PINNED_PROMPTS.order:
+            sizes = sizes_of_test_sets(self._folder.require(PINNED_PROMPTS))
+            Budget.of(self._config).for_labels(self._runtime.planned_steps, sizes)
+            self._limit_is_unchecked = False
         artifact = self._run_and_commit(job)
         if job.address.facts.is_checkpoint:
             self._checkpoints.drop_superseded()
         return artifact
+
+    def _asking(self, address: Address) -> Asking:
+        limit = self._config.labels.limit if self._config.labels else None
+        work = UnfinishedWork(self._folder, address)
+        return Asking(address, self._verdicts, work, limit, self._config.sampling.group_size)
 
     def _run_and_commit(self, job: Job) -> Artifact:
         started_at = now()
@@ -129,10 +146,16 @@ class Executor:
         fingerprint = fingerprint_of(stage.version, links, recorded, locations, seed)
         if stage.trims_memory and job.address.step in (None, 1):
             self.services.hosting.memory.trim()
+        asking = self._asking(job.address)
         with _explain_out_of_memory(job.address), self._folder.draft(job.address) as draft:
-            context = StageContext(job.address, seed, draft, self._runtime, self.services.pinned)
-            self.services.begin(stage, context)
+            context = StageContext(
+                job.address, seed, draft, self._runtime, self.services.pinned, stage.version
+            )
+            self.services.begin(stage, context, asking)
             summary = stage.run(context, settings, **job.inputs)
+            if questions := list(asking.open_questions.values()):
+                self._folder.write_document(WAITING, Waiting(address=str(job.address), questions=questions))
+                raise WaitingForLabels
             files = draft.files()
             manifest = Manifest(
                 stage=stage.name,
@@ -152,6 +175,7 @@ class Executor:
                 finished_at=now(),
             )
             artifact = self._folder.commit(draft, manifest)
+        asking.work.discard()
         self.services.committed(artifact)
         return artifact
 
@@ -167,6 +191,8 @@ class Executor:
             if job.address.is_step_checkpoint and job.address.position < newest_update:
                 return None  # The run has moved on from that checkpoint.
             if artifact is None:
+                if job.stage.is_due and not job.stage.is_due(self.services.labelling, job.address):
+                    return None
                 artifact = perform(job)
             elif artifact.manifest.inputs != job.links():
                 raise DamagedRunError(
@@ -221,6 +247,10 @@ class Executor:
         try:
             self._checkpoints.drop_superseded()
             self._walk_until_done(rounds, perform)
+        except WaitingForLabels:
+            self._folder.amend_record(outcome="waiting")
+            self._checkpoints.save_before_stopping()
+            return
         except Exception as error:
             is_ours = isinstance(error, GrpoFlowError)
             message = str(error) if is_ours else f"{type(error).__name__}: {first_line(error)}"
@@ -233,5 +263,6 @@ class Executor:
             raise
         finally:
             self.services.close()
+        (self._folder.path / WAITING).unlink(missing_ok=True)
         is_finished = self._is_rerun or rounds >= self._folder.record().rounds
         self._folder.amend_record(outcome="finished" if is_finished else None, advancing=None)

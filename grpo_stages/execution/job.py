@@ -22,8 +22,8 @@ class Job:
 
     @property
     def is_optional(self) -> bool:
-        """Whether no later stage takes its artifact as an input."""
-        return self.stage.is_optional or self.address.is_step_checkpoint
+        """Whether the plan can go on without its artifact."""
+        return self.stage.is_optional or self.stage.is_due is not None or self.address.is_step_checkpoint
 
     def links(self) -> dict[str, Link]:
         """Return the links to the inputs, as a manifest stores them. A list's entries are `NAME.INDEX`."""

@@ -140,6 +140,11 @@ class PolicyCache:
             reference = self._folder.input_of(reference, "policy")
         return self.frozen(reference, "reference")
 
+    def starting(self, policy: Artifact) -> Reference:
+        """Return a frozen copy of the policy of round 0."""
+        self._hosting.host.make_room()
+        return self.frozen(policy, "starting")
+
     def committed(self, artifact: Artifact) -> None:
         """Note that the policy which the stage trained, if any, is now this artifact."""
         if live := self.in_training:

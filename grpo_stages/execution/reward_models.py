@@ -38,9 +38,10 @@ class RewardModelCache:
         return self._learned
 
     def committed(self, artifact: Artifact) -> None:
-        """Note that the model which the stage trained, if any, is now this artifact."""
+        """Note that any model which the stage trained is now this artifact, unless it was rejected."""
         if self.is_in_training:
-            self._equals, self.is_in_training = (artifact.id, False), False
+            self._equals = None if artifact.summary["rejected"] else (artifact.id, False)
+            self.is_in_training = False
 
     def unload(self) -> None:
         """Unload every reward model."""

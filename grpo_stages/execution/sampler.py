@@ -1,9 +1,12 @@
 """Sampling from the run's policies, with a check that the sampler really holds their weights."""
 
+from dataclasses import astuple
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from ...storage import Address, Artifact, GrpoFlowError
+from ...storage.files import hash_value
+from ...storage.unfinished import UnfinishedWork
 from ..core.log import log
 from ..engines.protocols import Completion, Decoding, Request
 from ..engines.sampling.sampler_check import describe_gap, max_gap, sampled_gap
@@ -28,6 +31,10 @@ class CheckedSampler:
         self._policies = policies
         self.checked_digest: str | None = None  # The digest of the weights in the last check.
         self.rebuilt_digest: str | None = None  # The digest sampled from, if it is not the recorded one.
+        self.sampled_tokens = 0  # In the running stage.
+        self.work: UnfinishedWork | None = (
+            None  # Where a stage that may fail after sampling keeps its samples.
+        )
 
     @cached_property
     def engine(self) -> str:
@@ -47,7 +54,20 @@ class CheckedSampler:
     def complete(
         self, address: Address, policy: Artifact, requests: list[Request], decoding: Decoding, is_frozen: bool
     ) -> tuple[list[Completion], str | None]:
-        """Sync the sampler with the policy, and return its completions and the digest of its weights."""
+        """Return the completions and the digest of their weights, from an earlier attempt if it kept them."""
+        key = self.work and hash_value([policy.id, requests, astuple(decoding), is_frozen])
+        if self.work and key and (kept := self.work.find(key)):
+            completions, digest = [Completion(*each) for each in kept[0]], kept[1]
+        else:
+            completions, digest = self._sample(address, policy, requests, decoding, is_frozen)
+            if self.work and key:
+                self.work.add({key: [completions, digest]})
+        self.sampled_tokens += sum(len(each.ids) for each in completions)
+        return completions, digest
+
+    def _sample(
+        self, address: Address, policy: Artifact, requests: list[Request], decoding: Decoding, is_frozen: bool
+    ) -> tuple[list[Completion], str | None]:
         host, runtime = self._hosting.host, self._hosting.runtime
         recorded = policy.summary.get("weights_digest")
         if is_frozen:

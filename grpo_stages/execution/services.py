@@ -4,10 +4,11 @@ from typing import Any
 
 from ...storage import Artifact, RunFolder
 from ..config import Runtime
-from ..rewards.scorer import Scorer
+from ..rewards.scorer import Asking, Scorer
 from ..stages.pinned import PinnedInputs
 from ..stages.stage import Stage, StageContext
 from .hosting import Hosting
+from .labelling import StoredLabels
 from .policies import PolicyCache
 from .reapplying import Reapplier
 from .reward_models import RewardModelCache
@@ -24,19 +25,28 @@ class Services:
         self.reward_models = RewardModelCache(self.hosting)
         self.sampler = CheckedSampler(self.hosting, self.pinned, self.policies)
         self.scorer = Scorer()
+        self.labelling = StoredLabels(folder)
 
-    def begin(self, stage: Stage, context: StageContext, **stand_ins: object) -> None:
-        """Give a stage that is about to run the services that it needs, or stand-ins for them."""
+    def begin(
+        self, stage: Stage, context: StageContext, asking: Asking | None = None, **stand_ins: object
+    ) -> None:
+        """Give a stage that is about to run the services that it needs, or stand-ins for them.
+
+        `asking` says where it keeps its answers, and the samples that it asks about.
+        """
         # A model that a failed stage trained must not become this stage's artifact at the commit.
         self.policies.in_training, self.reward_models.is_in_training = None, False
-        self.sampler.rebuilt_digest = None
+        self.sampler.rebuilt_digest, self.sampler.sampled_tokens = None, 0
+        self.sampler.work = asking.work if asking and "scorer" in stage.needs else None
+        self.scorer.begin(asking)
         for name in stage.needs:
             setattr(context, name, stand_ins.get(name, getattr(self, name)))
 
     def describe(self) -> dict[str, Any]:
         """Describe how the stage that has just run was computed, for its manifest."""
         rebuilt = self.sampler.rebuilt_digest
-        return self.hosting.describe() | ({"rebuilt_digest": rebuilt} if rebuilt else {})
+        described = self.hosting.describe() | {"sampled_tokens": self.sampler.sampled_tokens}
+        return described | ({"rebuilt_digest": rebuilt} if rebuilt else {})
 
     def committed(self, artifact: Artifact) -> None:
         """Note that the model which the stage trained, if any, is now this artifact."""

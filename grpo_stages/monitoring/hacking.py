@@ -1,12 +1,11 @@
-"""The reward-hacking warning: the learned reward is rising while the verifier's accuracy falls."""
+"""The reward-hacking warning: the learned reward is rising while the true score falls or stands still."""
 
-from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from statistics import fmean
 
-from ...storage import Artifact, Event, GrpoFlowError, Row, RunFolder
-from ..algorithms.means import mean
-from ..algorithms.trend import trend
+from ...storage import Address, Artifact, Event, GrpoFlowError, Row, RunFolder
+from ...storage.chosen_labels import chosen_labels
+from ..algorithms.hacking_signs import MIN_STEPS, Sign, Step, hacking_sign
 from ..config import RewardHacking
 from ..core.log import log
 from ..core.rollouts import Rollouts
@@ -14,115 +13,122 @@ from ..execution.job import Job, RunJob
 from ..stages import score
 from ..stages.common.scores import learned_reward
 
-MIN_STEPS = 3
 SHOWN_ROLLOUTS = 8
 SHOWN_CHARACTERS = 2000
 
 
-class Step(NamedTuple):
-    """One training step's scores, as the reward-hacking check uses them."""
-
-    scores: Artifact
-    scale: str  # It names the rewards and the reward model. Only steps with the same scale can be compared.
-    # Each group's mean learned reward and accuracy. Means are used, as its rollouts are not independent.
-    groups: list[tuple[float, float]]
-
-
 def _rollouts(folder: RunFolder, scores: Artifact) -> Rollouts:
-    """Read the rollouts that have both a learned reward, which becomes their `score`, and a verdict."""
-    rewards = score.Settings.model_validate(scores.manifest.settings).rewards
+    """Read the rollouts that have a learned reward, which becomes their `score`, with any labels."""
+    settings = score.Settings.model_validate(scores.manifest.settings)
     texts = Rollouts.read(
         folder.input_of(scores, "rollouts"), columns=["rollout_id", "group_id", "completion"]
     )
-    batch = texts.join(scores, "scores", ["correct", "reward"])
-    batch.score = [learned_reward(rewards, row) for row in scores.rows("scores")]
-    return batch.where(None not in pair for pair in zip(batch.score, batch.correct, strict=True))
+    batch = texts.join(scores, "scores", ["correct", "label", "reward"])
+    batch.score = [learned_reward(settings.rewards, row) for row in scores.rows("scores")]
+    batch.is_random = [True] * len(batch)
+    if settings.verifier.has_budget:
+        chosen = chosen_labels(folder, scores.address)
+        rows = [chosen.get(rollout_id, {}) for rollout_id in batch.rollout_id]
+        batch.label, batch.correct = [row.get("label") for row in rows], [row.get("correct") for row in rows]
+        batch.is_random = [row.get("is_random", False) for row in rows]
+    return batch.where(value is not None for value in batch.score)
 
 
 def _read_step(folder: RunFolder, scores: Artifact) -> Step:
     rewards, model = scores.manifest.settings["rewards"], scores.manifest.inputs.get("reward_model")
     uses_model = model is not None and any(reward["kind"] == "reward_model" for reward in rewards)
-    groups = [
-        (mean(each.score) or 0.0, mean(each.correct) or 0.0) for each in _rollouts(folder, scores).groups()
-    ]
-    return Step(scores, repr([rewards, uses_model and model]), groups)
+    batch = _rollouts(folder, scores)
+    # A judge that only ranks gives no `correct`, and its labels say nothing about the trend.
+    fair = batch.where(a and b is not None for a, b in zip(batch.is_random, batch.correct, strict=True))
+    return Step(
+        repr(uses_model and model),
+        [[value or 0.0 for value in group.score] for group in batch.groups()],
+        [[value or 0.0 for value in group.label] for group in fair.groups()],
+    )
 
 
-def trends(steps: Sequence[Step]) -> tuple[float, float]:
-    """Return the trends of the learned reward and of accuracy over these steps, in standard errors."""
-    learned: dict[str, list[tuple[float, float]]] = defaultdict(list)
-    for time, step in enumerate(steps):
-        learned[step.scale] += [(time, reward) for reward, _ in step.groups]
-    accuracy = [(time, share) for time, step in enumerate(steps) for _, share in step.groups]
-    return trend(list(learned.values())), trend([accuracy])
-
-
-def _responsible(folder: RunFolder, steps: Sequence[Step]) -> list[Row]:
+def _responsible(folder: RunFolder, scores: Sequence[Artifact]) -> list[Row]:
     """Return the last steps' wrong rollouts that have the highest learned reward, each text once."""
-    batch = Rollouts.concat([_rollouts(folder, step.scores) for step in steps[-MIN_STEPS:]])
-    wrong = batch.where(not correct for correct in batch.correct)
-    scores = [score or 0.0 for score in wrong.score]
-    distinct = {wrong.completion[index]: index for index in sorted(range(len(wrong)), key=scores.__getitem__)}
+    wrong, steps = Rollouts(), 0
+    for step in reversed(scores):
+        batch = _rollouts(folder, step)
+        wrong, steps = (
+            Rollouts.concat([batch.where(each is False for each in batch.correct), wrong]),
+            steps + 1,
+        )
+        if steps >= MIN_STEPS and len(wrong) >= SHOWN_ROLLOUTS:
+            break
+    values = [value or 0.0 for value in wrong.score]
+    distinct = {wrong.completion[index]: index for index in sorted(range(len(wrong)), key=values.__getitem__)}
     return [
         {
             "rollout_id": wrong.rollout_id[index],
-            "learned_reward": scores[index],
+            "learned_reward": values[index],
             "reward": wrong.reward[index],
             "completion": wrong.completion[index][:SHOWN_CHARACTERS],
         }
-        for index in sorted(distinct.values(), key=lambda index: -scores[index])[:SHOWN_ROLLOUTS]
+        for index in sorted(distinct.values(), key=lambda index: -values[index])[:SHOWN_ROLLOUTS]
     ]
 
 
-def _message(steps: Sequence[Step], rising: float, falling: float) -> str:
-    first, last = (mean(share for _, share in step.groups) for step in (steps[0], steps[-1]))
-    span = " to ".join(str(step.scores.address).removesuffix("/score") for step in (steps[0], steps[-1]))
+def _message(scores: Sequence[Artifact], steps: Sequence[Step], sign: Sign, drift: Artifact | None) -> str:
+    groups = [group for step in steps for group in step.true]
+    is_accuracy = all(label in (0, 1) for group in groups for label in group)
+    name, form = ("the verifier's accuracy", ".0%") if is_accuracy else ("the judge's mean grade", ".3g")
+    means, third = list(map(fmean, groups)), len(groups) // 3
+    if sign.kind == "falls":
+        change = f"fell from {fmean(means[:third]):{form}} to {fmean(means[-third:]):{form}}"
+        change += f" ({-sign.true.strength:.1f} standard errors)"
+    else:
+        change = f"stood still at {fmean(means):{form}}"
+    span = " to ".join(str(each.address).removesuffix("/score") for each in (scores[0], scores[-1]))
+    moved = f" The KL from the starting policy is {drift.summary['kl_from_start']:.1f} nats." if drift else ""
     return (
-        f"Possible reward hacking from {span}: the learned reward rose ({rising:.1f} standard errors) while "
-        f"the verifier's accuracy fell from {first:.0%} to {last:.0%} ({-falling:.1f} standard errors)."
+        f"Possible reward hacking from {span}: the learned reward rose ({sign.learned.strength:.1f} standard "
+        f"errors) while {name} {change}.{moved}"
     )
 
 
 class HackingWatch:
     """Checks for reward hacking before each update.
 
-    It reads only stored scores, so a resumed run sees the same as a run that was never interrupted.
+    It reads only stored scores and labels, so a resumed run sees the same as one that was never interrupted.
     """
 
     def __init__(self, folder: RunFolder, settings: RewardHacking) -> None:
         self._folder = folder
         self._settings = settings
-        self._steps: list[Step] | None = None
+        self._scores: list[Artifact] = []  # The latest steps.
+        self._steps: dict[Address, Step] = {}
 
-    def _window(self, job: Job) -> list[Step]:
+    def _window(self, job: Job) -> list[Artifact]:
         newest = self._folder.require(job.address._replace(stage="score"))
         if newest.summary["learned_reward"] is None:
             return []
-        if self._steps is None or self._steps[-1].scores.address.order >= newest.address.order:
-            earlier = [
-                address for address in self._folder.addresses("score") if address.order < newest.address.order
-            ]
-            self._steps = [
-                _read_step(self._folder, self._folder.require(address))
-                for address in earlier[-self._settings.window_steps :]
-            ]
-        self._steps = [*self._steps, _read_step(self._folder, newest)][-self._settings.window_steps :]
+        size = self._settings.window_steps
+        if not self._scores or self._scores[-1].address.order >= newest.address.order:
+            earlier = [each for each in self._folder.addresses("score") if each.order < newest.address.order]
+            self._scores, self._steps = list(map(self._folder.require, earlier[-size:])), {}
+        self._scores = [*self._scores, newest][-size:]
+        self._steps = {
+            each.address: self._steps.get(each.address) or _read_step(self._folder, each)
+            for each in self._scores
+        }
         rewards = newest.manifest.settings["rewards"]  # A fork with other rewards ignores the older steps.
-        alike = (step for step in self._steps if step.scores.manifest.settings["rewards"] == rewards)
-        return [step for step in alike if step.groups]
+        return [each for each in self._scores if each.manifest.settings["rewards"] == rewards]
 
     def _look(self, job: Job) -> None:
-        steps = self._window(job)
-        rising, falling = trends(steps)
-        if len(steps) < MIN_STEPS or min(rising, -falling) < self._settings.threshold:
+        scores = self._window(job)
+        steps = [self._steps[each.address] for each in scores]
+        if (sign := hacking_sign(steps, self._settings.threshold)) is None:
             return
-        message = _message(steps, rising, falling)
+        message = _message(scores, steps, sign, self._folder.find(job.address._replace(stage="drift")))
         warned = {
             event.details["round"] for event in self._folder.record().events if event.kind == "reward_hacking"
         }
         round, step, _ = job.address
         if round not in warned:
-            rollouts = _responsible(self._folder, steps)
+            rollouts = _responsible(self._folder, scores)
             details = {"round": round, "step": step, "message": message, "rollouts": rollouts}
             self._folder.amend_record(Event(kind="reward_hacking", details=details))
             shown = "".join(f"\n  {row['rollout_id']}: {row['completion'][:100]!r}" for row in rollouts[:3])
@@ -137,4 +143,8 @@ class HackingWatch:
         """Perform the job. If it is an update, first run the check, which may warn or stop the run."""
         if job.address.facts.is_update and self._settings.action != "ignore":
             self._look(job)
-        return perform(job)
+        artifact = perform(job)
+        if job.stage.name == "label":  # Its steps now have labels, and must be read again.
+            for link in artifact.manifest.inputs.values():
+                self._steps.pop(Address.parse(link.address), None)
+        return artifact

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from ...storage import Artifact, Row, RunFolder, UserError, first_line, flatten
 from ...storage.catalog import STAGES
 from ...storage.files import hash_value
-from ...storage.metrics import round_rows, step_rows
+from ...storage.metrics import STEP_FIGURES, round_rows, step_rows
 from ..config import Config
 from ..core.log import log
 from ..execution.job import Job, JobWrapper, RunJob
@@ -161,8 +161,13 @@ class _Tracking:
         address = artifact.address
         rows: list[Row] = round_rows([artifact], self._steps_per_round)
         if address.facts.is_update:
-            step = (self._folder.find(address._replace(stage=stage)) for stage in STAGES)
+            step = (self._folder.find(address._replace(stage=stage)) for stage in STAGES if stage != "label")
             rows = step_rows(filter(None, step), self._steps_per_round)
+        elif address.stage == "label":  # It follows its step's update.
+            step_count = address.steps_done(self._steps_per_round)
+            rows = [
+                {"global_step": step_count} | {key: artifact.summary[key] for key in STEP_FIGURES["label"]}
+            ]
         for row in rows:
             names = [name for name in row if name not in ("round", "step", "global_step")]
             figures = {name: float(row[name]) for name in names if row[name] is not None}

@@ -1,5 +1,6 @@
 """Checking a config as far as is possible without loading weights."""
 
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...storage import UserError
-from ..config import Config, Runtime
+from ..config import Config, Function, LlmJudge, Runtime
 from ..core.context_length import context_length, longrope_limit
 from ..core.prompts import stored_prompt
 from ..data.preference_pairs import read_pairs
@@ -22,6 +23,7 @@ from ..rewards.functions.user_function import UserFunction
 from ..rewards.rules import ANSWER_CHECKS
 from ..scaling.cluster import address_of, require_ray
 from ..stages import model
+from .planned_calls import planned_calls
 
 
 def _describe(prompts: PromptSet | None) -> dict[str, Any] | None:
@@ -50,6 +52,11 @@ def _warnings(config: Config, sets: PromptSets, required: dict[str, set[str]]) -
     for path, names in required.items():
         if missing := sorted(names - set(sets.train.columns)):
             yield f"{path} needs {', '.join(missing)}, which {sets.train.source} has no column for."
+    for judge in (config.judge, *config.rewards):
+        if isinstance(judge, LlmJudge) and not os.environ.get(judge.api_key_env):
+            yield f"{judge.api_key_env} is not set, so {judge.base_url} is sent no key."
+    if isinstance(config.judge, Function) and config.judge.ranks and config.evaluation.max_prompts:
+        yield "The judge only ranks, so evaluation does not ask it, and gives no accuracy."
     try:  # This is only a warning, because a config is often checked on one machine and trained on another.
         if runtime.uses_ray:
             require_ray()
@@ -98,6 +105,12 @@ def check_config(config: Config) -> dict[str, Any]:
             f"Past {limit} tokens this model's LongRoPE makes a log-prob depend on the batch, so a prompt "
             "and its completion must fit in that many. Longer prompts are left out."
         )
+    tests = [each.table.num_rows for each in (sets.test, *sets.test_sets.values()) if each]
+    calls = planned_calls(config, sets.train.table.num_rows, tests)
+    if config.judge and config.has_process_model:
+        warnings.append(
+            "The judge is also asked about the completions that label steps. Those are not counted."
+        )
     return {
         "summary": [*sets.describe(), *([f"Preference pairs: {len(pairs):,}."] if pairs else [])],
         "train": _describe(sets.train),
@@ -106,5 +119,7 @@ def check_config(config: Config) -> dict[str, Any]:
         "rendered_prompt": first and renderer.text(first),
         "rendered_prompt_tokens": first and len(renderer.ids(first)),
         "estimate": needs,
+        "judge_calls": sum(calls.values()),
+        "judge_calls_by_use": calls,
         "warnings": warnings,
     }

@@ -132,10 +132,13 @@ def estimate(config: Config, model_configs: dict[str, Any], longest_prompt: int)
     base = frozen_policy * bool(config.lora and runtime.uses_ray)
     moments = 0 if config.learner.offload else 2 * trained
     holds_reference = config.algorithm.needs_reference and not (config.learner.offload and not config.lora)
+    # The starting policy is held beside the reference, once that has been reset.
+    holds_starting = recipe.data == "starting" or config.kl_rollouts > 0
+    are_apart = config.kl_rollouts and config.algorithm.resolved().reset_reference
+    frozen_copies = holds_reference + holds_starting if are_apart else max(holds_reference, holds_starting)
     models: dict[str, float] = {
         "policy_and_optimizer": (frozen_policy if config.lora else 0) + trained + moments,
-        "reference": (base + trained if config.lora else frozen_policy)
-        * max(holds_reference, recipe.data == "starting"),
+        "reference": (base + trained if config.lora else frozen_policy) * frozen_copies,
         "critic_and_optimizer": (base + trained + moments) * recipe.has_critic,
         "reward_models": scorer.frozen_bytes + classifiers,
     }
@@ -150,14 +153,13 @@ def estimate(config: Config, model_configs: dict[str, Any], longest_prompt: int)
         "activations": max(_training_bytes(config, shape, tokens), cache),
         "libraries": LIBRARY_BYTES,
     }
-    groups = config.prompts_per_step * (config.algorithm.resolved().oversample or 1)
-    rollouts = config.rounds * config.steps_per_round * groups * config.sampling.group_size
+    rollouts = config.rounds * config.steps_per_round * config.rollouts_per_step
     has_mid_round = 0 < config.checkpoint.every_steps < config.steps_per_round
     disk: dict[str, float] = {
         "checkpoints": 3 * trained * (1 + recipe.has_critic) * (config.rounds + has_mid_round),
         "starting_models": policy * Path(config.model.name).is_absolute()
         + trained * (config.sft is not None),
-        "reward_models": reward_trained * (config.rounds + 1),
+        "reward_models": reward_trained * config.reward_model_trainings,
         "tables": TABLE_BYTES_PER_TOKEN * rollouts * config.sampling.max_new_tokens,
     }
     beside_vllm = {"models": resting, "vllm": vllm, "libraries": LIBRARY_BYTES}

@@ -1,10 +1,10 @@
-"""Exporting a run's policy as a Hugging Face model folder."""
+"""Exporting a run's policy or reward model as a Hugging Face model folder."""
 
 import shutil
 import tempfile
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from ...storage import Address, Artifact, GrpoFlowError, RunFolder, UserError
 from ...storage.errors import explain_full_disk
@@ -13,20 +13,18 @@ from ..core.errors import NotReproducibleError
 from ..execution.reapplying import Reapplier
 from ..execution.services import Services
 from ..rewards.functions.plugins import require_trust
+from .export_reward import newest_reward_model, write_reward_model
 
 if TYPE_CHECKING:
     from ..engines.models.causal_model import CausalModel
 
 
-def _policy_after(folder: RunFolder, at: str | None) -> Artifact:
-    """Return the newest policy that existed once the stage at `at` was committed."""
+def _policy_after(folder: RunFolder, at: Artifact | None) -> Artifact:
+    """Return the newest policy that existed once the stage `at` was committed."""
     policies = [folder.require(address) for address in folder.addresses() if address.facts.makes_policy]
     if not policies:
         raise UserError(f"{folder.path} has no model yet. Train it first.")
-    if at is None:
-        return policies[-1]
-    address = folder.require(Address.parse(at)).address
-    return [policy for policy in policies if policy.address.order <= address.order][-1]
+    return [policy for policy in policies if at is None or policy.address.order <= at.address.order][-1]
 
 
 def _adapted_model(services: Services, policy: Artifact, scratch: Path) -> "CausalModel":
@@ -73,8 +71,6 @@ def _write_policy(services: Services, policy: Artifact, target: Path, as_adapter
         shutil.copytree(stored.folder("policy"), target, dirs_exist_ok=True)
     else:
         services.policies.learner(policy).save_weights(target)
-    for file in target.glob("*.safetensors"):
-        shutil.copymode(target / "config.json", file)  # safetensors ignores the umask.
     if as_adapter:
         (target / "config.json").unlink()  # With it, the folder would pass for a whole model.
 
@@ -84,12 +80,14 @@ def export(
     out: str | Path,
     at: str | None = None,
     *,
+    model: Literal["policy", "reward"] = "policy",
     adapter: bool = False,
     trust_code: bool = False,
     processes: int | None = None,
 ) -> str:
     """Write the policy as it was after the stage `at` (by default the newest) to `out`. Return its address.
 
+    With `model="reward"`, it writes the reward model instead, with a card that gives its input format.
     LoRA adapters are merged into the model, unless `adapter` asks for them alone. Weights that are not stored
     are rebuilt by re-applying updates, on `processes` ranks if that is given. If those updates used the
     user's own loss, that needs `trust_code`.
@@ -97,7 +95,12 @@ def export(
     folder, out = RunFolder(run), Path(out).absolute()
     config = stored_config(folder)
     folder.check_lineage()
-    policy = _policy_after(folder, at)
+    if model not in ("policy", "reward"):
+        raise UserError(f"There is no model {model!r} to export. Give policy or reward.")
+    if model == "reward" and adapter:
+        raise UserError("A reward model is always exported whole. Leave --adapter out.")
+    stage = folder.require(Address.parse(at)) if at is not None else None
+    weights = _policy_after(folder, stage) if model == "policy" else newest_reward_model(folder, stage)
     if adapter and config.lora is None:
         raise UserError(
             f"{folder.path} was trained without `lora`, so it has no adapter. Leave --adapter out."
@@ -110,12 +113,18 @@ def export(
                 raise UserError(f"{out} already exists. Export to a new or empty folder.")
             out.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=out.parent, prefix=".export-") as scratch:
-                _write_policy(services, policy, Path(scratch, "model"), adapter)
-                Path(scratch, "model").replace(out)
+                target = Path(scratch, "model")
+                if model == "policy":
+                    _write_policy(services, weights, target, adapter)
+                else:
+                    write_reward_model(folder, weights, target)
+                for file in target.glob("*.safetensors"):
+                    shutil.copymode(target / "tokenizer_config.json", file)  # safetensors ignores the umask.
+                target.replace(out)
     except NotReproducibleError as error:
         raise GrpoFlowError(f"{error} Export a round's end instead, whose weights are stored.") from error
     except OSError as error:
         raise UserError(f"Cannot write {out}: {error.strerror}. Choose another folder.") from error
     finally:
         services.close()
-    return str(policy.address)
+    return str(weights.address)

@@ -10,6 +10,7 @@ from pathlib import Path
 from ...storage import Artifact, Comparison, Event, RunFolder, UserError
 from ...storage.address import PINNED_MODELS, PINNED_PROMPTS, Address
 from ...storage.comparison import compare
+from ...storage.labelling import Waiting
 from ..config import Config, build_config, stored_config
 from ..config.fields import SettledAt
 from ..config.lookup import marks_along
@@ -32,6 +33,13 @@ def _check_settings(parent: RunFolder, at: Address, old: Config, new: Config) ->
             raise _too_late(key, at, address)
     if "steps_per_round" in changed and at.position > (1, new.steps_per_round) and at.round > 0:
         raise _too_late("steps_per_round", at, "round-001/step-0001/sample")
+
+    if (old.labels is None) != (new.labels is None):
+        # A run without a budget has no `label` stage, and begins to ask its judge at the next one.
+        first = Address(0, None, "label" if new.labels else "reward_data")
+        first = first if new.reward_model else Address(1, 1, "score")
+        if at.order > first.order:
+            raise _too_late("`labels`", at, first)
 
     def iterates(config: Config) -> dict[str, bool | None]:
         retrains = config.reward_model.retrain if config.reward_model else None
@@ -158,4 +166,6 @@ def compare_with_parent(folder: RunFolder) -> Comparison:
     """Compare a fork's first stage with the same stage of its parent."""
     assert folder.inheritance is not None
     parent, at, _ = folder.inheritance
+    if waiting := Waiting.of(folder):
+        raise UserError(waiting.describe(folder))
     return compare(parent.require(at), folder.require(at))

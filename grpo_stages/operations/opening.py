@@ -5,10 +5,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...storage import PINNED_MODELS, Event, RunFolder, RunRecord, UserError, flatten, rounds_done
+from ...storage import (
+    PINNED_MODELS,
+    PINNED_PROMPTS,
+    Event,
+    RunFolder,
+    RunRecord,
+    UserError,
+    flatten,
+    rounds_done,
+)
 from ..config import Config, stored_config
 from ..config.fields import FreeOnResume
 from ..config.lookup import marks_along
+from ..core.log import log
 from ..data.local_files import contents_digest
 from ..execution.job import last_stage_of_round
 from ..rewards.functions.function_source import functions_of
@@ -59,11 +69,32 @@ def _check_resumable(folder: RunFolder, stored: Config, config: Config, changes:
                     refused[key] = f"{path} does not hold what the run began with"
     if refused:
         lines = "".join(f"\n  {key}: {difference}" for key, difference in refused.items())
+        if any(key.startswith("reward_model.pairs") for key in refused):
+            lines += (
+                f"\nTo add preference pairs to this run, use `grpo-flow labels import {folder.path} FILE`."
+            )
         raise UserError(
             f"{folder.path} was started with other settings:{lines}\n"
             "Give another --run folder to start afresh, or go on with the run's own settings by "
             f"`grpo-flow advance {folder.path}`."
         )
+
+
+def _notice_new_pairs(folder: RunFolder, config: Config) -> None:
+    """Warn if the file of preference pairs has changed since the run copied it, and was not imported."""
+    pairs, prompts = config.reward_model and config.reward_model.pairs, folder.find(PINNED_PROMPTS)
+    if prompts and pairs and pairs.path and Path(pairs.path).exists():
+        known = [
+            event.details["sha256"] for event in folder.record().events if event.kind == "labels_imported"
+        ]
+        if contents_digest(Path(pairs.path)) not in (*known, *prompts.summary["local_sources"].values()):
+            log.warning(
+                "%s has changed since the run copied it. To add its new pairs, run "
+                "`grpo-flow labels import %s %s`.",
+                pairs.path,
+                folder.path,
+                pairs.path,
+            )
 
 
 def new_record(config: Config, rounds: int, **fields: Any) -> RunRecord:
@@ -129,6 +160,7 @@ def open_to_advance(
             adopt(folder, config)
         else:
             folder.check_lineage()
+            _notice_new_pairs(folder, config)
         record = folder.record()
         if more_rounds is None:
             rounds = max(record.rounds, config.rounds)

@@ -94,6 +94,7 @@ class _Recomputation:
         return here["deterministic"] and is_alike and is_exact and manifest.versions == library_versions()
 
     def _differences(self, stage: Stage, artifact: Artifact) -> list[Difference]:
+        self.scorer.begin(None)
         self.scorer.artifact, self._pinned.manifest = artifact, artifact.manifest
         settings = stage.recorded_settings(artifact)
         for _, value in settings:
@@ -103,7 +104,12 @@ class _Recomputation:
         with tempfile.TemporaryDirectory() as scratch:
             draft = Draft(Path(scratch), stage.name)
             context = StageContext(
-                artifact.address, artifact.manifest.seed, draft, _runtime(artifact), self._pinned
+                artifact.address,
+                artifact.manifest.seed,
+                draft,
+                _runtime(artifact),
+                self._pinned,
+                artifact.manifest.stage_version,
             )
             self._services.begin(stage, context, sampler=sampler, scorer=self.scorer)
             summary = stage.run(context, settings, **_inputs(self._folder, artifact))

@@ -5,16 +5,17 @@ from datetime import date
 
 from ...storage import Address, Artifact, Manifest, UserError
 from ...storage.catalog import ROLLOUT_TABLES
-from ..config import Function
-from ..config.sections.rewards import FunctionReward
+from ..config import Function, Judge, LlmJudge
+from ..config.sections.rewards import RewardSource
 from ..core.rollouts import Rollouts
 from ..core.seeds import derive_seed
 from ..core.tokenizing import decode
 from ..engines.protocols import Completion, Decoding, Request
 from ..rewards.functions.function_source import source_id
-from ..rewards.functions.user_function import RewardValue, TrainerState
-from ..rewards.outputs import RewardInput
+from ..rewards.judges.questions import Grader
+from ..rewards.outputs import RewardInput, RewardValue, TrainerState
 from ..rewards.scorer import Scorer
+from ..rewards.verifier import Verifier
 from ..stages.pinned import PinnedInputs
 
 
@@ -65,15 +66,18 @@ class RecordedSampler:
 
 
 class RecordedScorer(Scorer):
-    """A scorer that runs a user's function only if it is trusted and unchanged."""
+    """A scorer that runs a user's function only if it is trusted, unchanged and free of a budget."""
 
     def __init__(self, trust_code: bool) -> None:
         super().__init__()
         self._trust_code = trust_code
         self.artifact: Artifact | None = None  # The one being recomputed.
-        self.not_run: dict[str, str] = {}  # The path of each function that was not run, and the reason.
+        self.not_run: dict[str, str] = {}  # Each function or judge that was not asked, and the reason.
 
-    def _obstacle(self, settings: Function, source: str) -> str | None:
+    def _obstacle(self, grader: Grader, verifier: Verifier) -> str | None:
+        settings, source = grader
+        if not isinstance(settings, Function) or (verifier.has_budget and verifier.is_judge(grader)):
+            return "a verdict is bought only once"
         if not self._trust_code:
             return "it is code, which runs only with --trust-code"
         try:
@@ -81,14 +85,13 @@ class RecordedScorer(Scorer):
         except UserError:
             return "its file is not here"
 
-    def _recorded(self, settings: Function) -> dict[str, RewardValue]:
+    def _recorded(self, settings: Judge) -> dict[str, RewardValue]:
         assert self.artifact is not None
         if "scores" not in self.artifact.table_names:
-            batch = _rollouts(self.artifact)
+            is_chosen = self.artifact.address.stage == "label"
+            batch = Rollouts.read(self.artifact, "labels") if is_chosen else _rollouts(self.artifact)
             return dict(zip(batch.rollout_id, map(RewardValue, batch.label, batch.label_error), strict=True))
-        column, source = (
-            (settings.column,) * 2 if isinstance(settings, FunctionReward) else ("label", "judge")
-        )
+        column, source = (settings.column,) * 2 if isinstance(settings, RewardSource) else ("label", "judge")
         errors = {
             row["rollout_id"]: row["error"] for row in self.artifact.rows("errors") if row["source"] == source
         }
@@ -101,12 +104,14 @@ class RecordedScorer(Scorer):
             name: RewardValue(value, errors.get(name), steps.get(name)) for name, value in numbers.items()
         }
 
-    def call(
-        self, settings: Function, source: str, outputs: Sequence[RewardInput], progress: TrainerState
+    def ask(
+        self, grader: Grader, verifier: Verifier, outputs: Sequence[RewardInput], progress: TrainerState
     ) -> list[RewardValue]:
-        """Call the function if it may run. Otherwise return the stored values, and note the reason."""
-        if (obstacle := self._obstacle(settings, source)) is None:
-            return super().call(settings, source, outputs, progress)
-        self.not_run[settings.path] = obstacle
+        """Call a function if it may run. Otherwise return the stored values, and note the reason."""
+        if (obstacle := self._obstacle(grader, verifier)) is None:
+            return super().ask(grader, verifier, outputs, progress)
+        settings = grader.settings
+        name = settings.model if isinstance(settings, LlmJudge) else getattr(settings, "path", "people")
+        self.not_run[name] = obstacle
         values = self._recorded(settings)
         return [values[output.rollout_id] for output in outputs]

@@ -15,10 +15,11 @@ def reason_to_stop(folder: RunFolder, max_rounds: int | None, patience: int | No
     if patience is None:
         return None
     accuracies = {each.address.round: each.summary["accuracy"] for each in folder.artifacts("evaluate")}
-    if not folder.record().config["evaluation"]["max_prompts"] or None in accuracies.values():
+    if not folder.record().config["evaluation"]["max_prompts"] or set(accuracies.values()) == {None}:
         raise UserError(
             f"{folder.path} measures no held-out accuracy, which patience goes by. Limit the rounds instead."
         )
+    accuracies = {round: accuracy for round, accuracy in accuracies.items() if accuracy is not None}
     best = max(accuracies, key=accuracies.__getitem__, default=done)  # The earliest of equals.
     if done - best >= patience:
         return f"Held-out accuracy has not risen above {accuracies[best]:.1%} since round {best}."

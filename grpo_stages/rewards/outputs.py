@@ -1,5 +1,7 @@
-"""The input of every reward: a rollout together with its prompt's row."""
+"""What every reward and judge is given, and what it gives back."""
 
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..core.prompts import Prompt
@@ -17,3 +19,41 @@ class RewardInput(NamedTuple):
     finished: bool  # False if the token limit cut the rollout off.
     opens_think: bool  # Whether the chat template ended the prompt with `<think>`.
     steps: list[str] | None = None  # The reasoning steps, set only for a function that rewards each one.
+
+    @property
+    def group_id(self) -> str:
+        """The id of its group, with which its own id begins."""
+        return self.rollout_id.rpartition(".")[0]
+
+
+class TrainerState(NamedTuple):
+    """The seed for a function's call, and the step counts that a TRL function gets as `trainer_state`."""
+
+    seed: int
+    global_step: int
+    max_steps: int
+
+
+class RewardValue(NamedTuple):
+    """What one reward source gives one rollout: a number, an error, both or neither."""
+
+    number: float | None  # None where the function does not apply, or failed.
+    error: str | None = None
+    steps: tuple[float | None, ...] | None = None  # Each reasoning step's reward, if the source has them.
+
+    @classmethod
+    def of_steps(cls, steps: Sequence[float | None]) -> "RewardValue":
+        """Build a value from step rewards. The rollout gets the lowest, ignoring None and NaN."""
+        known = tuple(None if step is None or math.isnan(step) else step for step in steps)
+        return cls(min((step for step in known if step is not None), default=None), None, known)
+
+
+NAN = RewardValue(None, "returned NaN")  # It counts as an error, but is otherwise taken as None, as in TRL.
+
+
+def by_group(outputs: Sequence[RewardInput]) -> list[list[RewardInput]]:
+    """Split rollouts into their groups, in the order in which those first appear."""
+    groups: dict[str, list[RewardInput]] = {}
+    for output in outputs:
+        groups.setdefault(output.group_id, []).append(output)
+    return list(groups.values())

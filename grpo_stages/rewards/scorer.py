@@ -1,11 +1,22 @@
-"""Scoring rollouts with the answer checker and the user's functions, which run in worker processes."""
+"""Scoring rollouts with the answer checker, the user's functions and the judges."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-from ..config import Function
-from .functions.user_function import RewardValue, TrainerState, UserFunction
+from ...storage import Address
+from ...storage.files import hash_value
+from ...storage.labelling import Question
+from ...storage.unfinished import UnfinishedWork
+from ...storage.verdicts import VerdictStore
+from ..config import Function, HumanJudge, LlmJudge
+from ..core.prompts import prompt_columns
+from .caller import Call, Caller, Reply, Request
+from .functions.user_function import UserFunction
+from .judges.answers import Answers, FreeAnswers, PaidAnswers
+from .judges.llm import LanguageModel
+from .judges.questions import KEY_DIGITS, Grader, question_keys
 from .math.checker import AnswerChecker
-from .outputs import RewardInput
+from .outputs import RewardInput, RewardValue, TrainerState, by_group
 from .rules import exact_match
 from .verifier import Verifier
 
@@ -15,29 +26,98 @@ def as_value(flag: bool | None, error: str | None = None) -> RewardValue:
     return RewardValue(None if flag is None else float(flag), error)
 
 
+@dataclass
+class Asking:
+    """Where the answers of the running stage are stored, and how many it may buy."""
+
+    address: Address
+    verdicts: VerdictStore
+    work: UnfinishedWork
+    limit: int | None  # The config's `labels.limit`.
+    group_size: int
+    # What people have yet to answer. If there is any, the stage is not committed.
+    open_questions: dict[str, Question] = field(default_factory=dict)
+
+
 class Scorer:
-    """Owns the answer checker and the user's functions, and keeps their workers alive between steps."""
+    """Owns the answer checker, the functions and the judges, and keeps their workers alive between steps."""
 
     def __init__(self) -> None:
         self._checker = AnswerChecker()
-        self._functions: dict[str, tuple[str, UserFunction]] = {}
+        self._callers: dict[str, tuple[str | None, Caller]] = {}
+        self._asking: Asking | None = None
+        self._answered: dict[str, RewardValue] = {}  # In the running stage, failures included.
 
-    def function(self, settings: Function, source: str) -> UserFunction:
-        """Return the user's function with these settings. `source` is its `source_id`.
+    def begin(self, asking: Asking | None) -> None:
+        """Start a stage. Without `asking`, as in an audit, no answer is stored or looked up."""
+        self._asking, self._answered = asking, {}
 
-        The function is loaded again if its file has changed, so that the recorded hash is that of the code
+    def caller(self, settings: Function | LlmJudge, source: str | None) -> Caller:
+        """Return what makes the calls of a function or a language model. `source` is a function's id.
+
+        A function is loaded again if its file has changed, so that the recorded hash is that of the code
         that ran.
         """
         key = settings.model_dump_json()
-        if key in self._functions and self._functions[key][0] != source:
-            self._functions.pop(key)[1].close()
-        return self._functions.setdefault(key, (source, UserFunction(settings)))[1]
+        if key in self._callers and self._callers[key][0] != source:
+            self._callers.pop(key)[1].close()
+        if key not in self._callers:
+            made = UserFunction(settings) if isinstance(settings, Function) else LanguageModel(settings)
+            self._callers[key] = source, made
+        return self._callers[key][1]
 
-    def call(
-        self, settings: Function, source: str, outputs: Sequence[RewardInput], progress: TrainerState
+    def _stored(self, grader: Grader, is_paid: bool) -> Answers | None:
+        if (asking := self._asking) is None:
+            return None
+        is_human = isinstance(grader.settings, HumanJudge)
+        paid = PaidAnswers(asking.verdicts, asking.address, asking.limit, is_human)
+        return paid if is_paid else FreeAnswers(asking.work)
+
+    def _leave_open(self, outputs: Sequence[RewardInput], keys: dict[str, str]) -> list[RewardValue]:
+        """Note questions for people. The stage goes on without them, so that all are asked at once."""
+        assert self._asking is not None
+        for output in outputs:
+            self._asking.open_questions[keys[output.rollout_id]] = Question(
+                key=keys[output.rollout_id],
+                rollout_id=output.rollout_id,
+                completion=output.text,
+                **prompt_columns(output.prompt),
+            )
+        return [RewardValue(None)] * len(outputs)
+
+    def ask(
+        self, grader: Grader, verifier: Verifier, outputs: Sequence[RewardInput], progress: TrainerState
     ) -> list[RewardValue]:
-        """Call a user's function on a batch, and return a value for each rollout."""
-        return self.function(settings, source)(outputs, progress)
+        """Return a function's or a judge's value for each rollout. It is asked only what is not yet known."""
+        settings, identity, asking = grader.settings, grader.identity, self._asking
+        is_paid = verifier.is_judge(grader) or isinstance(settings, LlmJudge)
+        by_text = is_paid and verifier.has_budget
+        questions = question_keys(outputs, by_text=by_text, ranks=settings.ranks)
+        keys = [hash_value([identity, question])[:KEY_DIGITS] for question in questions]
+        key_of = {output.rollout_id: key for output, key in zip(outputs, keys, strict=True)}
+        stored = self._stored(grader, is_paid)
+        known = (stored.find(keys, outputs) if stored else {}) | self._answered
+        wanted: Call = []
+        covered = set(known)
+        for unit in by_group(outputs) if settings.ranks else ([output] for output in outputs):
+            if new := {key_of[output.rollout_id] for output in unit} - covered:
+                wanted += unit
+                covered |= new
+        if isinstance(stored, PaidAnswers):
+            stored.require_room(len(wanted) + len(asking.open_questions if asking else ()))
+
+        def keep(call: Call, reply: Reply) -> None:
+            if stored:
+                stored.keep([key_of[output.rollout_id] for output in call], call, reply)
+
+        if isinstance(settings, HumanJudge):
+            values = self._leave_open(wanted, key_of)
+        else:
+            request = Request(progress, keep, is_paid, asking.group_size if asking and by_text else None)
+            values = self.caller(settings, grader.source)(wanted, request)
+        known |= {key_of[output.rollout_id]: value for output, value in zip(wanted, values, strict=True)}
+        self._answered = known
+        return [known[key] for key in keys]
 
     def math_answer(self, outputs: Sequence[RewardInput]) -> list[RewardValue]:
         """Give each rollout 1 if its final answer equals the gold answer, and otherwise 0.
@@ -50,8 +130,8 @@ class Scorer:
         self, verifier: Verifier, outputs: Sequence[RewardInput], progress: TrainerState
     ) -> list[RewardValue]:
         """Return the verifier's label for each rollout: a judge's grade, or 1 or 0 from an answer check."""
-        if verifier.judge is not None and verifier.judge_source is not None:
-            return self.call(verifier.judge, verifier.judge_source, outputs, progress)
+        if verifier.grader:
+            return self.ask(verifier.grader, verifier, outputs, progress)
         if verifier.kind == "exact_match":
             return [as_value(exact_match(output, verifier.ignore_case)) for output in outputs]
         return self.math_answer(outputs)
@@ -59,5 +139,5 @@ class Scorer:
     def close(self) -> None:
         """Stop every worker process. A later call starts the one that it needs."""
         self._checker.close()
-        while self._functions:
-            self._functions.popitem()[1][1].close()
+        while self._callers:
+            self._callers.popitem()[1][1].close()

@@ -2,9 +2,10 @@
 
 from typing import Literal, Self
 
-from ..config import Config, Function, Section
+from ..config import Config, Function, Judge, Section, added
 from ..config.sections.rewards import ExactMatchReward, MathAnswerReward
 from .functions.function_source import source_id
+from .judges.questions import Grader
 
 
 class Verifier(Section):
@@ -13,8 +14,9 @@ class Verifier(Section):
     kind: Literal["judge", "math_answer", "exact_match"]
     steps_per_round: int  # This is needed to compute the `global_step` that a judge is given.
     ignore_case: bool = False
-    judge: Function | None = None
+    judge: Judge | None = None
     judge_source: str | None = None
+    has_budget: bool = added(False)  # The config has `labels`.
 
     @classmethod
     def of(cls, config: Config) -> Self:
@@ -23,12 +25,25 @@ class Verifier(Section):
         It is the judge if there is one, else exact match if that is the only answer reward, and else the
         answer checker.
         """
-        steps = config.steps_per_round
-        if config.judge is not None:
-            return cls(
-                kind="judge", steps_per_round=steps, judge=config.judge, judge_source=source_id(config.judge)
-            )
+        judge, has_budget = config.judge, config.labels is not None
+        if judge is not None:
+            source = source_id(judge) if isinstance(judge, Function) else None
+            return cls.pick(config, kind="judge", judge_source=source, has_budget=has_budget)
         exact = [reward for reward in config.rewards if isinstance(reward, ExactMatchReward)]
         if exact and not any(isinstance(reward, MathAnswerReward) for reward in config.rewards):
-            return cls(kind="exact_match", steps_per_round=steps, ignore_case=exact[0].ignore_case)
-        return cls(kind="math_answer", steps_per_round=steps)
+            return cls.pick(config, exact[0], kind="exact_match", has_budget=has_budget)
+        return cls.pick(config, kind="math_answer", has_budget=has_budget)
+
+    @property
+    def grader(self) -> Grader | None:
+        """The judge, or None if the verifier checks gold answers."""
+        return Grader(self.judge, self.judge_source) if self.judge else None
+
+    def is_judge(self, grader: Grader) -> bool:
+        """Say whether a function or a language model is this judge, whatever its role."""
+        return self.grader is not None and self.grader.identity == grader.identity
+
+    @property
+    def ranks(self) -> bool:
+        """Whether its labels only order the rollouts of a group, and do not say which are right."""
+        return self.judge is not None and self.judge.ranks

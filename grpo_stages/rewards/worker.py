@@ -8,21 +8,25 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Generator
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 import psutil
 
+from .problems import Problem
+
 START_SECONDS = 300.0
 _POLL_SECONDS = 0.05
 
 
 class WorkerError(Exception):
-    """A call in a worker failed.
+    """A call in a worker failed. The message is the text of its `problem`."""
 
-    The message is a sentence without its subject, such as "raised ValueError: ..." or "took more than 5 s".
-    """
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem.text)
+        self.problem = problem
 
 
 class Worker:
@@ -38,6 +42,7 @@ class Worker:
         self._set_up = set_up
         self._live: tuple[subprocess.Popen[bytes], Connection] | None = None
         self._set_up_result: Any = None
+        self._listed_at = 0.0  # When the process's children were last listed.
 
     def start(self) -> Any:
         """Start the process unless it is running, and return the result of its set-up call."""
@@ -60,43 +65,67 @@ class Worker:
                 raise
         return self._set_up_result
 
-    def _memory_in_use_mb(self, process: subprocess.Popen[bytes]) -> float:
+    def _check_memory(self, process: subprocess.Popen[bytes]) -> None:
+        """Raise a `WorkerError` if the process and its children use too much memory.
+
+        Listing the children is slow, so between two polls only the process itself is measured.
+        """
         total = 0
         with suppress(psutil.Error):
-            root = psutil.Process(process.pid)
-            for member in [root, *root.children(recursive=True)]:
+            members = [psutil.Process(process.pid)]
+            if time.monotonic() - self._listed_at >= _POLL_SECONDS:
+                members += members[0].children(recursive=True)
+                self._listed_at = time.monotonic()
+            for member in members:
                 total += member.memory_info().rss
-        return total / 2**20
+        if total / 2**20 > self._memory_mb:
+            raise WorkerError(Problem(f"used more than {self._memory_mb} MB of memory"))
 
-    def _exchange(self, request: tuple[Any, ...], seconds: float) -> tuple[bool, Any]:
+    def _exchange(self, message: Any, seconds: float) -> tuple[str, Any]:
         assert self._live is not None
         process, connection = self._live
         deadline = time.monotonic() + seconds
         with suppress(EOFError, ConnectionError):
-            connection.send(request)
-            while not connection.poll(_POLL_SECONDS):
+            connection.send(message)
+            while True:
+                has_replied = connection.poll(_POLL_SECONDS)
+                self._check_memory(process)
+                if has_replied:
+                    return connection.recv()
                 if process.poll() is not None:
                     raise EOFError
-                if self._memory_in_use_mb(process) > self._memory_mb:
-                    raise WorkerError(f"used more than {self._memory_mb} MB of memory")
                 if time.monotonic() > deadline:
-                    raise WorkerError(f"took more than {seconds:g} s")
-            return connection.recv()
+                    raise WorkerError(Problem(f"took more than {seconds:g} s", "slow"))
         with suppress(subprocess.TimeoutExpired):
             process.wait(1)
         code = process.returncode or 0
-        raise WorkerError(f"was killed by signal {-code}" if code < 0 else f"exited with code {code}")
+        raise WorkerError(
+            Problem(f"was killed by signal {-code}" if code < 0 else f"exited with code {code}")
+        )
 
-    def call(self, target: str, *arguments: Any, seconds: float) -> Any:
-        """Call `module:function` in the worker, which must have been started."""
+    def stream(self, target: str, *arguments: Any, seconds: float) -> Generator[Any, None, None]:
+        """Call `module:function` in the worker, which must have been started, and yield what it yields.
+
+        Each item may take `seconds`. A function that is no generator gives its result as the only item.
+        """
         try:
-            succeeded, value = self._exchange((target, arguments), seconds)
+            outcome, value = self._exchange((target, arguments), seconds)
+            is_generator = outcome == "yielded"
+            while outcome == "yielded":
+                yield value
+                outcome, value = self._exchange(None, seconds)
         except BaseException:
             self.stop()
             raise
-        if not succeeded:
+        if outcome == "failed":
             raise WorkerError(value)
-        return value
+        if not is_generator:
+            yield value
+
+    def call(self, target: str, *arguments: Any, seconds: float) -> Any:
+        """Call `module:function` in the worker, which must have been started, and return its result."""
+        (result,) = self.stream(target, *arguments, seconds=seconds)
+        return result
 
     def stop(self) -> None:
         """Kill the process and its process group, if it is running. `start` can then start a new one."""

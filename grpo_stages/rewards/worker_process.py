@@ -4,11 +4,11 @@ import os
 import pkgutil
 import signal
 import sys
-import traceback
 from multiprocessing.connection import Connection
-from pathlib import Path
+from types import GeneratorType
+from typing import Any
 
-_OURS = str(Path(__file__).parent)
+from .problems import Problem
 
 
 def _die_with_parent(connection: Connection) -> None:
@@ -23,16 +23,18 @@ def _die_with_parent(connection: Connection) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
 
-def _describe(error: BaseException) -> str:
-    if isinstance(error, SystemExit):
-        return f"exited with code {error.code}"
-    frames = traceback.extract_tb(error.__traceback__)[:]
-    frames = [frame for frame in frames if not frame.filename.startswith((_OURS, "<"))]
-    own = [
-        frame for frame in frames if not frame.filename.startswith((sys.prefix, sys.base_prefix))
-    ] or frames
-    place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
-    return f"raised {type(error).__name__}: {str(error)[:500]}{place}"
+def _serve(connection: Connection, target: str, arguments: tuple[Any, ...]) -> tuple[str, Any]:
+    """Make one call. A generator's items are sent one by one, and it waits until each has been stored."""
+    try:
+        result = pkgutil.resolve_name(target)(*arguments)
+        if not isinstance(result, GeneratorType):
+            return "returned", result
+        for item in result:
+            connection.send(("yielded", item))
+            connection.recv()
+        return "returned", None
+    except BaseException as error:
+        return "failed", Problem.of(error)
 
 
 def main() -> None:
@@ -45,10 +47,7 @@ def main() -> None:
             target, arguments = connection.recv()
         except EOFError:
             return
-        try:
-            reply = True, pkgutil.resolve_name(target)(*arguments)
-        except BaseException as error:
-            reply = False, _describe(error)
+        reply = _serve(connection, target, arguments)
         sys.stdout.flush()
         connection.send(reply)
 

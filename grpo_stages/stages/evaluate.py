@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator
 from ...storage import Artifact, Difference
 from ..algorithms import pass_rates
 from ..algorithms.means import mean
-from ..config import Config, Section
+from ..config import Config, LlmJudge, Section
 from ..core.log import log
 from ..core.rollouts import Rollouts
 from ..data.prompt_table import PromptTable
@@ -19,6 +19,8 @@ from .common.judging import VERIFIER_LOCATIONS, judge, reward_inputs
 from .common.model_rewards import learned_values
 from .common.sampling import GroupSettings, length_summary, sample_groups
 from .stage import Stage, StageContext, Summary
+
+MIN_JUDGED_SHARE = 0.5  # With verdicts on fewer of the prompts, no accuracy is given.
 
 
 class Settings(Section):
@@ -34,6 +36,8 @@ class Settings(Section):
 def settings(config: Config) -> Settings:
     """Take this stage's settings from the config. The temperature defaults to that of training."""
     temperature = config.evaluation.temperature or config.sampling.temperature
+    if isinstance(config.judge, LlmJudge):  # Accuracy needs each rollout's own grade, and not its rank.
+        config = config.model_copy(update={"judge": config.judge.model_copy(update={"ranks": False})})
     return Settings.pick(
         config.evaluation, config.sampling, temperature=temperature, verifier=Verifier.of(config)
     )
@@ -84,7 +88,8 @@ def _test(
         )
         prompts = table.shuffled(0, settings.max_prompts) if size else []
         batch = sample_groups(context, policy, prompts, groups, tag if name == "test" else f"{name}-{tag}")
-        judge(context, batch, table, settings.verifier)
+        if not settings.verifier.ranks:
+            judge(context, batch, table, settings.verifier)
         batch.test_set = [name] * len(batch)
         return batch
 
@@ -117,9 +122,19 @@ def run(
     main = results["test"][0]
     if any(not 0 <= (label or 0) <= 1 for label in main.label):
         log.warning("The judge grades outside 0 to 1. Accuracy counts every grade from 0.5 up as correct.")
+    greedy, samples = (Rollouts.concat(batches) for batches in zip(*results.values(), strict=True))
     summary = {"accuracy": mean(main.correct), "prompts": len(main), **length_summary(main)}
-    Rollouts.concat([greedy for greedy, _ in results.values()]).write(context.draft, "rollouts")
-    Rollouts.concat([samples for _, samples in results.values()]).write(context.draft, "samples")
+    verdicts = [*greedy.correct, *samples.correct]
+    has_verifier = (settings.verifier.judge and not settings.verifier.ranks) or any(
+        each is not None for each in verdicts
+    )
+    if context.version > 2 and has_verifier:  # Earlier versions counted prompts without a verdict too.
+        judged = len(main) - main.correct.count(None)
+        summary |= {"prompts": judged, "rollouts": len(verdicts), "unjudged": verdicts.count(None)}
+        if judged < MIN_JUDGED_SHARE * len(main):
+            summary["accuracy"] = None
+    greedy.write(context.draft, "rollouts")
+    samples.write(context.draft, "samples")
     context.draft.write_table("rates", rates)
     context.draft.write_table("metrics", [summary])
     return summary
@@ -136,7 +151,7 @@ EVALUATE = Stage(
     run,
     settings,
     ("sampler", "scorer", "reward_models"),
-    version=2,
+    version=3,
     locations=VERIFIER_LOCATIONS,
     is_optional=True,
     may_round=_may_round,

@@ -1,8 +1,10 @@
 """The services that a stage may ask for. A stage asks for a model by the artifact that defines it."""
 
+from collections.abc import Collection
 from typing import Protocol
 
 from ...storage import Address, Artifact
+from ...storage.labelling import Import
 from ..engines.protocols import Completion, Decoding, Learner, Reference, Request, ScoringModel
 
 
@@ -42,6 +44,9 @@ class Policies(Protocol):
     def reference(self, reference: Artifact) -> Reference:
         """Return the frozen policy of round 0, or the one that a `reset_reference` artifact points to."""
 
+    def starting(self, policy: Artifact) -> Reference:
+        """Return a frozen copy of the policy of round 0."""
+
 
 class RewardModels(Protocol):
     """Provides the run's reward model, and its frozen classifiers."""
@@ -51,3 +56,13 @@ class RewardModels(Protocol):
 
     def classifier(self, column: str) -> ScoringModel:
         """Return the frozen model of the reward that has this score column."""
+
+
+class Labelling(Protocol):
+    """Provides what the run's judge has been asked, and the labels that people have imported."""
+
+    def questions(self, newest: Artifact | None) -> Collection[str]:
+        """Return the questions of a `label` artifact and of all those before it."""
+
+    def imports(self, round: int) -> list[Import]:
+        """Return the files of labels that join the run at the start of a round."""

@@ -1,17 +1,22 @@
-"""Build the reward model's training mix from the policy's rollouts and a replay of earlier examples."""
+"""Build the reward model's training mix from newly labelled rollouts and a replay of earlier examples."""
 
 import random
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, cycle, islice, pairwise
-from typing import Literal, NamedTuple
+from itertools import accumulate, chain, islice, pairwise
+from typing import Literal
 
 from ...storage import Artifact, Row
 from ...storage.disk_list import DiskList
+from ..algorithms.label_choice import is_held_out
 from ..algorithms.replay import draw_evenly, replay_count
-from ..config import Config, Section
+from ..config import Config, Section, added
+from ..config.sections.reward_model import HELDOUT_SHARE
 from ..core.rollouts import Rollouts
+from ..data.preference_pairs import as_labels
 from ..data.prompt_table import PromptTable
-from .common.reward_samples import SAMPLE_LOCATIONS, SampleSettings, gather_samples
+from .common.judging import RIGHT_FROM
+from .common.reward_examples import Reply, example, given_examples, group_examples
+from .common.reward_samples import SAMPLE_LOCATIONS, SampleSettings, gather_samples, with_prompts
 from .stage import Stage, StageContext, Summary
 
 
@@ -23,61 +28,58 @@ class Settings(Section):
     step_labels: Literal["hard", "soft"]
     replay_fraction: float
     replay_of: Literal["mix", "history"]
+    history: Literal["replay", "all"] = added("replay")
+    targets: Literal["verdicts", "grades"] = added("verdicts")
+    heldout_share: float = added(HELDOUT_SHARE)
 
 
 def settings(config: Config) -> Settings:
-    """Take this stage's settings from a config that has a reward model."""
+    """Take this stage's settings from a config that has a reward model. Some defaults depend on `labels`."""
+    model = config.reward_model
+    assert model is not None
     return Settings.pick(
-        config.reward_model, sampling=SampleSettings.of(config), step_labels=config.process.labels
+        model,
+        sampling=SampleSettings.of(config),
+        step_labels=config.process.labels,
+        history=model.history or ("all" if config.labels else "replay"),
+        targets=model.targets or ("grades" if config.labels else "verdicts"),
     )
 
 
-class _Reply(NamedTuple):
-    rollout_id: str | None  # None for a reply that came in a given pair.
-    text: str
-    correct: bool | None
+def _hold_out(batch: Rollouts, share: float) -> tuple[Rollouts, Rollouts]:
+    """Split the rollouts that have labels into those to train on and those to measure on."""
+    batch = batch.where(label is not None for label in batch.label)
+    held = [is_held_out(prompt_id, share) for prompt_id in batch.prompt_id]
+    return batch.where(not each for each in held), batch.where(held)
 
 
-def _example(reply: _Reply, rejected: _Reply | None = None) -> Row:
-    return {
-        "rollout_id": reply.rollout_id,
-        "completion": reply.text,
-        "correct": True if rejected else reply.correct,
-        "target": float(bool(rejected or reply.correct)),
-        "rejected_rollout_id": rejected.rollout_id if rejected else None,
-        "rejected_completion": rejected.text if rejected else None,
-    }
-
-
-def _group_examples(group: Rollouts, loss: str) -> list[Row]:
-    """Make examples of a group's distinct labelled rollouts, one by one or in (better, worse) pairs.
-
-    Each rollout is used once, except that pairs reuse the rollouts of the smaller side.
-    """
-    replies = zip(map(_Reply, group.rollout_id, group.completion, group.correct), group.label, strict=True)
-    distinct = {(reply.text, label): reply for reply, label in replies if label is not None}
-    if loss == "pointwise" or not distinct:
-        return [_example(reply) for reply in distinct.values()]
-    middle = (max(label for _, label in distinct) + min(label for _, label in distinct)) / 2
-    better = [reply for (_, label), reply in distinct.items() if label > middle]
-    worse = [reply for (_, label), reply in distinct.items() if label <= middle]
-    return [
-        _example(*pair) for pair in islice(zip(cycle(better), cycle(worse)), max(len(better), len(worse)))
+def _given_pairs(
+    context: StageContext, settings: Settings, policy: Artifact, prompts: Artifact
+) -> tuple[Iterator[Row], Rollouts]:
+    """Return the examples of the config's preference pairs, and the pairs that are held out."""
+    sampled_ids: set[str] = set()
+    if not settings.sampling.verifier.has_budget:
+        sampling, table = (
+            settings.sampling.model_copy(update={"initial_prompts": 0}),
+            context.pinned.prompts(prompts),
+        )
+        sampled_ids = set(gather_samples(context, sampling, policy, table, (), ())[1].prompt_id)
+    share = settings.heldout_share * (context.version > 2)  # Earlier versions held no pair out.
+    if all(is_held_out(pair["prompt_id"], share) for pair in prompts.stream("pairs")):
+        share = 0
+    numbered = enumerate(prompts.stream("pairs"))
+    held = [
+        label
+        for number, pair in numbered
+        if is_held_out(pair["prompt_id"], share)
+        for label in as_labels(pair, f"pair-{number}")
     ]
-
-
-def _sampled_examples(batch: Rollouts, table: PromptTable, loss: str) -> list[Row]:
-    rows = table.by_id(batch.prompt_id)
-    return [
-        rows[group.prompt_id[0]] | each for group in batch.groups() for each in _group_examples(group, loss)
-    ]
-
-
-def _given_examples(pairs: Iterable[Row], loss: str) -> Iterator[Row]:
-    for pair in pairs:
-        chosen, rejected = _Reply(None, pair["chosen"], True), _Reply(None, pair["rejected"], False)
-        sides = [(chosen, None), (rejected, None)] if loss == "pointwise" else [(chosen, rejected)]
-        yield from (pair | _example(*side) for side in sides)
+    pairs = (
+        pair
+        for pair in prompts.stream("pairs")
+        if pair["prompt_id"] not in sampled_ids and not is_held_out(pair["prompt_id"], share)
+    )
+    return given_examples(pairs, settings.loss), Rollouts.of_rows(held)
 
 
 def _step_examples(context: StageContext, labels: Artifact, table: PromptTable, kind: str) -> list[Row]:
@@ -92,7 +94,7 @@ def _step_examples(context: StageContext, labels: Artifact, table: PromptTable, 
     rows = table.by_id(step["prompt_id"] for step in steps)
     return [
         rows[step["prompt_id"]]
-        | _example(_Reply(step["rollout_id"], step["prefix"], step["hard_label"]))
+        | example(Reply(step["rollout_id"], step["prefix"], step["hard_label"]))
         | {"target": float(step[f"{kind}_label"])}
         for step in steps
         if not step["heldout"]
@@ -102,8 +104,12 @@ def _step_examples(context: StageContext, labels: Artifact, table: PromptTable, 
 def _replayed(
     context: StageContext, settings: Settings, history: Sequence[Artifact], fresh: int
 ) -> Iterator[Row]:
-    """Yield a random draw from the fresh examples of earlier rounds, which come first in their tables."""
+    """Yield all or a random draw of the earlier fresh examples, which come first in their tables."""
     sizes = [artifact.summary["fresh"] for artifact in history]
+    if settings.history == "all":
+        for artifact, size in zip(history if fresh else (), sizes, strict=False):
+            yield from (row | {"replayed": True} for row in islice(artifact.stream("examples"), size))
+        return
     wanted = replay_count(fresh, sum(sizes), settings.replay_fraction, settings.replay_of)
     starts = [0, *accumulate(sizes)]
     drawn = draw_evenly([range(*span) for span in pairwise(starts)], wanted, random.Random(context.seed))
@@ -116,6 +122,27 @@ def _replayed(
         yield from (stored[place] | {"replayed": True} for place in places.values())
 
 
+def _write(
+    context: StageContext, settings: Settings, examples: Iterable[Row], history: Sequence[Artifact]
+) -> Summary:
+    counts, place = {"fresh": 0, "replayed": 0}, str(context.address).rpartition("/")[0]
+
+    def mix() -> Iterator[Row]:
+        for number, fresh in enumerate(examples):
+            counts["fresh"] += 1
+            yield fresh | {
+                "example_id": f"{place}:{number}",
+                "source_round": context.address.round,
+                "replayed": False,
+            }
+        for replayed in _replayed(context, settings, history, counts["fresh"]):
+            counts["replayed"] += 1
+            yield replayed
+
+    context.draft.stream_table("examples", mix())
+    return counts
+
+
 def run(
     context: StageContext,
     settings: Settings,
@@ -126,40 +153,47 @@ def run(
     scores: Sequence[Artifact] = (),
     history: Sequence[Artifact] = (),
     labels: Artifact | None = None,
+    chosen: Sequence[Artifact] = (),
+    imported: Artifact | None = None,
 ) -> Summary:
-    """Write the round's fresh examples, then the replayed ones, and the held-out rollouts.
+    """Write the fresh examples, then the replayed ones, and what the reward model is measured on.
 
-    The fresh examples come from the step `labels` if there are any. Otherwise they come from the user's
-    preference pairs, which only round 0 uses, or else from rollouts. `history` holds this stage's earlier
-    artifacts.
+    The fresh examples come from step `labels`, from `imported` labels, from the rollouts that were `chosen`
+    for the judge, or else from all `rollouts`. Round 0 takes the user's preference pairs, if there are any,
+    in place of the last. `history` holds this stage's earlier artifacts.
     """
-    table, round = context.pinned.prompts(prompts), context.address.round
-    examples: Iterable[Row]
+    table, generator = context.pinned.prompts(prompts), random.Random(context.seed)
+    held = [
+        Rollouts.read(last, "heldout_labels") for last in history[-1:] if "heldout_labels" in last.table_names
+    ]
+    given: Iterable[Row] = ()
+    batches: Iterable[Rollouts] = ()
     if labels is not None:
-        examples = _step_examples(context, labels, table, settings.step_labels)
-    elif round == 0 and "pairs" in prompts.table_names:
-        sampling = settings.sampling.model_copy(update={"initial_prompts": 0})
-        heldout_ids = set(gather_samples(context, sampling, policy, table, (), ())[1].prompt_id)
-        pairs = (pair for pair in prompts.stream("pairs") if pair["prompt_id"] not in heldout_ids)
-        examples = _given_examples(pairs, settings.loss)
-    else:
+        given = _step_examples(context, labels, table, settings.step_labels)
+    elif context.address.round == 0 and "pairs" in prompts.table_names:
+        given, pairs = _given_pairs(context, settings, policy, prompts)
+        held.append(pairs)
+    elif not (chosen or imported):
         steps, _ = gather_samples(context, settings.sampling, policy, table, rollouts, scores)
-        examples = (example for step in steps for example in _sampled_examples(step, table, settings.loss))
-    counts = {"fresh": 0, "replayed": 0}
-
-    def mix() -> Iterator[Row]:
-        for number, example in enumerate(examples):
-            counts["fresh"] += 1
-            example_id = f"round-{round:03d}:{number}"
-            yield example | {"example_id": example_id, "source_round": round, "replayed": False}
-        for example in _replayed(context, settings, history, counts["fresh"]):
-            counts["replayed"] += 1
-            yield example
-
-    context.draft.stream_table("examples", mix())
-    return counts
+        batches = (with_prompts(step, table) for step in steps)
+    if imported is not None:
+        batch = Rollouts.read(imported, "labels")
+        batch.correct = [(label or 0) >= RIGHT_FROM for label in batch.label]
+        trained, measured = _hold_out(batch, settings.heldout_share)
+        batches, held = ([trained], [*held, measured]) if trained else ([batch], held)
+    elif chosen:
+        batch = with_prompts(Rollouts.concat([Rollouts.read(each, "labels") for each in chosen]), table)
+        trained, measured = _hold_out(batch, settings.heldout_share)
+        batches, held = [trained], [*held, measured]
+    if heldout := Rollouts.concat(held):
+        heldout.write(context.draft, "heldout_labels")
+    groups = (group for batch in batches for group in batch.groups())
+    sampled = (
+        each for group in groups for each in group_examples(group, settings.loss, settings.targets, generator)
+    )
+    return _write(context, settings, chain(given, sampled), history)
 
 
 REWARD_DATA = Stage(
-    "reward_data", run, settings, ("sampler", "scorer"), version=2, locations=SAMPLE_LOCATIONS
+    "reward_data", run, settings, ("sampler", "scorer"), version=3, locations=SAMPLE_LOCATIONS
 )

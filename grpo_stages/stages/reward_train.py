@@ -6,13 +6,15 @@ from typing import cast
 
 from ...storage import Artifact, Row
 from ...storage.disk_list import DiskList
-from ..algorithms.ranking import Scored, auc, pair_accuracy
-from ..config import Config, Section
+from ..algorithms.ranking import Scored, auc, is_worse, pair_accuracy
+from ..config import Config, Section, added
 from ..core.log import log
 from ..core.prompts import stored_prompt
 from ..core.rollouts import Rollouts
+from ..data.prompt_table import PromptTable
 from ..engines.protocols import Example
 from ..engines.reward_text import Ids
+from .common.reward_samples import with_prompts
 from .stage import Stage, StageContext, Summary, require_finite
 
 
@@ -25,17 +27,34 @@ class Settings(Section):
     batch_size: int
     max_tokens: int
     step_delimiter: str | None  # None for a model that scores whole rollouts.
+    keep_better: bool = added(False)
 
 
 def settings(config: Config) -> Settings:
     """Take this stage's settings from the config. A process reward model always has the pointwise loss."""
+    model = config.reward_model
+    assert model is not None
+    keeps = config.labels is not None if model.keep_better is None else model.keep_better
     if config.has_process_model:
-        return Settings.pick(config.reward_model, loss="pointwise", step_delimiter=config.process.delimiter)
-    return Settings.pick(config.reward_model, step_delimiter=None)
+        return Settings.pick(
+            model, loss="pointwise", step_delimiter=config.process.delimiter, keep_better=keeps
+        )
+    return Settings.pick(model, step_delimiter=None, keep_better=keeps)
 
 
-def _quality(heldout: Rollouts, when: str) -> Summary:
-    groups = [cast(Scored, list(zip(group.score, group.label, strict=True))) for group in heldout.groups()]
+def _heldout(examples: Artifact, table: PromptTable) -> Rollouts:
+    """Read the labelled rollouts that the model is measured on, with their prompts."""
+    columns = ["rollout_id", "group_id", "prompt_id", "completion", "label"]
+    parts = []
+    if "heldout" in examples.table_names:
+        parts.append(with_prompts(Rollouts.read(examples, "heldout", columns), table))
+    if "heldout_labels" in examples.table_names:
+        parts.append(Rollouts.read(examples, "heldout_labels"))
+    heldout = Rollouts.concat(parts)
+    return heldout.where(label is not None for label in heldout.label)
+
+
+def _quality(groups: list[Scored], when: str) -> Summary:
     accuracy, pairs = pair_accuracy(groups)
     pooled = [output for group in groups for output in group]
     return {f"accuracy_{when}": accuracy, f"auc_{when}": auc(pooled), "heldout_pairs": pairs}
@@ -58,32 +77,35 @@ def run(
     examples: Artifact,
     prompts: Artifact,
 ) -> Summary:
-    """Train the reward model on the round's examples, and write its weights and its held-out metrics.
+    """Train the reward model on the examples, and write its weights and its held-out metrics.
 
-    If the examples can teach it nothing, it stays as it was. Only round 0 then stores its weights.
+    If the examples can teach it nothing, it stays as it was. It also does with `keep_better`, if training
+    made it worse. Only round 0 then stores its weights.
     """
-    heldout = Rollouts.read(examples, "heldout")
-    heldout = heldout.where(label is not None for label in heldout.label)
-    rows = context.pinned.prompts(prompts).by_id(heldout.prompt_id)
+    heldout = _heldout(examples, context.pinned.prompts(prompts))
     model = context.reward_models.learned(reward_model, to_train=True)
     encoder, budget = model.encoder.on(context.pinned.today()), context.runtime.learner.token_budget
     scores: dict[str, list[float]] = {}
+    groups: dict[str, list[Scored]] = {}
 
     def encode(prompt: Row, text: str) -> Ids:
         return encoder.encode(stored_prompt(prompt), text, settings.max_tokens)
 
     def measure(when: str) -> Summary:
-        sequences = list(map(encode, map(rows.__getitem__, heldout.prompt_id), heldout.completion))
+        sequences = [encode(row, row["completion"]) for row in heldout.table.to_pylist()]
         heldout.score = scores[when] = model.score(sequences, budget)
         require_finite(scores[when], context.address, "reward_model")
-        return _quality(heldout, when)
+        groups[when] = [
+            cast(Scored, list(zip(each.score, each.label, strict=True))) for each in heldout.groups()
+        ]
+        return _quality(groups[when], when)
 
     pairwise, targets = settings.loss == "pairwise", set()
     summary = measure("before")
     with DiskList[Example](context.draft.path) as usable:
         for row in examples.stream("examples"):
-            rejected = encode(row, row["rejected_completion"]) if pairwise else None
-            example = Example(encode(row, row["completion"]), row["target"], rejected)
+            worse = encode(row, row["rejected_completion"]) if pairwise else None
+            example = Example(encode(row, row["completion"]), row["target"], worse)
             if example.ids != example.rejected_ids:
                 usable.append(example)
                 targets.add(example.correct)
@@ -93,16 +115,26 @@ def run(
         steps = model.fit(batches, settings.learning_rate, budget) if trained else []
     require_finite((norm for _, norm in steps), context.address, "reward_model")
     losses = [{"step": step, "loss": loss, "grad_norm": norm} for step, (loss, norm) in enumerate(steps, 1)]
-    if not trained:
+    summary |= measure("after")
+    may_reject = trained and settings.keep_better and context.address.round > 0
+    rejected = may_reject and is_worse(
+        groups["before"], groups["after"], pooled=not pairwise, seed=context.seed
+    )
+    if rejected:
+        log.info(
+            "%s: the retrained model is worse on held-out labels, so the old one stays.", context.address
+        )
+    elif not trained and not context.address.step:  # In mid-round, having no new labels is no surprise.
         log.warning(
             "Round %d has no usable reward-model examples (no group has a better and a worse rollout), "
             "so the reward model stays as it was.",
             context.address.round,
         )
-    if trained or context.address.round == 0:
+    if (trained and not rejected) or context.address.round == 0:
         model.save(context.draft.path / "reward_model")
-    summary |= measure("after") | {
-        "trained": trained,
+    summary |= {
+        "trained": trained and not rejected,
+        "rejected": rejected,
         "examples": len(usable),
         "replayed": examples.summary["replayed"],
         "dropped_identical": examples.summary["fresh"] + examples.summary["replayed"] - len(usable),

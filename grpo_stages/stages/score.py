@@ -11,7 +11,8 @@ from ..core.log import log
 from ..core.rollouts import Rollouts
 from ..rewards import rules
 from ..rewards.functions.function_source import source_id
-from ..rewards.functions.user_function import RewardValue, TrainerState
+from ..rewards.judges.questions import Grader
+from ..rewards.outputs import RewardValue, TrainerState
 from ..rewards.scorer import as_value
 from ..rewards.verifier import Verifier
 from .common.judging import FUNCTION_LOCATIONS, VERIFIER_LOCATIONS, report_errors, reward_inputs, set_labels
@@ -70,8 +71,13 @@ def run(
     outputs = reward_inputs(batch, context.pinned.prompts(prompts))
     steps_before = context.address.steps_before(verifier.steps_per_round)
     progress = TrainerState(context.seed, steps_before, context.runtime.planned_steps)
-    labels = scorer.labels(verifier, outputs, progress)
-    set_labels(batch, labels)
+    # With a budget, the `label` stage asks the verifier about a few rollouts instead.
+    labels = (
+        [RewardValue(None)] * len(batch)
+        if verifier.has_budget
+        else scorer.labels(verifier, outputs, progress)
+    )
+    set_labels(batch, labels, verifier)
 
     @cache
     def steps() -> list[list[ReasoningStep]]:
@@ -80,7 +86,8 @@ def run(
     def values_of(reward: Reward) -> list[RewardValue]:
         match reward:
             case kinds.MathAnswerReward():
-                return labels if verifier.kind == reward.kind else scorer.math_answer(outputs)
+                is_known = verifier.kind == reward.kind and not verifier.has_budget
+                return labels if is_known else scorer.math_answer(outputs)
             case kinds.ExactMatchReward():
                 return [as_value(rules.exact_match(output, reward.ignore_case)) for output in outputs]
             case kinds.FormatReward():
@@ -97,7 +104,9 @@ def run(
                         o._replace(steps=[step.text for step in own])
                         for o, own in zip(outputs, steps(), strict=True)
                     ]
-                return scorer.call(reward, settings.sources[reward.column], shown, progress)
+                return scorer.ask(Grader(reward, settings.sources[reward.column]), verifier, shown, progress)
+            case kinds.LlmReward():
+                return scorer.ask(Grader(reward), verifier, outputs, progress)
             case kinds.ClassifierReward():
                 classifier = context.reward_models.classifier(reward.column)
                 return model_values(context, classifier, outputs, reward.max_tokens, reward.sigmoid)

@@ -10,13 +10,13 @@ from ...storage import Address, Artifact, Difference, Draft, UserError
 from ..config import Config, Runtime, Section
 from ..rewards.scorer import Scorer
 from .pinned import PinnedInputs
-from .protocols import Policies, PolicySampler, RewardModels
+from .protocols import Labelling, Policies, PolicySampler, RewardModels
 
 Summary = dict[str, Any]  # A few figures for the manifest, which progress bars and `status` read.
 Inputs = dict[str, Artifact | list[Artifact]]
 
 
-Service = Literal["sampler", "policies", "reward_models", "scorer"]
+Service = Literal["sampler", "policies", "reward_models", "scorer", "labelling"]
 
 
 @dataclass
@@ -28,11 +28,13 @@ class StageContext:
     draft: Draft  # The folder to write tables and files into.
     runtime: Runtime
     pinned: PinnedInputs
+    version: int  # The stage's own, or an earlier one if an audit is recomputing an old artifact.
     # Each of these is there only if the stage lists it in `needs`.
     sampler: PolicySampler = field(init=False, repr=False)
     policies: Policies = field(init=False, repr=False)
     reward_models: RewardModels = field(init=False, repr=False)
-    scorer: Scorer = field(init=False, repr=False)  # The answer checker and the user's functions.
+    scorer: Scorer = field(init=False, repr=False)  # The answer checker, functions and judges.
+    labelling: Labelling = field(init=False, repr=False)
 
 
 class NoSettings(Section):
@@ -53,6 +55,8 @@ class Stage:
     # The settings that only say where files are, in the form of pydantic's `exclude`.
     locations: dict[str, Any] | None = None
     is_optional: bool = False  # No later stage takes it as an input.
+    # For a stage that most rounds lack: says whether it has work to do at an address.
+    is_due: Callable[[Labelling, Address], bool] | None = None
     can_be_recomputed: bool = True  # If not, an audit takes its result as stored.
     # Says whether a model's rounding on other hardware could explain a difference in its result.
     may_round: Callable[[Artifact, Difference], bool] = lambda *_: False

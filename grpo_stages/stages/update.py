@@ -151,6 +151,7 @@ def run(
         "clip_fraction": mean(row["clip_fraction"] for row in metrics),
         "weights_digest": learner.weights_digest(),
         "critic_digest": metrics[-1]["critic_digest"],
+        "trained_tokens": sum(batch.where(batch.kept).trained_lengths),
     }
 
 

@@ -2,11 +2,12 @@
 
 from contextlib import closing
 
-from grpo_flow.grpo_stages.config.sections.rewards import Function
-from grpo_flow.grpo_stages.rewards.functions.user_function import TrainerState, UserFunction
-from grpo_flow.grpo_stages.rewards.outputs import RewardInput
+from grpo_flow.grpo_stages.config import Function
+from grpo_flow.grpo_stages.rewards.caller import Request
+from grpo_flow.grpo_stages.rewards.functions.user_function import UserFunction
+from grpo_flow.grpo_stages.rewards.outputs import RewardInput, TrainerState
 
-PROGRESS = TrainerState(seed=1, global_step=5, max_steps=9)
+PROGRESS = Request(TrainerState(seed=1, global_step=5, max_steps=9))
 
 
 def output(text, prompt="p", gold="4", columns=None, **changes):
@@ -15,7 +16,7 @@ def output(text, prompt="p", gold="4", columns=None, **changes):
     )._replace(**changes)
 
 
-def call(tmp_path, source, outputs, name="f", **settings):
+def call(tmp_path, source, outputs, name="f", times=1, **settings):
     (tmp_path / "mine.py").write_text(source)
     with closing(UserFunction(Function(path=f"{tmp_path}/mine.py:{name}", **settings))) as function:
-        return [value.number for value in function(outputs, PROGRESS)]
+        return [[value.number for value in function(outputs, PROGRESS)] for _ in range(times)][-1]

@@ -6,11 +6,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, JsonValue, field_validator, model_validator
 
-from ..fields import Count, Location, Name, Section, Shorthand
+from ..fields import Count, Location, Name, Section, Shorthand, added
 from ..paths import file_path, path_or_name
 
 _HUB_DATASET = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_DATA_SUFFIXES = {".jsonl", ".json", ".csv", ".tsv", ".parquet", ".txt", ".gz"}
+_DATA_SUFFIXES = {".jsonl", ".json", ".csv", ".tsv", ".xlsx", ".parquet", ".txt", ".gz"}
 _NOT_TEMPLATE_VARIABLES = {
     *("messages", "conversation", "chat_template", "add_generation_prompt", "continue_final_message"),
     *("tokenize", "return_assistant_tokens_mask", "strftime_now"),
@@ -21,7 +21,7 @@ class Source(Shorthand):
     """Where rows come from: a `path`, a `dataset` or a `task`. One string stands for a path or a hub id."""
 
     path: Annotated[Name, Location(file_path)] | None = None
-    """A JSONL, JSON, CSV, TSV or Parquet file, or a folder that `save_to_disk` wrote."""
+    """A JSONL, JSON, CSV, TSV, XLSX or Parquet file, or a folder that `save_to_disk` wrote."""
     dataset: Name | None = None
     """The id of a data set on the Hugging Face hub."""
     subset: str | None = None
@@ -32,8 +32,8 @@ class Source(Shorthand):
     """A branch, tag or commit of the data set."""
     encoding: str | None = None
     """The encoding of a text file, such as `utf-8` or `cp932`. By default it is detected."""
-    task: Literal["sums", "sums_with_slips", "word_problems"] | None = None
-    """A generated task: `sums`, `sums_with_slips` or `word_problems`."""
+    task: Literal["sums", "sums_with_slips", "word_problems", "reviews"] | None = None
+    """A generated task: `sums`, `sums_with_slips`, `word_problems` or `reviews`."""
     size: Count | None = None
     """How many of the task's problems to use. The default is all of them."""
 
@@ -92,8 +92,7 @@ class Data(Section):
     """Text with `{prompt}` and any `{column}`, which replaces the last user message."""
     chat_template: bool = True
     """Whether plain-text prompts go through the model's chat template."""
-    # It is left out where it is empty, so that it changes no fingerprint of a run that does not use it.
-    chat_template_kwargs: dict[str, JsonValue] = Field(default={}, exclude_if=lambda value: not value)
+    chat_template_kwargs: dict[str, JsonValue] = added({})
     """Options of the chat template, such as Qwen3's `{enable_thinking: false}`. An option that the template
     never reads gets a warning."""
     max_prompt_tokens: Count = 1024

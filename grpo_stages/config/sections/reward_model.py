@@ -9,6 +9,8 @@ from ..paths import ModelName
 from .data import SourceOrName
 from .models import Lora
 
+HELDOUT_SHARE = 0.15
+
 
 class RewardModel(Section):
     """The reward model, which learns from the rollouts. It steers the policy only if `rewards` lists it."""
@@ -26,22 +28,38 @@ class RewardModel(Section):
     """Whether it scores a rollout's `outcome`, or each reasoning step of its `process`."""
     retrain: bool = True
     """Whether it is trained again after each round. If not, the model of round 0 stays."""
+    refresh_steps: Count | None = None
+    """It is also retrained after this many steps within a round. Each retraining stores its weights."""
+    history: Literal["replay", "all"] | None = None
+    """Which earlier examples it trains on again: a `replay` of some, or `all`. The default is `all` with
+    `labels`, and otherwise `replay`, as in the paper."""
+    targets: Literal["verdicts", "grades"] | None = None
+    """Whether it learns the judge's `verdicts`, right or wrong, or its exact `grades`. The default is
+    `grades` with `labels`, and otherwise `verdicts`."""
+    keep_better: bool | None = None
+    """Whether the previous model stays if the retrained one is worse on held-out labels. The default is true
+    with `labels`."""
     lora: Annotated[Lora | None, SettledAt("round-000/model")] = None
     """Adapters to train in place of the whole reward model."""
     loss: Literal["pairwise", "pointwise"] = "pairwise"
     """The loss: `pairwise` for Bradley-Terry, or `pointwise` for cross-entropy."""
     learning_rate: Positive = 2e-5
-    """The learning rate. Each round starts a fresh AdamW."""
+    """The learning rate. Each retraining starts a fresh AdamW."""
     epochs: Count = 1
-    """How many times it goes through a round's examples."""
+    """How many times it goes through its examples at each retraining."""
     batch_size: Count = 16
     """How many examples each optimizer step learns from."""
     max_tokens: Annotated[int, Field(ge=8)] = 2048
     """The most tokens that it reads. A longer input loses its start."""
     initial_prompts: CountOrZero = 64
-    """How many prompts are sampled for the examples of round 0."""
+    """How many prompts are sampled for the examples of round 0. With `labels`, the budget decides that,
+    unless this is 0."""
     heldout_prompts: CountOrZero = 16
-    """How many training prompts it is measured on and never trained on. At most a quarter of them are."""
+    """How many training prompts it is measured on and never trained on. At most a quarter of them are.
+    With `labels`, `heldout_share` acts instead."""
+    heldout_share: BelowOne = HELDOUT_SHARE
+    """The share of prompts whose labels it is measured on and never trained on. It applies to given pairs,
+    to imported labels, and to all labels of a run with `labels`."""
     replay_fraction: BelowOne = 0.1
     """The share of examples that are replayed from earlier rounds."""
     replay_of: Literal["mix", "history"] = "mix"

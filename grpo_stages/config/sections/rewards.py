@@ -2,38 +2,13 @@
 
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field, JsonValue
+from pydantic import Field
 
-from ..fields import CountOrZero, MayChange, Positive, Section, Shorthand
-from ..paths import FunctionPath
+from ..fields import CountOrZero, Section
+from .judges import Function, LlmJudge
 from .models import ModelOrName
 
 SCORE_COLUMNS = ("rollout_id", "reward", "correct", "label", "step", "end_token", "text")
-
-
-class Function(Shorthand):
-    """One of your own functions, and the limits on one call of it. One string stands for its `path`."""
-
-    path: FunctionPath
-    """The function, as `file.py:name` or `module:name`. A file alone stands for its `compute_score`."""
-    kwargs: dict[str, JsonValue] = {}
-    """Further arguments that every call is given."""
-    timeout_seconds: MayChange[Positive] = 120.0
-    """The most time that one call may take."""
-    memory_mb: MayChange[Annotated[int, Field(ge=128)]] = 4096
-    """The most memory that the function's process may use."""
-    on_error: MayChange[Literal["stop", "skip"]] = "stop"
-    """What a failure does: `stop` the run, or `skip` the rollout and leave it unscored."""
-
-    @property
-    def location(self) -> str:
-        """The file or module that holds the function."""
-        return self.path if self.path.endswith(".py") else self.path.rpartition(":")[0]
-
-    @property
-    def function_name(self) -> str:
-        """The function's name in that file or module."""
-        return "compute_score" if self.path.endswith(".py") else self.path.rpartition(":")[2]
 
 
 class RewardSource(Section):
@@ -87,7 +62,7 @@ class LengthReward(RewardSource):
 
 
 class FunctionReward(RewardSource, Function):
-    """Calls one of your own functions. It also takes the same settings as `judge`."""
+    """Calls one of your own functions. It also takes the settings of a function as `judge`."""
 
     kind: Literal["function"]
     """The kind of reward."""
@@ -99,6 +74,13 @@ class FunctionReward(RewardSource, Function):
         """The name of its column among the scores."""
         is_taken = self.function_name in SCORE_COLUMNS
         return self.name or (f"{self.function_name}_function" if is_taken else self.function_name)
+
+
+class LlmReward(RewardSource, LlmJudge):
+    """Gives a language model's grade, from 0 to 1. It also takes the settings of a `judge` of this kind."""
+
+    kind: Literal["llm"]
+    """The kind of reward."""
 
 
 class LearnedReward(RewardSource):
@@ -135,6 +117,7 @@ Reward = Annotated[
     | FormatReward
     | LengthReward
     | FunctionReward
+    | LlmReward
     | LearnedReward
     | ClassifierReward,
     Field(discriminator="kind"),

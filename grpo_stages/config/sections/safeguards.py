@@ -19,7 +19,7 @@ class Checkpoint(Section):
 
 
 class RewardHacking(Section):
-    """The check for a learned reward that rises while the verifier's accuracy falls. See docs/watching.md."""
+    """The check for a learned reward that rises while the true score does not. See docs/watching.md."""
 
     action: MayChange[Literal["warn", "stop", "ignore"]] = "warn"
     """What the run does then: `warn`, `stop` or `ignore`."""
@@ -27,3 +27,6 @@ class RewardHacking(Section):
     """How many of the latest steps it looks at."""
     threshold: MayChange[Positive] = 3.0
     """How strong each of the two trends must be, in standard errors."""
+    kl_rollouts: MayChange[CountOrZero | None] = None
+    """On how many of each step's rollouts the KL from the starting policy is measured. It keeps a frozen
+    copy of that policy in memory. The default is 8 with `labels`, and otherwise 0."""

@@ -15,11 +15,12 @@ from ...core.text_files import detect_encoding
 from .delimited_rows import IsKnown, delimited_rows
 from .json_rows import json_rows
 from .rows import Rows, numbered
+from .sheet_rows import sheet_rows
 from .tasks import generate
 
 _BATCH_ROWS = 2048
 _JSON_SUFFIXES, _DELIMITED_SUFFIXES = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv", ".tab", ".txt")
-_FORMATS = "JSONL, JSON, CSV, TSV, Parquet or a `save_to_disk` folder"
+_FORMATS = "JSONL, JSON, CSV, TSV, XLSX, Parquet or a `save_to_disk` folder"
 
 
 def describe(source: Source) -> str:
@@ -98,8 +99,7 @@ def guess_encoding(source: Source) -> str | None:
 def read_rows(source: Source, split: str, is_known: IsKnown) -> Rows:
     """Return the rows of a source, using the reader for its kind or its file's suffix.
 
-    `is_known` tells a column's name from other text. The CSV reader uses it to find a header below title
-    rows.
+    `is_known` tells a column's name from other text. It is used to find a header below title rows.
     """
     if source.task is not None:
         return numbered(generate(source.task, split, source.size))
@@ -119,6 +119,8 @@ def read_rows(source: Source, split: str, is_known: IsKnown) -> Rows:
         return json_rows(path, source.encoding)
     if suffix in _DELIMITED_SUFFIXES:
         return delimited_rows(path, is_known, source.encoding)
+    if suffix == ".xlsx":
+        return sheet_rows(path, is_known)
     if suffix in (".parquet", ".pq"):
         return numbered(_parquet_rows(path))
     raise UserError(f"{path} is not of a known type. Give {_FORMATS}.")

@@ -1,4 +1,4 @@
-"""Generated tasks. A problem's numbers decide its split, so train and test never share a problem."""
+"""Generated tasks. A problem's numbers decide its split, so no sum is both trained on and tested."""
 
 from collections.abc import Iterator
 from itertools import accumulate, product
@@ -8,6 +8,14 @@ from ...core.seeds import derive_seed
 
 _NAMES = ["Ana", "Ben", "Cara", "Dev", "Eli", "Fay", "Gus", "Hana", "Ivan", "Jo", "Kim", "Leo"]
 _THINGS = ["apples", "books", "coins", "eggs", "marbles", "pencils", "shells", "stamps"]
+_OPENINGS = [
+    *("The new {} has", "I thought this {}", "As for the {}, we", "My friend said the {}", "What a {}. It"),
+    *("This {} is", "The {} was", "Review of the {}: it", "After the {}, I", "Honestly, the {}"),
+]
+_SUBJECTS = [
+    *("album", "book", "cafe", "camera", "concert", "course", "film", "game", "hotel", "laptop"),
+    *("meal", "movie", "museum", "novel", "phone", "play", "restaurant", "series", "show", "trip"),
+]
 
 
 def _is_test(*numbers: int) -> bool:
@@ -52,12 +60,24 @@ def _word_problems(test: bool) -> Iterator[dict[str, str]]:
             yield {"prompt": f"{story} {question}", "answer": str(answer), "solution": solution}
 
 
+def _reviews(test: bool) -> Iterator[dict[str, str]]:
+    """Yield the first words of reviews, which have no answers. The test split is a part of the other."""
+    for opening, subject in product(_OPENINGS, _SUBJECTS):
+        if not test or derive_seed(opening, subject) % 5 == 0:
+            yield {"prompt": opening.format(subject)}
+
+
 def generate(task: str, split: str, size: int | None) -> list[dict[str, str]]:
     """Return the first `size` problems of a task's split, or all of them if `size` is None.
 
     Every run gets the same rows in the same order, so that runs can be compared.
     """
-    tasks = {"sums": _sums, "sums_with_slips": _sums_with_slips, "word_problems": _word_problems}
+    tasks = {
+        "sums": _sums,
+        "sums_with_slips": _sums_with_slips,
+        "word_problems": _word_problems,
+        "reviews": _reviews,
+    }
     rows = list(tasks[task](split == "test"))
     if size is not None and size > len(rows):
         raise UserError(f"The task {task} has {len(rows)} {split} problems. Lower data.{split}.size.")

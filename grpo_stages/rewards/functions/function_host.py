@@ -1,17 +1,19 @@
 """The code that runs inside a worker: it loads a user's function, and calls it as TRL or verl would."""
 
-import asyncio
 import importlib
 import inspect
 import random
 import sys
-from collections.abc import Awaitable, Callable, Iterable, Mapping
-from functools import cache
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from functools import partial
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, Literal, NamedTuple
+
+from ..concurrent_calls import as_they_finish, event_loop
+from ..problems import Problem
 
 _function: Callable[..., Any]
 _parameters: Mapping[str, inspect.Parameter]
@@ -22,7 +24,6 @@ _GIVEN = {  # The arguments that each convention passes. TRL's also passes the d
     "verl": _VERL,
     "verl batch": tuple(f"{name}s" for name in _VERL),
 }
-_loop = cache(asyncio.new_event_loop)  # One loop is reused, since a function may keep a client bound to it.
 
 
 class NotANumber(NamedTuple):
@@ -69,10 +70,11 @@ def import_location(location: str) -> ModuleType:
     return importlib.import_module(location)
 
 
-def load(location: str, name: str) -> list[str]:
+def load(location: str, name: str) -> tuple[list[str], bool]:
     """Load the function `name` from a file or a module, and detect its calling convention.
 
-    Returns the names of its required parameters that the convention does not supply, such as data columns.
+    Returns the names of its required parameters that the convention does not supply, such as data columns,
+    and whether it is called on each rollout alone.
     """
     global _function, _parameters, _convention
     module = import_location(location)
@@ -89,9 +91,8 @@ def load(location: str, name: str) -> list[str]:
     named = (
         each for each in _parameters.values() if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
     )
-    return [
-        each.name for each in named if each.default is each.empty and each.name not in _GIVEN[_convention]
-    ]
+    required = (each.name for each in named if each.default is each.empty)
+    return [name for name in required if name not in _GIVEN[_convention]], _convention == "verl"
 
 
 def _invoke(arguments: dict[str, Any], constants: dict[str, Any]) -> Any:
@@ -99,17 +100,6 @@ def _invoke(arguments: dict[str, Any], constants: dict[str, Any]) -> Any:
     return _function(
         **{key: value for key, value in arguments.items() if takes_any or key in _parameters} | constants
     )
-
-
-def _awaited(results: list[Any]) -> list[Any]:
-    async def settle(result: Any) -> Any:
-        return await result if isinstance(result, Awaitable) else result
-
-    async def settle_all() -> list[Any]:
-        return await asyncio.gather(*map(settle, results))
-
-    is_async = any(isinstance(result, Awaitable) for result in results)
-    return _loop().run_until_complete(settle_all()) if is_async else results
 
 
 def _plain(value: Any) -> Plain:
@@ -127,7 +117,20 @@ def _ignore(*_: Any, **__: Any) -> None:
     """Do nothing. This is passed in place of TRL's logging callbacks."""
 
 
-def call(
+def _seed(seed: int) -> None:
+    random.seed(seed)
+    if "numpy" in sys.modules:
+        sys.modules["numpy"].random.seed(seed % 2**32)
+    if "torch" in sys.modules:
+        sys.modules["torch"].manual_seed(seed)
+
+
+def _value(value: Any, has_steps: bool) -> Plain | list[Plain]:
+    value = value.tolist() if has_steps and hasattr(value, "tolist") else value
+    return list(map(_plain, value)) if isinstance(value, list | tuple) else _plain(value)
+
+
+def call_on_batch(
     trl: dict[str, Any], verl: dict[str, list[Any]], constants: dict[str, Any], seed: int
 ) -> list[Plain | list[Plain]] | NotANumber:
     """Seed the global random generators, and call the loaded function on a batch.
@@ -135,22 +138,28 @@ def call(
     `trl` and `verl` hold the batch's arguments in each convention, and `constants` the config's `kwargs`.
     Returns the function's values as plain data, or one `NotANumber` if it returned no sequence.
     """
-    random.seed(seed)
-    if "numpy" in sys.modules:
-        sys.modules["numpy"].random.seed(seed % 2**32)
-    if "torch" in sys.modules:
-        sys.modules["torch"].manual_seed(seed)
-    if _convention == "verl":
-        rows = [dict(zip(verl, row, strict=True)) for row in zip(*verl.values(), strict=True)]
-        result: Any = _awaited([_invoke(row, constants) for row in rows])
-    elif _convention == "verl batch":
-        (result,) = _awaited([_invoke({f"{key}s": values for key, values in verl.items()}, constants)])
+    _seed(seed)
+    if _convention == "verl batch":
+        result = _invoke({f"{key}s": values for key, values in verl.items()}, constants)
     else:
-        (result,) = _awaited([_invoke(trl | {"log_extra": _ignore, "log_metric": _ignore}, constants)])
+        result = _invoke(trl | {"log_extra": _ignore, "log_metric": _ignore}, constants)
+    result = event_loop().run_until_complete(result) if isinstance(result, Awaitable) else result
     result = result.tolist() if hasattr(result, "tolist") else result
     if isinstance(result, str | bytes | dict) or not isinstance(result, Iterable):
         return NotANumber(repr(result)[:80])
-    values = [value.tolist() if getattr(value, "ndim", 0) and "steps" in trl else value for value in result]
-    return [
-        list(map(_plain, value)) if isinstance(value, list | tuple) else _plain(value) for value in values
-    ]
+    return [_value(value, "steps" in trl) for value in result]
+
+
+def call_on_each(
+    verl: dict[str, list[Any]],
+    constants: dict[str, Any],
+    seed: int,
+    has_steps: bool,
+    limit: int,
+    seconds: float,
+) -> Iterator[tuple[int, Plain | list[Plain] | Problem]]:
+    """Seed the global random generators, and call the loaded function on each rollout, `limit` at a time."""
+    _seed(seed)
+    rows = (dict(zip(verl, row, strict=True)) for row in zip(*verl.values(), strict=True))
+    for index, value in as_they_finish([partial(_invoke, row, constants) for row in rows], limit, seconds):
+        yield index, value if isinstance(value, Problem) else _value(value, has_steps)

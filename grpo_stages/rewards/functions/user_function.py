@@ -1,43 +1,21 @@
-"""Calling a user's function on a batch of rollouts, and finding the rollout that caused a failure."""
+"""A user's function: the arguments that it gets for a batch of rollouts, and what it may return."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Sequence
+from contextlib import closing
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 from ....storage import UserError
 from ...config import Function
+from ..caller import Call, Caller, Reply, Request
 from ..math.extraction import reference_answer
-from ..outputs import RewardInput
-from ..worker import Worker, WorkerError
+from ..outputs import NAN, RewardInput, RewardValue, TrainerState, by_group
+from ..problems import Problem
+from ..worker import WorkerError
 from .function_host import NotANumber, Plain
 
 _HOST = "grpo_flow.grpo_stages.rewards.functions.function_host"
-
-
-class RewardValue(NamedTuple):
-    """What one reward source gives one rollout: a number, an error, both or neither."""
-
-    number: float | None  # None where the function does not apply, or failed.
-    error: str | None = None
-    steps: tuple[float | None, ...] | None = None  # Each reasoning step's reward, if the source has them.
-
-    @classmethod
-    def of_steps(cls, steps: Sequence[float | None]) -> "RewardValue":
-        """Build a value from step rewards. The rollout gets the lowest, ignoring None and NaN."""
-        known = tuple(None if step is None or math.isnan(step) else step for step in steps)
-        return cls(min((step for step in known if step is not None), default=None), None, known)
-
-
-NAN = RewardValue(None, "returned NaN")  # It counts as an error, but is otherwise taken as None, as in TRL.
-
-
-class TrainerState(NamedTuple):
-    """The seed for a function's call, and the step counts that a TRL function gets as `trainer_state`."""
-
-    seed: int
-    global_step: int
-    max_steps: int
 
 
 def _trl_arguments(outputs: Sequence[RewardInput], progress: TrainerState) -> dict[str, Any]:
@@ -79,9 +57,8 @@ def _checked(value: Plain | list[Plain], output: RewardInput) -> RewardValue:
                 None, f"returned no list with a reward for each of the {len(output.steps)} steps"
             )
         steps = [_checked(step, output._replace(steps=None)) for step in value]
-        return next(
-            (step for step in steps if step.error), RewardValue.of_steps([step.number for step in steps])
-        )
+        failed = (step for step in steps if step.error and step != NAN)
+        return next(failed, RewardValue.of_steps([step.number for step in steps]))
     if isinstance(value, list):
         return RewardValue(
             None, "returned a list for one output, which is not a number (step rewards need `per_step: true`)"
@@ -90,80 +67,79 @@ def _checked(value: Plain | list[Plain], output: RewardInput) -> RewardValue:
         return RewardValue(None, f"returned {value.text}, which is not a number")
     if value is not None and math.isinf(value):
         return RewardValue(None, f"returned {value}, which is not finite")
-    return RewardValue(value)
+    return NAN if value is not None and math.isnan(value) else RewardValue(value)
 
 
-class UserFunction:
-    """A user's reward function or judge, which runs in a worker process of its own."""
+class UserFunction(Caller):
+    """A user's reward function or judge."""
 
     def __init__(self, settings: Function) -> None:
+        set_up = f"{_HOST}:load", settings.location, settings.function_name
+        super().__init__(f"The function {settings.path}", settings, set_up)
         self._settings = settings
-        self._worker = Worker(
-            settings.memory_mb, (f"{_HOST}:load", settings.location, settings.function_name)
-        )
+        self._takes_one = False  # It is called on each rollout alone, as verl does.
 
     def start(self) -> set[str]:
         """Load the function unless it is loaded, and return the data columns that it requires."""
         try:
-            given = {"steps"} if getattr(self._settings, "per_step", False) else set()
-            return set(self._worker.start()) - given - set(self._settings.kwargs)
+            required, self._takes_one = self._worker.start()
         except WorkerError as error:
             raise UserError(f"Loading {self._settings.path} {error}. Fix it and run again.") from error
+        given = {"steps"} if getattr(self._settings, "per_step", False) else set()
+        return set(required) - given - set(self._settings.kwargs)
 
-    def _failure(self, problem: str) -> UserError:
-        limits = ", or raise its `timeout_seconds` or `memory_mb`," if "more than" in problem else ""
-        return UserError(
-            f"The function {self._settings.path} {problem}.\n"
-            f"Fix it{limits} and run the same command again: no committed rollout is lost. "
-            "With `on_error: skip`, a rollout on which it fails is left unscored."
-        )
-
-    def _call(self, outputs: Sequence[RewardInput], progress: TrainerState) -> list[RewardValue]:
+    def first_calls(self, outputs: Sequence[RewardInput], request: Request) -> list[Call]:
+        """Return one call for each rollout, or else as few calls as the limits allow."""
         self.start()
-        arguments = _trl_arguments(outputs, progress), _verl_arguments(outputs), self._settings.kwargs
-        values = self._worker.call(
-            f"{_HOST}:call", *arguments, progress.seed, seconds=self._settings.timeout_seconds
-        )
-        if isinstance(values, NotANumber) or len(values) != len(outputs):
-            returned = values.text if isinstance(values, NotANumber) else f"{len(values)} values"
-            raise UserError(
-                f"The function {self._settings.path} returned {returned} for the {len(outputs)} rollouts "
-                f"from {outputs[0].rollout_id} on. Make it return a list with one number, or None, for each "
-                "completion, and run the same command again: no committed rollout is lost."
-            )
-        return list(map(_checked, values, outputs))
+        if self._takes_one:
+            return [[output] for output in outputs]
+        size = min(self._settings.max_concurrency or len(outputs), request.call_size or len(outputs))
+        if size >= len(outputs) and not self.splits_at_once:
+            return [list(outputs)]
+        calls: list[Call] = []
+        for group in by_group(outputs):
+            if calls and len(calls[-1]) + len(group) <= size and not self.splits_at_once:
+                calls[-1] += group
+            elif self._settings.ranks:
+                calls.append(group)
+            else:
+                calls += [group[start : start + size] for start in range(0, len(group), size)]
+        return calls
 
-    def _one_by_one(self, outputs: Sequence[RewardInput], progress: TrainerState) -> Iterator[RewardValue]:
-        for output in outputs:
-            try:
-                yield from self._call([output], progress)
-            except WorkerError as error:
-                yield RewardValue(None, str(error))
-
-    def __call__(self, outputs: Sequence[RewardInput], progress: TrainerState) -> list[RewardValue]:
-        """Return a value for each rollout.
-
-        If the call on the whole batch fails, the function is called on each rollout alone. With `on_error:
-        stop`, a failure raises `UserError`. Otherwise it is returned in that rollout's value.
-        """
-        batch_error = None
+    def _on_batch(self, call: Call, progress: TrainerState) -> list[RewardValue] | Problem:
+        self.start()
+        arguments = _trl_arguments(call, progress), _verl_arguments(call), self._settings.kwargs
         try:
-            results: Iterable[RewardValue] = self._call(outputs, progress) if outputs else []
-        except WorkerError as error:
-            batch_error, results = error, self._one_by_one(outputs, progress)
-        values = []
-        for output, value in zip(outputs, results, strict=True):
-            if value.error and self._settings.on_error == "stop":
-                raise self._failure(f"{value.error} on rollout {output.rollout_id}: {output.text[:200]!r}")
-            is_nan = value.number is not None and math.isnan(value.number)
-            values.append(NAN if is_nan else value)
-        if batch_error and self._settings.on_error == "stop":
-            raise self._failure(
-                f"{batch_error} on the {len(outputs)} rollouts from {outputs[0].rollout_id} on, "
-                "though on none alone"
+            values = self._worker.call(
+                f"{_HOST}:call_on_batch", *arguments, progress.seed, seconds=self._settings.timeout_seconds
             )
-        return values
+        except WorkerError as error:
+            return error.problem
+        if isinstance(values, NotANumber) or len(values) != len(call):
+            returned = values.text if isinstance(values, NotANumber) else f"{len(values)} values"
+            return Problem(
+                f"returned {returned} for the {len(call)} rollouts from {call[0].rollout_id} on. Make it "
+                "return a list with one number, or None, for each completion, and run the same command "
+                "again: no rollout is lost.",
+                "refused",
+            )
+        return list(map(_checked, values, call))
 
-    def close(self) -> None:
-        """Stop the function's worker process. A later call starts a new one."""
-        self._worker.stop()
+    def attempt(self, calls: list[Call], request: Request) -> Generator[tuple[int, Reply], None, None]:
+        """Make each call once, and yield its index and its reply as that arrives."""
+        if not self._takes_one:
+            for index, call in enumerate(calls):
+                yield index, Reply(self._on_batch(call, request.progress))
+            return
+        limit = self._concurrency(request)
+
+        def arguments(indices: list[int]) -> tuple[Any, ...]:
+            verl = _verl_arguments([calls[index][0] for index in indices])
+            return verl, self._settings.kwargs, request.progress.seed, bool(calls[0][0].steps), limit
+
+        with closing(self._side_by_side(len(calls), f"{_HOST}:call_on_each", arguments)) as results:
+            for index, value in results:
+                yield (
+                    index,
+                    Reply(value if isinstance(value, Problem) else [_checked(value, calls[index][0])]),
+                )

@@ -7,14 +7,16 @@ from ...core.log import log
 from ...core.prompts import stored_prompt
 from ...core.rollouts import Rollouts
 from ...data.prompt_table import PromptTable
-from ...rewards.functions.user_function import RewardValue, TrainerState
-from ...rewards.outputs import RewardInput
+from ...rewards.outputs import RewardInput, RewardValue, TrainerState
 from ...rewards.verifier import Verifier
 from ..stage import StageContext
 
 RIGHT_FROM = 0.5
 # A function is identified by its name and its file's hash, not by where the file is or by its limits.
-FUNCTION_LOCATIONS = {"path": True, "timeout_seconds": True, "memory_mb": True}
+FUNCTION_LOCATIONS = dict.fromkeys(
+    ("path", "timeout_seconds", "memory_mb", "retry_seconds", "max_concurrency", "base_url", "api_key_env"),
+    True,
+)
 VERIFIER_LOCATIONS = {"verifier": {"judge": FUNCTION_LOCATIONS}}
 
 
@@ -49,19 +51,21 @@ def report_errors(source: str, outputs: Sequence[RewardInput], values: Sequence[
     return errors
 
 
-def set_labels(batch: Rollouts, labels: Sequence[RewardValue]) -> None:
+def set_labels(batch: Rollouts, labels: Sequence[RewardValue], verifier: Verifier) -> None:
     """Set the batch's `label`, `correct` and `label_error` from the verifier's values."""
     batch.label = [label.number for label in labels]
-    batch.correct = [None if label.number is None else label.number >= RIGHT_FROM for label in labels]
+    batch.correct = [
+        None if label is None or verifier.ranks else label >= RIGHT_FROM for label in batch.label
+    ]
     batch.label_error = [label.error for label in labels]
 
 
 def judge(context: StageContext, batch: Rollouts, prompts: PromptTable, verifier: Verifier) -> None:
     """Set the labels of rollouts that no `score` stage sees, such as those of an evaluation."""
     inputs = reward_inputs(batch, prompts)
-    steps_done = context.address.round * verifier.steps_per_round
+    steps_done = context.address.steps_done(verifier.steps_per_round)
     labels = context.scorer.labels(
         verifier, inputs, TrainerState(context.seed, steps_done, context.runtime.planned_steps)
     )
     report_errors(verifier.kind, inputs, labels)
-    set_labels(batch, labels)
+    set_labels(batch, labels, verifier)

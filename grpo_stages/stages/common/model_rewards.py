@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from ....storage import Artifact
 from ...core.rollouts import Rollouts
 from ...engines.protocols import ScoringModel
-from ...rewards.functions.user_function import NAN, RewardValue
-from ...rewards.outputs import RewardInput
+from ...rewards.outputs import NAN, RewardInput, RewardValue
 from ..stage import StageContext
 from .reasoning_steps import steps_of
 

@@ -66,3 +66,11 @@ def gather_samples(
         steps = [sample(count, count + settings.initial_prompts, "rollouts", "g")]
     heldout_ids = set(heldout.prompt_id)
     return (batch.where(each not in heldout_ids for each in batch.prompt_id) for batch in steps), heldout
+
+
+def with_prompts(batch: Rollouts, table: PromptTable) -> Rollouts:
+    """Add the text of each rollout's prompt to a batch, and return it."""
+    rows = table.by_id(batch.prompt_id)
+    batch.prompt = [rows[prompt_id]["prompt"] for prompt_id in batch.prompt_id]
+    batch.is_chat = [rows[prompt_id]["is_chat"] for prompt_id in batch.prompt_id]
+    return batch

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ....storage import Artifact, Row
 from ...config import Reward
 from ...core.rollouts import Rollouts
-from ...rewards.functions.user_function import NAN, RewardValue
+from ...rewards.outputs import NAN, RewardValue
 
 
 def total_reward(rewards: Sequence[Reward], values: Sequence[RewardValue]) -> float | None:

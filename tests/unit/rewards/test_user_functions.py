@@ -4,7 +4,7 @@ import pytest
 from reward_calls import PROGRESS, call, output
 
 from grpo_flow.flows.api import check
-from grpo_flow.grpo_stages.config.sections.rewards import Function
+from grpo_flow.grpo_stages.config import Function
 from grpo_flow.grpo_stages.rewards import rules
 from grpo_flow.grpo_stages.rewards.functions.user_function import UserFunction
 from grpo_flow.grpo_stages.rewards.math.symbolic import equivalent
@@ -97,8 +97,10 @@ def test_the_wrong_number_of_values_is_always_an_error(tmp_path, returned, words
 
 
 def test_a_failure_of_the_batch_alone_is_not_hidden(tmp_path):
-    with pytest.raises(UserError, match="on none alone"):
-        call(tmp_path, "def f(completions): return [1 / (len(completions) - 2)]", [output("a"), output("b")])
+    source, outputs = "def f(completions): return [1 / (len(completions) - 2)]", [output("a"), output("b")]
+    with pytest.raises(UserError, match="on the 2 rollouts from id-a on"):
+        call(tmp_path, source, outputs)
+    assert call(tmp_path, source, outputs, on_error="skip") == [None, None]
 
 
 def test_a_random_function_repeats(tmp_path):

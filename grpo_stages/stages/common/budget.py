@@ -1,0 +1,72 @@
+"""How many questions a run with `labels` may ask for its reward model, beside those it must ask anyway."""
+
+import math
+from collections.abc import Sequence
+from typing import Self
+
+from ....storage import Artifact, UserError
+from ...config import Config, Function, LlmJudge, Section
+
+INITIAL_SHARE, INITIAL_SHARE_IF_FROZEN = 0.2, 0.8
+
+
+def sizes_of_test_sets(prompts: Artifact) -> list[int]:
+    """Return the number of prompts in each of the run's test sets."""
+    return [file.rows or 0 for name, file in prompts.manifest.files.items() if name.startswith("test")]
+
+
+class Budget(Section):
+    """The settings from which the number of questions follows."""
+
+    share: float
+    limit: int | None
+    initial_share: float
+    rollouts_per_step: int
+    steps_per_round: int
+    paid_rewards: int  # How many of the rewards ask a judge about every rollout.
+    max_prompts: int
+    questions_per_test_prompt: int
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        """Take these settings from a config. Without `labels`, only the fixed questions have a meaning."""
+        labels, model, judge = config.labels, config.reward_model, config.judge
+        initial = labels.initial_share if labels else None
+        if model is None or (initial is None and (model.pairs or not model.initial_prompts)):
+            initial = 0.0
+        elif initial is None:
+            initial = INITIAL_SHARE if model.retrain else INITIAL_SHARE_IF_FROZEN
+        evaluates = judge is not None and not (isinstance(judge, Function) and judge.ranks)
+        return cls(
+            share=labels.effective_share if labels else 1.0,
+            limit=labels.limit if labels else None,
+            initial_share=initial,
+            rollouts_per_step=config.rollouts_per_step,
+            steps_per_round=config.steps_per_round,
+            paid_rewards=sum(isinstance(each, LlmJudge) or config.is_judge(each) for each in config.rewards),
+            max_prompts=config.evaluation.max_prompts,
+            questions_per_test_prompt=(1 + config.evaluation.samples) * evaluates,
+        )
+
+    def for_evaluation(self, steps: int, test_sizes: Sequence[int]) -> int:
+        """Return the questions of all evaluations, in a run of this many steps."""
+        prompts = sum(min(size, self.max_prompts) for size in test_sizes)
+        return (steps // self.steps_per_round + 1) * prompts * self.questions_per_test_prompt
+
+    def for_rewards(self, steps: int) -> int:
+        """Return the questions of the rewards that are judges."""
+        return self.paid_rewards * steps * self.rollouts_per_step
+
+    def for_labels(self, steps: int, test_sizes: Sequence[int]) -> int:
+        """Return the questions that are left to choose. Raise a `UserError` if the others pass the limit."""
+        by_share = math.floor(round(self.share * steps * self.rollouts_per_step, 6))
+        if self.limit is None:
+            return by_share
+        evaluation, rewards = self.for_evaluation(steps, test_sizes), self.for_rewards(steps)
+        if evaluation + rewards > self.limit:
+            also = f", and the rewards about {rewards:,}" if rewards else ""
+            raise UserError(
+                f"labels.limit is {self.limit:,}, but evaluation alone asks about {evaluation:,} "
+                f"rollouts{also}. Raise the limit, or lower evaluation.max_prompts, evaluation.samples or rounds."
+            )
+        return min(by_share, self.limit - evaluation - rewards)

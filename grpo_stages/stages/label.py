@@ -1,0 +1,157 @@
+"""Ask the judge about a few chosen rollouts, within the run's budget, and estimate the true score."""
+
+import math
+import random
+from collections.abc import Sequence
+from itertools import chain, cycle, islice
+from typing import Literal
+
+from ...storage import Artifact
+from ..algorithms.label_choice import candidates, within_budget
+from ..algorithms.true_score import Tally
+from ..config import Config, HumanJudge, Section
+from ..core.rollouts import Rollouts
+from ..data.prompt_table import PromptTable
+from ..rewards.judges.questions import question_keys
+from ..rewards.verifier import Verifier
+from .common.budget import Budget, sizes_of_test_sets
+from .common.judging import VERIFIER_LOCATIONS, judge, reward_inputs
+from .common.sampling import GroupSettings, sample_groups
+from .stage import Stage, StageContext, Summary
+
+_COLUMNS = [
+    *("rollout_id", "group_id", "prompt_id", "completion", "completion_ids", "finish_reason", "opens_think")
+]
+
+
+class Settings(Section):
+    """The settings of the `label` stage."""
+
+    budget: Budget
+    groups: GroupSettings  # The size is that of the sets that are labelled together.
+    choice: Literal["random", "favourites"]
+    verifier: Verifier
+
+
+def settings(config: Config) -> Settings:
+    """Take this stage's settings from a config that has `labels`."""
+    assert config.labels is not None
+    size = min(config.labels.per_group, config.sampling.group_size)
+    groups = GroupSettings.pick(config.sampling, group_size=size)
+    return Settings.pick(config.labels, budget=Budget.of(config), groups=groups, verifier=Verifier.of(config))
+
+
+def _due(context: StageContext, budget: Budget, prompts: Artifact, before: Summary) -> float:
+    """Return how many questions the run may have asked by the end of this stage.
+
+    What is left of the budget is spread evenly over the steps that are left, also after `advance` adds some.
+    """
+    planned = context.runtime.planned_steps
+    total = budget.for_labels(planned, sizes_of_test_sets(prompts))
+    if context.address.round == 0:
+        return budget.initial_share * total
+    steps = context.address.steps_done(budget.steps_per_round) - before["steps"]
+    return before["due"] + max(0, total - before["due"]) * steps / max(steps, planned - before["steps"])
+
+
+def _first_rollouts(
+    context: StageContext, groups: GroupSettings, policy: Artifact, table: PromptTable, count: int
+) -> Rollouts:
+    """Sample the rollouts of round 0, which has no training step. Only those to be labelled are sampled."""
+    size = math.ceil(count / groups.group_size)
+    order = random.Random(context.seed).sample(range(len(table)), min(size, len(table)))
+    batch = sample_groups(context, policy, table.take([*islice(cycle(order), size)]), groups)
+    batch.write(context.draft, "rollouts")
+    return batch
+
+
+def _with_scores(rollouts: Artifact, scores: Artifact) -> Rollouts:
+    """Read a step's rollouts, with the reward model's score of each if it is a reward."""
+    batch = Rollouts.read(rollouts, columns=_COLUMNS)
+    for reward in scores.manifest.settings["rewards"]:
+        if reward["kind"] == "reward_model":
+            batch.score = scores.table("scores")[reward["name"] or reward["kind"]].to_pylist()
+    return batch
+
+
+def _choose(
+    context: StageContext,
+    settings: Settings,
+    batch: Rollouts,
+    table: PromptTable,
+    room: int,
+    previous: Artifact | None,
+) -> Rollouts:
+    """Return the rollouts to label."""
+    verifier, members = settings.verifier, dict[str, list[int]]()
+    for index, group_id in enumerate(batch.group_id):
+        members.setdefault(group_id, []).append(index)
+    is_informed = settings.choice == "favourites" and context.address.round > 0
+    scores = [score or 0.0 for score in batch.score] if is_informed else None
+    sets = candidates([*members.values()], settings.groups.group_size, scores, random.Random(context.seed))
+
+    def questions_of(indices: list[int]) -> list[str]:
+        return question_keys(reward_inputs(batch.take(indices), table), by_text=True, ranks=verifier.ranks)
+
+    steps_done = context.address.steps_done(verifier.steps_per_round)
+    smallest = 1 + verifier.ranks if steps_done in (0, context.runtime.planned_steps) else None
+    chosen = list(within_budget(sets, room, smallest, questions_of, context.labelling.questions(previous)))
+    labelled = batch.take(chain.from_iterable(each.indices for each in chosen))
+    labelled.is_random = [each.is_random for each in chosen for _ in each.indices]
+    labelled.question = [question for each in chosen for question in each.questions]
+    return labelled
+
+
+def run(
+    context: StageContext,
+    settings: Settings,
+    *,
+    prompts: Artifact,
+    policy: Artifact | None = None,
+    rollouts: Sequence[Artifact] = (),
+    scores: Sequence[Artifact] = (),
+    previous: Artifact | None = None,
+) -> Summary:
+    """Write the labels of some of the `rollouts`, or in round 0 of new rollouts from the `policy`.
+
+    `previous` is this stage's last artifact, whose summary says how much of the budget has been spent.
+    """
+    table, verifier = context.pinned.prompts(prompts), settings.verifier
+    before: Summary = previous.summary if previous else {"due": 0.0, "spent": 0, "steps": 0}
+    due = _due(context, settings.budget, prompts, before)
+    room = math.floor(round(due, 6)) - before["spent"] if table.has_answers or verifier.judge else 0
+    if policy is not None:
+        batch = _first_rollouts(context, settings.groups, policy, table, room)
+    else:
+        batch = Rollouts.concat(list(map(_with_scores, rollouts, scores)))
+    labelled = _choose(context, settings, batch, table, room, previous)
+    judge(context, labelled, table, verifier)
+    # A question without an answer is not known later on. It has cost a call, unless people left it blank.
+    asked, answered = set(labelled.question), labelled.where(label is not None for label in labelled.label)
+    paid = set(answered.question) if isinstance(verifier.judge, HumanJudge) else asked
+    known = context.labelling.questions(previous)
+    bought = sum(question not in known for question in paid)
+    labelled.question = [
+        None if label is None else question
+        for question, label in zip(labelled.question, labelled.label, strict=True)
+    ]
+    labelled.write(context.draft, "labels")
+
+    is_same_round = previous is not None and previous.address.round == context.address.round
+    tally = Tally(**before["tally"]) if is_same_round else Tally()
+    if not verifier.ranks:
+        groups = answered.where(answered.is_random).groups()
+        tally = tally.plus([label or 0.0 for label in group.label] for group in groups)
+    return {
+        "asked": len(labelled),
+        "labelled": len(answered),
+        "spent": before["spent"] + bought,
+        "due": due,
+        "steps": context.address.steps_done(verifier.steps_per_round),
+        "tally": tally._asdict(),
+        # The estimate covers the round so far.
+        **dict(zip(("true_score", "true_score_low", "true_score_high"), tally.estimate(), strict=True)),
+    }
+
+
+LABEL = Stage("label", run, settings, ("sampler", "scorer", "labelling"), locations=VERIFIER_LOCATIONS)
