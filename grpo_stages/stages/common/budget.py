@@ -67,6 +67,7 @@ class Budget(Section):
             also = f", and the rewards about {rewards:,}" if rewards else ""
             raise UserError(
                 f"labels.limit is {self.limit:,}, but evaluation alone asks about {evaluation:,} "
-                f"rollouts{also}. Raise the limit, or lower evaluation.max_prompts, evaluation.samples or rounds."
+                f"rollouts{also}. Raise the limit, or lower evaluation.max_prompts, "
+                "evaluation.samples or rounds."
             )
         return min(by_share, self.limit - evaluation - rewards)

@@ -82,7 +82,7 @@ def as_german_excel(source, target):
     frame = pd.read_csv(source, encoding="utf-8-sig").sort_values("output")
     frame["label"] = ["WAHR", "0,5", *["FALSCH"] * (len(frame) - 2)]
     frame.assign(notes="geprüft").to_csv(
-        target, sep=";", encoding="cp1252", index=False, lineterminator="\r\n"
+        target, sep=";", encoding="cp1252", errors="replace", index=False, lineterminator="\r\n"
     )
     return frame.id.tolist()
 

@@ -1,5 +1,6 @@
 """`grpo-flow serve` with its real server, runner and UI. The browser tests need Playwright and Chromium."""
 
+import json
 import os
 import re
 import shutil
@@ -13,7 +14,7 @@ import pytest
 from runs import ids, manifests, table, write_jsonl
 from served import HOSTILE, Served, is_gone, open_page, until
 
-from grpo_flow.flows.api import fork, report
+from grpo_flow.flows.api import export_labels, fork, report
 from grpo_flow.storage import read_status
 
 
@@ -247,3 +248,33 @@ def test_the_deployments_run_on_a_work_pool(served, tiny_run, tmp_path):
     subprocess.run(worker, env=environment, cwd=tmp_path)
     served.process.resume()
     assert "is sound" in served.outcome(flow_run)["message"]
+
+
+def test_a_run_that_waits_for_labels_is_suspended_skipped_and_resumed(served, page, small, tmp_path):
+    overrides = " ".join([*small, "judge={kind: human}", "labels.share=0.5", "evaluation.max_prompts=0"])
+    flow_run, run = (
+        served.trigger("train", run="people", rounds=1, overrides=overrides),
+        served.runs / "people",
+    )
+
+    def label(name, address):
+        until(
+            lambda: (
+                served.state(flow_run)["name"] == "Suspended"
+                and address in (read_status(run).waiting_for or "")
+            )
+        )
+        export_labels(run, tmp_path / name)
+        rows = [json.loads(line) for line in (tmp_path / name).read_text().splitlines()]
+        return write_jsonl(tmp_path / name, [row | {"label": number % 2} for number, row in enumerate(rows)])
+
+    first = label("first.jsonl", "round-000/label")
+    page.goto(f"{served.url}/v2/runs/flow-run/{flow_run}")
+    page.get_by_text("Suspended").first.wait_for()
+    skipped = served.outcome(served.trigger("advance", run="people"))
+    assert (skipped["name"], "waits for" in skipped["message"]) == ("Skipped", True)
+    assert "has been resumed" in command(served, "labels", "import", run, first).stdout
+    assert command(served, "labels", "import", run, label("second.jsonl", "round-001/")).returncode == 0
+    assert served.outcome(flow_run)["message"] == "1 rounds done."
+    states = served.api.post("/task_runs/filter", json={"flow_runs": {"id": {"any_": [flow_run]}}}).json()
+    assert {each["state_name"] for each in states} == {"Completed", "Waiting"}

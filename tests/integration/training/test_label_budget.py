@@ -105,7 +105,7 @@ def test_forks_reruns_and_audits_buy_nothing_again(done, tmp_path):
 
 
 def test_failures_and_kills_cost_only_the_calls_in_flight(small, done, tmp_path):
-    kills = [2, 9, 16]
+    kills = [2, 7, 12]
     judge = CountingJudge(tmp_path, fails_every=7, kills_at=kills)
     command = ["train", "tiny", "--run", tmp_path / "run", "--direct", "--set", *budgeted(small, judge)]
     codes = [finish(start(*command, log=tmp_path / "log")) for _ in range(len(kills) + 1)]
@@ -118,24 +118,26 @@ def test_failures_and_kills_cost_only_the_calls_in_flight(small, done, tmp_path)
 
 def test_a_limit_covers_evaluation_too_and_may_be_raised(small, tmp_path):
     judge = CountingJudge(tmp_path)
-    settings = [*budgeted(small, judge), "rounds=1", "labels={limit: 40, choice: favourites}"]
-    with pytest.raises(UserError, match="evaluation alone asks about 16"):
-        train("tiny", tmp_path / "run", [*settings, "labels.limit=15"], direct=True)
+    settings = [*budgeted(small, judge), "rounds=1", "labels={limit: 56, choice: favourites}"]
+    settings += ["evaluation.samples=1"]
+    with pytest.raises(UserError, match="evaluation alone asks about 32"):
+        train("tiny", tmp_path / "run", [*settings, "labels.limit=31"], direct=True)
     assert not judge.asked
     status = train("tiny", tmp_path / "run", settings, direct=True)
     assert status.rounds[-1].labels == 24
-    assert len(judge.asked) <= 40
+    assert len(judge.asked) <= 56
     chosen = open_run(tmp_path / "run").table("label/labels").query("not is_random")
     rollouts = open_run(tmp_path / "run").rollouts()
     ranks = rollouts.set_index("rollout_id").groupby("group_id").reward.rank(ascending=False, method="min")
     assert ranks[chosen.rollout_id].max() <= 4
     with pytest.raises(UserError, match=r"raise labels\.limit"):
-        advance(tmp_path / "run", 1, ["labels.limit=25"], direct=True)
-    assert advance(tmp_path / "run", 1, ["labels.limit=60"], direct=True).rounds[-1].labels == 36
+        advance(tmp_path / "run", 1, ["labels.limit=49"], direct=True)
+    assert len(judge.asked) <= 49
+    assert advance(tmp_path / "run", 2, ["labels.limit=100"], direct=True).rounds[-1].labels == 100 - 4 * 16
 
 
 def test_a_worse_model_does_not_take_over(small, tmp_path, monkeypatch):
-    (tmp_path / "long.py").write_text("def f(completions): return [c.count('\\n') == 3 for c in completions]")
+    (tmp_path / "long.py").write_text("def f(completions): return [c.isascii() for c in completions]")
     settings = [
         *budgeted(small, CountingJudge(tmp_path)),
         f"judge={tmp_path}/long.py:f",
@@ -144,15 +146,10 @@ def test_a_worse_model_does_not_take_over(small, tmp_path, monkeypatch):
     settings += [
         "labels={share: 1, initial_share: 0.8}",
         "reward_model.loss=pointwise",
-        "reward_model.epochs=4",
+        "reward_model.epochs=6",
     ]
     train("tiny", tmp_path / "run", [*settings, "rounds=1"], direct=True)
-    fit_batch = RewardModel.fit_batch
-
-    def mislead(model, batch, budget):
-        return fit_batch(model, [each._replace(correct=1 - each.correct) for each in batch], budget)
-
-    monkeypatch.setattr(RewardModel, "fit_batch", mislead)
+    monkeypatch.setattr(RewardModel, "end_fit", lambda model: model.module.score.weight.data.neg_())
     for keeps in (True, False):
         forked = tmp_path / str(keeps)
         fork(

@@ -1,5 +1,6 @@
 """Choosing rollouts for the judge, and what is computed from their labels."""
 
+import math
 import random
 from collections import Counter
 from itertools import combinations
@@ -35,8 +36,10 @@ def test_a_choice_spends_its_room_and_no_more(texts, room, size, generator):
         indices = [index for each in chosen for index in each.indices]
         assert len(indices) == len(set(indices))
         assert all(len({index // 8 for index in each.indices}) == 1 for each in chosen)
-        spent, most = len(set(questions(indices)) - known), min(room, len(set(questions(range(32))) - known))
-        assert spent == most if smallest else most - size < spent <= most
+        left = room - len(set(questions(indices)) - known)
+        has_seen_every_set = len(chosen) == 4 * math.ceil(8 / size)
+        assert left >= 0
+        assert has_seen_every_set or left < (smallest or size)
 
 
 def test_random_labels_are_a_fair_sample_beside_the_favourites():

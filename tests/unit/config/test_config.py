@@ -130,7 +130,8 @@ FREE = """rounds
     sampling.max_logprob_gap
     sampling.vllm.gpu_memory_utilization sampling.vllm.enforce_eager sampling.vllm.tensor_parallel_size
     sampling.vllm.options.a judge.timeout_seconds judge.memory_mb judge.on_error rewards.0.timeout_seconds
-    rewards.0.memory_mb rewards.0.on_error"""
+    rewards.0.memory_mb rewards.0.on_error max_unscored_steps reward_hacking.kl_rollouts labels.share
+    labels.limit labels.choice labels.every_steps"""
 
 
 def test_only_the_settings_of_how_and_how_long_may_change_on_resume():
@@ -139,6 +140,7 @@ def test_only_the_settings_of_how_and_how_long_may_change_on_resume():
         "judge={path: a.py, kwargs: {rounds: 1, on_error: 1}}",
         "rewards=[{kind: function, path: a.py}]",
     ]
+    overrides += ["labels={}"]
     overrides += ["lora={}", "reward_model.lora={}", "sampling.vllm.options.a=1", "data.test_sets.path=a.csv"]
     keys = [key for key, _ in flatten(load_config("tiny", overrides).model_dump(mode="json"))]
     assert {key for key in keys if marks_along(key, FreeOnResume)} == set(FREE.split())

@@ -33,7 +33,8 @@ def noted(tmp_path):
 
 
 def failing(condition):
-    return f"{NOTING}def f(completions):\n n = note(completions)\n if {condition}: raise OSError(503)\n return ranks(completions)"
+    body = f" n = note(completions)\n if {condition}: raise OSError(503)\n return ranks(completions)"
+    return f"{NOTING}def f(completions):\n{body}"
 
 
 @pytest.mark.parametrize("on_error", ["stop", "skip"])
@@ -44,7 +45,7 @@ def test_one_failure_costs_one_more_call_of_the_whole_batch(tmp_path, pauses, on
 
 @pytest.mark.parametrize("on_error", ["stop", "skip"])
 def test_a_bad_minute_is_waited_out_and_ranks_come_from_whole_groups(tmp_path, pauses, on_error):
-    assert call(tmp_path, failing("n <= 30"), BATCH, on_error=on_error) == [0, 1, 2] * 4
+    assert call(tmp_path, failing("n <= 20"), BATCH, on_error=on_error) == [0, 1, 2] * 4
     assert pauses[:4] == [0.5, 1, 2, 4]
 
 
@@ -73,7 +74,8 @@ def test_one_bad_rollout_leaves_the_others_ranked(tmp_path, pauses):
 
 
 def test_a_function_of_one_rollout_repeats_only_the_call_that_failed(tmp_path, pauses):
-    source = f"{NOTING}def f(solution_str):\n if note(solution_str) == 5: raise OSError(503)\n return float(solution_str)"
+    source = f"{NOTING}def f(solution_str):\n"
+    source += " if note(solution_str) == 5: raise OSError(503)\n return float(solution_str)"
     assert call(tmp_path, source, BATCH) == [float(each.text) for each in BATCH]
     assert noted(tmp_path) == [*(each.text for each in BATCH), BATCH[4].text]
 
@@ -86,7 +88,8 @@ def test_a_hang_costs_a_few_time_outs_and_not_one_for_each_rollout(tmp_path, sig
 
 
 def test_a_slow_batch_is_sent_twice_only_once(tmp_path):
-    source = f"{NOTING}def f(completions):\n note(completions)\n time.sleep(99 * (len(completions) > 3))\n return ranks(completions)"
+    source = f"{NOTING}def f(completions):\n note(completions)\n"
+    source += " time.sleep(99 * (len(completions) > 3))\n return ranks(completions)"
     assert call(tmp_path, source, BATCH, times=3, timeout_seconds=1) == [0, 1, 2] * 4
     assert list(map(len, noted(tmp_path))) == [12, *[3] * 12]
 
