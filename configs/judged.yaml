@@ -3,7 +3,7 @@
 model: {name: distilbert/distilgpt2}
 data: {train: {task: reviews}}
 judge: grpo_flow.configs.example_judges:is_positive
-labels: {share: 0.1}
+labels: {share: 0.1, initial_share: 0.4, per_group: 2}
 rounds: 4
 steps_per_round: 25
 prompts_per_step: 4
@@ -17,5 +17,6 @@ reward_model:
   name: sentence-transformers/all-MiniLM-L6-v2
   loss: pointwise
   learning_rate: 1e-4
-  epochs: 2
-  refresh_steps: 5
+  schedule: linear
+  epochs: 3
+  refresh_steps: 10

@@ -1,5 +1,6 @@
 """The interfaces through which stages use models. None of them exposes an `nn.Module`."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import compress
@@ -164,9 +165,18 @@ class ScoringModel(Protocol):
         """Return one score for each sequence. A higher score means a better rollout."""
 
     def fit(
-        self, batches: Iterable[Sequence[Example]], learning_rate: float, token_budget: int
+        self,
+        batches: Iterable[Sequence[Example]],
+        learning_rate: float,
+        token_budget: int,
+        decay_steps: int | None = None,
+        head_factor: float = 1.0,
     ) -> list[tuple[float, float]]:
-        """Take one optimizer step for each batch. Return each step's loss and gradient norm."""
+        """Take one optimizer step for each batch. Return each step's loss and gradient norm.
+
+        With `decay_steps`, the learning rate falls in a straight line, to 0 after that many steps. The score
+        head's rate is `head_factor` times that of the rest.
+        """
 
     def save(self, folder: Path) -> None:
         """Save the model and its tokenizer, or only the trainable weights with LoRA."""
@@ -176,10 +186,18 @@ class FitsInBatches:
     """The training loop of a `ScoringModel`. Only one batch at a time is read, or sent to the ranks."""
 
     def fit(
-        self: Any, batches: Iterable[Sequence[Example]], learning_rate: float, token_budget: int
+        self: Any,
+        batches: Iterable[Sequence[Example]],
+        learning_rate: float,
+        token_budget: int,
+        decay_steps: int | None = None,
+        head_factor: float = 1.0,
     ) -> list[tuple[float, float]]:
         """Take one step of a fresh AdamW for each batch. Return each step's loss and gradient norm."""
-        self.begin_fit(learning_rate)
-        steps = [self.fit_batch(batch, token_budget) for batch in batches]
+        self.begin_fit(head_factor)
+        steps = [
+            self.fit_batch(batch, learning_rate * (1 - done / (decay_steps or math.inf)), token_budget)
+            for done, batch in enumerate(batches)
+        ]
         self.end_fit()
         return steps

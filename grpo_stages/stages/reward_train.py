@@ -1,5 +1,6 @@
 """Continue training the reward model, and measure it on held-out rollouts before and after."""
 
+import math
 import random
 from collections.abc import Iterator
 from typing import cast
@@ -27,6 +28,8 @@ class Settings(Section):
     batch_size: int
     max_tokens: int
     step_delimiter: str | None  # None for a model that scores whole rollouts.
+    head_learning_rate: float | None = added(None)
+    schedule: str = added("constant")
     keep_better: bool = added(False)
 
 
@@ -112,7 +115,12 @@ def run(
         # Rollouts that are all right, or all wrong, teach a pointwise model nothing about ranking.
         trained = bool(usable) if pairwise else len(targets) > 1
         batches = _batches(usable, settings, context.seed)
-        steps = model.fit(batches, settings.learning_rate, budget) if trained else []
+        count = settings.epochs * math.ceil(len(usable) / settings.batch_size)
+        decay_steps = count if settings.schedule == "linear" else None
+        head_factor = (settings.head_learning_rate or settings.learning_rate) / settings.learning_rate
+        steps = (
+            model.fit(batches, settings.learning_rate, budget, decay_steps, head_factor) if trained else []
+        )
     require_finite((norm for _, norm in steps), context.address, "reward_model")
     losses = [{"step": step, "loss": loss, "grad_norm": norm} for step, (loss, norm) in enumerate(steps, 1)]
     summary |= measure("after")

@@ -45,6 +45,11 @@ class RewardModel(Section):
     """The loss: `pairwise` for Bradley-Terry, or `pointwise` for cross-entropy."""
     learning_rate: Positive = 2e-5
     """The learning rate. Each retraining starts a fresh AdamW."""
+    head_learning_rate: Positive | None = None
+    """The learning rate of the score head. The default is `learning_rate`. A new head starts at zero, and
+    needs a much higher rate to learn from few labels."""
+    schedule: Literal["constant", "linear"] = "constant"
+    """Whether the rates are `constant`, or fall to 0 in a `linear` way within each retraining."""
     epochs: Count = 1
     """How many times it goes through its examples at each retraining."""
     batch_size: Count = 16

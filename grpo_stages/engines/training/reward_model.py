@@ -1,5 +1,6 @@
 """A pretrained transformer with a score head."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -115,18 +116,26 @@ class RewardModel(FitsInBatches):
             scores, upload([each.correct for each in examples], scores.device, torch.float32)
         )
 
-    def begin_fit(self, learning_rate: float) -> None:
+    def begin_fit(self, head_factor: float) -> None:
         """Make a fresh AdamW, without weight decay, for the calls of `fit_batch` that follow."""
-        parameters = trainable(self.module).values()
-        self._optimizer = torch.optim.AdamW(parameters, learning_rate, weight_decay=0.0, fused=True)
+        body = set(map(id, self.module.base_model.parameters()))
+        by_factor = defaultdict(list)
+        for parameter in trainable(self.module).values():
+            by_factor[1.0 if id(parameter) in body else head_factor].append(parameter)
+        groups = [{"params": parameters, "factor": factor} for factor, parameters in by_factor.items()]
+        self._optimizer = torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
 
-    def fit_batch(self, batch: Sequence[Example], token_budget: int) -> tuple[float, float]:
+    def fit_batch(
+        self, batch: Sequence[Example], learning_rate: float, token_budget: int
+    ) -> tuple[float, float]:
         """Take one optimizer step. Return the batch's mean loss and the gradient's norm before clipping.
 
         The loss is Bradley-Terry for pairs and cross-entropy for single rollouts. A batch must not mix the
         two.
         """
         assert self._optimizer is not None
+        for group in self._optimizer.param_groups:
+            group["lr"] = learning_rate * group["factor"]
         sizes = [2 * max(len(ids), len(rejected)) if rejected else len(ids) for ids, _, rejected in batch]
         total = torch.zeros((), dtype=torch.float64, device=self._compute.device)
         with self._compute.repeatable():

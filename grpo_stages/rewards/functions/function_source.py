@@ -13,6 +13,8 @@ from ...config import Config, Function
 def _module_file(name: str) -> Path | None:
     top, *inner = name.split(".")
     spec: ModuleSpec | None = PathFinder.find_spec(top, [*sys.path, str(Path.cwd())]) or find_spec(top)
+    if name.startswith("grpo_flow.configs."):  # The bundled judges. An editable install has no such folder.
+        spec, inner = find_spec("grpo_flow.configs"), inner[1:]
     for part in inner:
         if spec is not None:
             spec = PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))

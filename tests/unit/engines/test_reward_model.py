@@ -75,3 +75,17 @@ def test_memory_is_flat_in_the_rounds_length(tmp_path, monkeypatch):
     monkeypatch.setattr("grpo_flow.storage.artifact.STREAMED_ROWS", 32)
     short, long = (peaks(steps, tmp_path, 300) for steps in (2, 8))
     assert all(long[stage] < 1.3 * short[stage] for stage in short), (short, long)
+
+
+def test_the_head_has_its_own_rate_and_both_rates_fall(monkeypatch):
+    model, rates = causal_reward_model()[0], []
+
+    def note(optimizer, _):
+        rates.append({id(each): group["lr"] for group in optimizer.param_groups for each in group["params"]})
+        return 0.0
+
+    monkeypatch.setattr("grpo_flow.grpo_stages.engines.training.reward_model.clipped_step", note)
+    model.fit([[Example((1, 2, 3), 1.0)]] * 4, 1e-3, 100, decay_steps=4, head_factor=10)
+    head, body = model.module.score.weight, model.module.model.norm.weight
+    assert [each[id(body)] for each in rates] == pytest.approx([1e-3, 7.5e-4, 5e-4, 2.5e-4])
+    assert [each[id(head)] for each in rates] == pytest.approx([1e-2, 7.5e-3, 5e-3, 2.5e-3])
