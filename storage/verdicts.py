@@ -1,6 +1,6 @@
 """The verdicts that a run has bought from its judges, in `verdicts.jsonl`. None is ever deleted."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ class Verdict(NamedTuple):
     reason: str | None = None  # What a language model wrote before its score.
     input_tokens: int = 0  # A call about several rollouts puts its tokens on the first.
     output_tokens: int = 0
-    is_counted: bool = True  # False for an unusable reply, and for a row that people left blank.
+    is_counted: bool = True  # False for an unusable reply, a row left blank, and a person's correction.
 
 
 def stored_verdicts(folder: RunFolder, *, whole_parents: bool = False) -> Iterator[Verdict]:
@@ -38,9 +38,9 @@ def stored_verdicts(folder: RunFolder, *, whole_parents: bool = False) -> Iterat
         yield Verdict(*map(entry.get, Verdict._fields))  # type: ignore[arg-type]
 
 
-def count_calls(verdicts: Sequence[Verdict] | Iterator[Verdict]) -> int:
-    """Return how many rollouts a judge has answered about. A person's correction is no further answer."""
-    return len({(each.question, each.rollout_id) for each in verdicts if each.is_counted})
+def count_calls(verdicts: Iterable[Verdict]) -> int:
+    """Return how many rollouts a judge has answered about."""
+    return sum(each.is_counted for each in verdicts)
 
 
 class VerdictStore:

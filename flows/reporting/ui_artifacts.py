@@ -126,7 +126,7 @@ class _RunView:
         try:
             artifact = perform(job)
         finally:
-            if job.address.facts.is_update:
+            if job.address.facts.is_update or job.stage.name == "label":
                 self._later(self._show_warnings)
         if job.address.facts.is_update:
             self._later(self._show_progress, artifact)

@@ -38,8 +38,10 @@ def trends(steps: Sequence[Step]) -> tuple[Slope, Slope]:
     They are fitted to the groups' means, because the rollouts of a group are not independent.
     """
     learned: dict[Hashable, list[tuple[float, float]]] = defaultdict(list)
+    # If the model changes at every step, only the line across its versions can show a rise.
+    shares_scales = len({step.scale for step in steps}) < len(steps)
     for time, step in enumerate(steps):
-        learned[step.scale] += [(time, fmean(group)) for group in step.learned]
+        learned[step.scale if shares_scales else None] += [(time, fmean(group)) for group in step.learned]
     true = [(time, fmean(group)) for time, step in enumerate(steps) for group in step.true]
     return slope(list(learned.values())), slope([true]) if len(true) >= MIN_LABELLED_GROUPS else Slope()
 

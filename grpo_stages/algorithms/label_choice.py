@@ -35,19 +35,19 @@ def candidates(
 def within_budget(
     sets: Iterator[Chosen],
     room: int,
-    smallest: int | None,
+    may_cut: bool,
     questions_of: Callable[[list[int]], Sequence[str]],
     known: Collection[str],
 ) -> Iterator[Chosen]:
     """Take sets until `room` new questions are used up. A question in `known` is free.
 
-    A set that may not fit is cut down to as few as `smallest` rollouts, or with None left out. Whether it is
-    taken never depends on its texts, so that the random labels stay a fair sample.
+    A set that may not fit ends the choice, or with `may_cut` is cut down. Whether it is taken
+    never depends on its texts, so that the random labels stay a fair sample.
     """
     new: set[str] = set()
     for chosen in sets:
         left = room - len(new)
-        if left < min(smallest or len(chosen.indices), len(chosen.indices)):
+        if left < (1 if may_cut else len(chosen.indices)):
             return
         indices = sorted(chosen.indices[:left])
         questions = questions_of(indices)

@@ -6,7 +6,9 @@ import numpy as np
 
 Scored = Sequence[tuple[float, float]]  # (score, label). A label is 1 (right), 0 or a judge's grade.
 MIN_LABELS, MIN_GROUPS = 20, 5  # Fewer cannot tell two models apart.
-DRAWS, SURE = 200, 0.9
+DRAWS = 200
+# A model that is rejected by chance leaves a stale one in use, which the policy goes on to exploit.
+SURE = 0.975
 
 
 def _wins_and_pairs(outputs: Scored) -> tuple[float, int]:
@@ -40,7 +42,7 @@ def auc(outputs: Scored) -> float | None:
 def is_worse(before: Sequence[Scored], after: Sequence[Scored], *, pooled: bool, seed: int) -> bool:
     """Say whether new scores rank the same labelled groups worse than the old ones, beyond chance.
 
-    The groups are drawn again with replacement, and the new scores must lose in nine draws of ten. With
+    The groups are drawn again with replacement, and the new scores must lose in nearly every draw. With
     `pooled` the measure is the AUC, and otherwise the accuracy on pairs within groups.
     """
     if sum(map(len, before)) < MIN_LABELS or len(before) < MIN_GROUPS:

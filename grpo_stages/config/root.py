@@ -43,8 +43,8 @@ class Config(Section):
     labels: Labels | None = None
     """A budget for the judge. Without one, the judge is asked about every rollout."""
     max_unscored_steps: MayChange[CountOrZero] = 3
-    """The run stops after this many steps in a row in which no rollout got a reward, or the judge gave no
-    label. A resume scores those steps again. 0 turns this off."""
+    """The run stops after this many steps in a row in which no rollout got a reward, or the judge failed
+    on all. A resume does those steps again. 0 turns this off."""
     algorithm: Algorithm = Algorithm()
     """The training method."""
     optimizer: Optimizer = Optimizer()
@@ -134,8 +134,7 @@ class Config(Section):
                 "the judge is also a reward, so it would be asked about every rollout; replace that reward "
                 "with {kind: reward_model}, or set labels.share=1"
             )
-        needs_pairs = ranks or (model and model.loss == "pairwise")
-        if needs_pairs and min(self.labels.per_group, self.sampling.group_size) < 2:
+        if model and model.loss == "pairwise" and min(self.labels.per_group, self.sampling.group_size) < 2:
             raise ValueError("pairs need a labels.per_group and a sampling.group_size of at least 2")
         if self.labels.choice == "favourites" and all(each.kind != "reward_model" for each in self.rewards):
             raise ValueError("labels.choice=favourites needs a reward of the kind reward_model; add one")

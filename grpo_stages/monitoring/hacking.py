@@ -90,7 +90,7 @@ def _message(scores: Sequence[Artifact], steps: Sequence[Step], sign: Sign, drif
 
 
 class HackingWatch:
-    """Checks for reward hacking before each update.
+    """Checks for reward hacking as the run goes.
 
     It reads only stored scores and labels, so a resumed run sees the same as one that was never interrupted.
     """
@@ -106,10 +106,13 @@ class HackingWatch:
         if newest.summary["learned_reward"] is None:
             return []
         size = self._settings.window_steps
-        if not self._scores or self._scores[-1].address.order >= newest.address.order:
+        is_stale = (
+            self._scores and self._scores[-1].address == newest.address and self._scores[-1].id != newest.id
+        )
+        if is_stale or not self._scores or self._scores[-1].address.order > newest.address.order:
             earlier = [each for each in self._folder.addresses("score") if each.order < newest.address.order]
             self._scores, self._steps = list(map(self._folder.require, earlier[-size:])), {}
-        self._scores = [*self._scores, newest][-size:]
+        self._scores = [*(each for each in self._scores if each.address != newest.address), newest][-size:]
         self._steps = {
             each.address: self._steps.get(each.address) or _read_step(self._folder, each)
             for each in self._scores
@@ -135,16 +138,17 @@ class HackingWatch:
             log.warning("%s Wrong rollouts with the highest learned reward:%s", message, shown)
         if self._settings.action == "stop":
             raise GrpoFlowError(
-                f"Stopped before {job.address}. {message} `grpo-flow report` shows the rollouts. "
+                f"Stopped at {job.address}. {message} `grpo-flow report` shows the rollouts. "
                 "Fork from before that with other rewards, or resume with reward_hacking.action=warn."
             )
 
     def wrap(self, perform: RunJob, job: Job) -> Artifact:
-        """Perform the job. If it is an update, first run the check, which may warn or stop the run."""
+        """Perform the job, with the check before an update and after new labels. It may stop the run."""
         if job.address.facts.is_update and self._settings.action != "ignore":
             self._look(job)
         artifact = perform(job)
-        if job.stage.name == "label":  # Its steps now have labels, and must be read again.
-            for link in artifact.manifest.inputs.values():
+        if job.stage.name == "label" and job.address.step and self._settings.action != "ignore":
+            for link in artifact.manifest.inputs.values():  # Its steps now have labels, and are read again.
                 self._steps.pop(Address.parse(link.address), None)
+            self._look(job)
         return artifact

@@ -5,8 +5,6 @@ from ..config import Config, HumanJudge
 from ..core.errors import UnusableArtifactError
 from ..execution.job import Job, RunJob
 
-_WHAT = {"score": "No rollout got a reward", "label": "The judge gave no label"}
-
 
 class UnscoredWatch:
     """Checks each new `score` and `label` artifact. A resume makes those that it rejects again."""
@@ -22,7 +20,8 @@ class UnscoredWatch:
             is_program = not isinstance(self._config.judge, HumanJudge)
             return not summary["labelled"] if summary["asked"] and is_program else None
         if summary["reward"] is not None:
-            return False
+            failed = [row["source"] for row in artifact.rows("errors")] if summary["errors"] else []
+            return failed.count("judge") == artifact.manifest.files["scores.parquet"].rows
         is_given = self._folder.input_of(artifact, "rollouts").summary["is_given"]
         return None if is_given or self._config.algorithm.recipe.needs_verdicts else True
 
@@ -39,13 +38,19 @@ class UnscoredWatch:
     def wrap(self, perform: RunJob, job: Job) -> Artifact:
         """Perform the job, and stop the run if too many steps in a row have now had nothing to learn from."""
         artifact, stage = perform(job), job.stage.name
-        is_suspect = self._limit and stage in _WHAT and self._is_empty(artifact)
-        if is_suspect and len(empty := self._empty_run(stage)) >= self._limit:
+        is_suspect = self._limit and stage in ("score", "label") and self._is_empty(artifact)
+        if is_suspect and len(empty := self._empty_run(stage)) >= (self._limit if job.address.round else 1):
             table, column = ("errors", "error") if stage == "score" else ("labels", "label_error")
             error = next(filter(None, (row[column] for row in artifact.rows(table))), "returned None")
+            what = (
+                "The judge gave no label"
+                if artifact.summary.get("reward", 0) is not None
+                else "No rollout got a reward"
+            )
+            when = f"in {len(empty)} steps in a row" if job.address.round else "in round 0"
             raise UnusableArtifactError(
                 empty[0].address,
-                f"{_WHAT[stage]} in {len(empty)} steps in a row. In the last, it {error}. "
+                f"{what} {when}. The last time, it {error}. "
                 "Once it works again, run the same command, which does those steps again. "
                 "max_unscored_steps=0 allows such steps.",
             )

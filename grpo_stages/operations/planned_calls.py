@@ -26,6 +26,8 @@ def planned_calls(config: Config, train_size: int, test_sizes: Sequence[int]) ->
     """
     budget, steps = Budget.of(config), config.rounds * config.steps_per_round
     labels = budget.for_labels(steps, test_sizes) if config.labels else _without_budget(config, train_size)
+    if config.labels and any(map(config.is_judge, config.rewards)):  # Only those of round 0 are new.
+        labels = int(budget.initial_share * labels)
     return {
         "labels": labels if config.judge else 0,
         "evaluation": budget.for_evaluation(steps, test_sizes),

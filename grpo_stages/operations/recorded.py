@@ -13,7 +13,7 @@ from ..core.tokenizing import decode
 from ..engines.protocols import Completion, Decoding, Request
 from ..rewards.functions.function_source import source_id
 from ..rewards.judges.questions import Grader
-from ..rewards.outputs import RewardInput, RewardValue, TrainerState
+from ..rewards.outputs import NAN, RewardInput, RewardValue, TrainerState
 from ..rewards.scorer import Scorer
 from ..rewards.verifier import Verifier
 from ..stages.pinned import PinnedInputs
@@ -80,6 +80,8 @@ class RecordedScorer(Scorer):
             return "a verdict is bought only once"
         if not self._trust_code:
             return "it is code, which runs only with --trust-code"
+        if any(value.error not in (None, NAN.error) for value in self._recorded(settings).values()):
+            return "in some stages it failed, which need not repeat"
         try:
             return None if source_id(settings) == source else "its file has changed"
         except UserError:

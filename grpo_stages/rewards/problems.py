@@ -15,8 +15,9 @@ class Problem(NamedTuple):
 
     text: str
     # A `passing` failure may be over after a pause, and a `lasting` one will not. A `slow` call has used up
-    # its time. A `refused` call, such as one with a wrong key, stops the run whatever `on_error` says.
-    kind: Literal["passing", "lasting", "slow", "refused"] = "lasting"
+    # its time, and an `unusable` reply has been paid for. A `refused` call, such as one with a wrong key,
+    # stops the run whatever `on_error` says.
+    kind: Literal["passing", "lasting", "slow", "unusable", "refused"] = "lasting"
     wait_seconds: float = 0.0  # The pause that a server has asked for.
 
     @classmethod

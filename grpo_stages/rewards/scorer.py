@@ -17,6 +17,7 @@ from .judges.llm import LanguageModel
 from .judges.questions import KEY_DIGITS, Grader, question_keys
 from .math.checker import AnswerChecker
 from .outputs import RewardInput, RewardValue, TrainerState, by_group
+from .retries import values_from
 from .rules import exact_match
 from .verifier import Verifier
 
@@ -114,7 +115,7 @@ class Scorer:
             values = self._leave_open(wanted, key_of)
         else:
             request = Request(progress, keep, is_paid, asking.group_size if asking and by_text else None)
-            values = self.caller(settings, grader.source)(wanted, request)
+            values = values_from(self.caller(settings, grader.source), wanted, request)
         known |= {key_of[output.rollout_id]: value for output, value in zip(wanted, values, strict=True)}
         self._answered = known
         return [known[key] for key in keys]

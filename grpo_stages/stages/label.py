@@ -13,6 +13,7 @@ from ..config import Config, HumanJudge, Section
 from ..core.rollouts import Rollouts
 from ..data.prompt_table import PromptTable
 from ..rewards.judges.questions import question_keys
+from ..rewards.outputs import NAN
 from ..rewards.verifier import Verifier
 from .common.budget import Budget, sizes_of_test_sets
 from .common.judging import VERIFIER_LOCATIONS, judge, reward_inputs
@@ -36,9 +37,10 @@ class Settings(Section):
 def settings(config: Config) -> Settings:
     """Take this stage's settings from a config that has `labels`."""
     assert config.labels is not None
-    size = min(config.labels.per_group, config.sampling.group_size)
+    verifier, whole = Verifier.of(config), config.sampling.group_size
+    size = whole if verifier.ranks else min(config.labels.per_group, whole)
     groups = GroupSettings.pick(config.sampling, group_size=size)
-    return Settings.pick(config.labels, budget=Budget.of(config), groups=groups, verifier=Verifier.of(config))
+    return Settings.pick(config.labels, budget=Budget.of(config), groups=groups, verifier=verifier)
 
 
 def _due(context: StageContext, budget: Budget, prompts: Artifact, before: Summary) -> float:
@@ -94,8 +96,8 @@ def _choose(
         return question_keys(reward_inputs(batch.take(indices), table), by_text=True, ranks=verifier.ranks)
 
     steps_done = context.address.steps_done(verifier.steps_per_round)
-    smallest = 1 + verifier.ranks if steps_done in (0, context.runtime.planned_steps) else None
-    chosen = list(within_budget(sets, room, smallest, questions_of, context.labelling.questions(previous)))
+    may_cut = steps_done in (0, context.runtime.planned_steps) and not verifier.ranks
+    chosen = list(within_budget(sets, room, may_cut, questions_of, context.labelling.questions(previous)))
     labelled = batch.take(chain.from_iterable(each.indices for each in chosen))
     labelled.is_random = [each.is_random for each in chosen for _ in each.indices]
     labelled.question = [question for each in chosen for question in each.questions]
@@ -126,9 +128,10 @@ def run(
         batch = Rollouts.concat(list(map(_with_scores, rollouts, scores)))
     labelled = _choose(context, settings, batch, table, room, previous)
     judge(context, labelled, table, verifier)
-    # A question without an answer is not known later on. It has cost a call, unless people left it blank.
-    asked, answered = set(labelled.question), labelled.where(label is not None for label in labelled.label)
-    paid = set(answered.question) if isinstance(verifier.judge, HumanJudge) else asked
+    # A question without a label is not known later on. It has cost a call only if a program answered None.
+    answered = labelled.where(label is not None for label in labelled.label)
+    has_not_failed = labelled.where(error in (None, NAN.error) for error in labelled.label_error)
+    paid = set((answered if isinstance(verifier.judge, HumanJudge) else has_not_failed).question)
     known = context.labelling.questions(previous)
     bought = sum(question not in known for question in paid)
     labelled.question = [

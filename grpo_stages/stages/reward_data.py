@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, chain, islice, pairwise
 from typing import Literal
 
-from ...storage import Artifact, Row
+from ...storage import Address, Artifact, Row
 from ...storage.disk_list import DiskList
 from ..algorithms.label_choice import is_held_out
 from ..algorithms.replay import draw_evenly, replay_count
@@ -123,9 +123,22 @@ def _replayed(
 
 
 def _write(
-    context: StageContext, settings: Settings, examples: Iterable[Row], history: Sequence[Artifact]
+    context: StageContext,
+    settings: Settings,
+    examples: Iterable[Row],
+    history: Sequence[Artifact],
+    relabels: list[str],
 ) -> Summary:
     counts, place = {"fresh": 0, "replayed": 0}, str(context.address).rpartition("/")[0]
+    # A label that was imported for a rollout replaces any that it had. Older examples of it are left out.
+    imported_at = {name: each.address.order for each in history for name in each.summary.get("relabels", ())}
+    imported_at |= dict.fromkeys(relabels, context.address.order)
+
+    def is_current(row: Row) -> bool:
+        made_at = Address.parse(f"{row['example_id'].partition(':')[0]}/reward_data").order
+        return all(
+            imported_at.get(row[side], made_at) <= made_at for side in ("rollout_id", "rejected_rollout_id")
+        )
 
     def mix() -> Iterator[Row]:
         for number, fresh in enumerate(examples):
@@ -135,12 +148,12 @@ def _write(
                 "source_round": context.address.round,
                 "replayed": False,
             }
-        for replayed in _replayed(context, settings, history, counts["fresh"]):
+        for replayed in filter(is_current, _replayed(context, settings, history, counts["fresh"])):
             counts["replayed"] += 1
             yield replayed
 
     context.draft.stream_table("examples", mix())
-    return counts
+    return counts | {"relabels": relabels} if relabels else counts
 
 
 def run(
@@ -167,6 +180,7 @@ def run(
         Rollouts.read(last, "heldout_labels") for last in history[-1:] if "heldout_labels" in last.table_names
     ]
     given: Iterable[Row] = ()
+    relabels: list[str] = []
     batches: Iterable[Rollouts] = ()
     if labels is not None:
         given = _step_examples(context, labels, table, settings.step_labels)
@@ -179,6 +193,10 @@ def run(
     if imported is not None:
         batch = Rollouts.read(imported, "labels")
         batch.correct = [(label or 0) >= RIGHT_FROM for label in batch.label]
+        relabels = [name for name in batch.rollout_id if Address.is_valid(name.partition(":")[0])]
+        replaced = set(relabels)
+        batch = batch.by_id([*dict.fromkeys(batch.rollout_id)])  # The last label of each rollout counts.
+        held = [each.where(name not in replaced for name in each.rollout_id) for each in held]
         trained, measured = _hold_out(batch, settings.heldout_share)
         batches, held = ([trained], [*held, measured]) if trained else ([batch], held)
     elif chosen:
@@ -191,7 +209,11 @@ def run(
     sampled = (
         each for group in groups for each in group_examples(group, settings.loss, settings.targets, generator)
     )
-    return _write(context, settings, chain(given, sampled), history)
+    # After a fork has changed the loss, the parent's examples have the wrong form.
+    alike = [
+        each for each in history if each.manifest.settings["loss"] == settings.loss or context.version < 3
+    ]
+    return _write(context, settings, chain(given, sampled), alike, relabels)
 
 
 REWARD_DATA = Stage(

@@ -6,6 +6,7 @@ from grpo_flow.grpo_stages.config import Function
 from grpo_flow.grpo_stages.rewards.caller import Request
 from grpo_flow.grpo_stages.rewards.functions.user_function import UserFunction
 from grpo_flow.grpo_stages.rewards.outputs import RewardInput, TrainerState
+from grpo_flow.grpo_stages.rewards.retries import values_from
 
 PROGRESS = Request(TrainerState(seed=1, global_step=5, max_steps=9))
 
@@ -19,4 +20,6 @@ def output(text, prompt="p", gold="4", columns=None, **changes):
 def call(tmp_path, source, outputs, name="f", times=1, **settings):
     (tmp_path / "mine.py").write_text(source)
     with closing(UserFunction(Function(path=f"{tmp_path}/mine.py:{name}", **settings))) as function:
-        return [[value.number for value in function(outputs, PROGRESS)] for _ in range(times)][-1]
+        return [[value.number for value in values_from(function, outputs, PROGRESS)] for _ in range(times)][
+            -1
+        ]

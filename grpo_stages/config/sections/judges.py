@@ -85,8 +85,10 @@ class LlmJudge(CallLimits):
     @field_validator("options")
     @classmethod
     def _none_of_ours(cls, value: dict[str, JsonValue]) -> dict[str, JsonValue]:
-        if "api_key" in value:
-            raise ValueError("the run would store `api_key`; put the key in the variable `api_key_env` names")
+        if secret := sorted(value.keys() & {"api_key", "headers", "extra_headers"}):
+            raise ValueError(
+                f"the run would store `{secret[0]}`; put the key in the variable of `api_key_env`"
+            )
         if taken := sorted(value.keys() & {"model", "messages", "response_format", "stream", "n"}):
             raise ValueError(f"grpo-flow sets `{taken[0]}`; remove it")
         return value

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from ..fields import Count, MayChange, Section, Share
+from ..fields import Count, MayChange, Section, SettledAt, Share
 
 DEFAULT_SHARE = 0.1
 
@@ -21,11 +21,12 @@ class Labels(Section):
     """The part of the budget that round 0 spends on the first reward model. The default is 0.2, or 0.8 if
     that model is never retrained."""
     per_group: Count = 4
-    """How many rollouts of a group are labelled together, so that they can form pairs."""
+    """How many rollouts of a group are labelled together, so that they can form pairs. A judge that
+    `ranks` gets whole groups."""
     choice: MayChange[Literal["random", "favourites"]] = "random"
     """Which rollouts are labelled: `random` ones, or in every second group the reward model's
     `favourites`."""
-    every_steps: MayChange[Count | None] = None
+    every_steps: Annotated[Count | None, SettledAt("round-001/step-0001/sample")] = None
     """The judge is asked after this many steps, and before each retraining. The default is 1. People are
     by default asked only before each retraining."""
 

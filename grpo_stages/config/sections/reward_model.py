@@ -28,7 +28,7 @@ class RewardModel(Section):
     """Whether it scores a rollout's `outcome`, or each reasoning step of its `process`."""
     retrain: bool = True
     """Whether it is trained again after each round. If not, the model of round 0 stays."""
-    refresh_steps: Count | None = None
+    refresh_steps: Annotated[Count | None, SettledAt("round-001/step-0001/sample")] = None
     """It is also retrained after this many steps within a round. Each retraining stores its weights."""
     history: Literal["replay", "all"] | None = None
     """Which earlier examples it trains on again: a `replay` of some, or `all`. The default is `all` with

@@ -19,7 +19,8 @@ from . import checkpoints
 
 def clipped_step(optimizer: torch.optim.Optimizer, max_grad_norm: float) -> float:
     """Clip the gradient, step unless it is not finite, and clear it. Return its norm before clipping."""
-    norm = whole(torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], max_grad_norm)).item()
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    norm = whole(torch.nn.utils.clip_grad_norm_(parameters, max_grad_norm)).item()
     if math.isfinite(norm):
         optimizer.step()
     optimizer.zero_grad()

@@ -105,7 +105,7 @@ def _answer(folder: RunFolder, waiting: Waiting, answers: dict[str, float], wait
         earlier, label = store.find(question.key), answers.get(question.key)
         verdict = Verdict(question.key, waiting.address, question.rollout_id, label, reason=BY_PEOPLE)
         if label is not None and (earlier is None or earlier.number != label):
-            verdicts.append(verdict)
+            verdicts.append(verdict._replace(is_counted=earlier is None or earlier.number is None))
         elif earlier is None or earlier.number is None:
             unanswered += 1
             verdicts += [] if wait else [verdict._replace(is_counted=False)]

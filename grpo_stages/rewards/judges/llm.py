@@ -18,15 +18,14 @@ _HOST = "grpo_flow.grpo_stages.rewards.judges.llm_host"
 
 def _reply(answer: Answer | Problem, count: int) -> Reply:
     if isinstance(answer, Problem):
-        # One request that hangs says little about the next, so it is sent again like any other failure.
-        return Reply(answer._replace(kind="passing") if answer.kind == "slow" else answer)
+        return Reply(answer)
     tokens = answer.input_tokens, answer.output_tokens
     try:
         grades, reason = read_reply(answer.text, count)
     except (ValueError, RecursionError) as error:
         why = "it was cut off, so raise `options.max_tokens`" if answer.finish_reason == "length" else None
         text = f"replied {answer.text[:100]!r}, which cannot be used ({why or first_line(error)})"
-        return Reply(Problem(text, "passing"), None, *tokens)
+        return Reply(Problem(text, "unusable"), None, *tokens)
     return Reply(list(map(RewardValue, grades)), reason, *tokens)
 
 
@@ -49,6 +48,10 @@ class LanguageModel(Caller):
     def first_calls(self, outputs: Sequence[RewardInput], request: Request) -> list[Call]:
         """Return a call for each group if the model ranks, and otherwise for each rollout."""
         return by_group(outputs) if self._settings.ranks else [[output] for output in outputs]
+
+    def calls_at_once(self, request: Request) -> int:
+        """Return how many requests are under way together."""
+        return self._concurrency(request)
 
     def attempt(self, calls: list[Call], request: Request) -> Generator[tuple[int, Reply], None, None]:
         """Make each call once, and yield its index and its reply as that arrives."""

@@ -39,7 +39,8 @@ def question_keys(outputs: Sequence[RewardInput], *, by_text: bool, ranks: bool)
         first, texts = group[0], [output.text for output in group]
         others = sorted(texts) if ranks else None
         row = hash_value([first.prompt, first.answer, first.columns, others if by_text else texts])
-        for output in group:
-            own = [output.text] if by_text else [output.rollout_id, output.ids, output.steps]
+        for index, output in enumerate(group):
+            copy = texts[:index].count(output.text) if ranks else 0  # A ranking judge is shown each copy.
+            own = [output.text, copy] if by_text else [output.rollout_id, output.ids, output.steps]
             keys[output.rollout_id] = hash_value([row, *own])[:KEY_DIGITS]
     return [keys[output.rollout_id] for output in outputs]

@@ -202,3 +202,22 @@ def test_labels_need_a_reward_model_to_learn_from_them(small, tmp_path):
     )
     with pytest.raises(UserError, match="no reward model"):
         import_labels(tmp_path / "run", write_jsonl(tmp_path / "pairs.jsonl", pairs(0, 2)))
+
+
+def test_a_corrected_label_replaces_the_old_one(small, tmp_path):
+    run, judge = tmp_path / "run", f"judge={CountingJudge(tmp_path).path}"
+    train(
+        "tiny",
+        run,
+        [*small, judge, "rounds=1", "reward_model.loss=pointwise", "reward_model.history=all"],
+        direct=True,
+    )
+    old = table(run, "round-001/reward_data/examples").query("not replayed")
+    rows = [
+        {"id": name, "label": 1 - target} for name, target in zip(old.rollout_id, old.target, strict=True)
+    ]
+    import_labels(run, write_jsonl(tmp_path / "flipped.jsonl", rows))
+    advance(run, 1, direct=True)
+    both = table(run, "round-002/reward_data/examples").merge(old, on="rollout_id")
+    assert len(both) > 5
+    assert (both.target_x == 1 - both.target_y).all()

@@ -10,7 +10,7 @@ from runs import tables
 
 from grpo_flow.flows.api import audit, fork, train
 from grpo_flow.grpo_stages.config import LlmJudge, load_config
-from grpo_flow.grpo_stages.rewards import caller
+from grpo_flow.grpo_stages.rewards import retries
 from grpo_flow.grpo_stages.rewards.judges.llm import LanguageModel
 from grpo_flow.grpo_stages.rewards.judges.llm_messages import read_reply, request_body
 from grpo_flow.storage import UserError
@@ -23,7 +23,7 @@ GRADES = [score_of(each.text) / 10 for each in BATCH]
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    monkeypatch.setattr(caller, "FIRST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(retries, "FIRST_PAUSE_SECONDS", 0.01)
     with ChatServer() as server:
         yield server
         server.shutdown()
@@ -35,12 +35,12 @@ def settings(url, **changes):
 
 def ask(server, **changes):
     with closing(LanguageModel(LlmJudge(**settings(server.url, **changes)))) as model:
-        return [value.number for value in model(BATCH, PROGRESS)]
+        return [value.number for value in retries.values_from(model, BATCH, PROGRESS._replace(is_paid=True))]
 
 
 def test_every_kind_of_fault_costs_one_more_request(server, monkeypatch):
     pauses = []
-    monkeypatch.setattr(caller.time, "sleep", pauses.append)
+    monkeypatch.setattr(retries.time, "sleep", pauses.append)
     faults = [
         503,
         429,
@@ -54,10 +54,17 @@ def test_every_kind_of_fault_costs_one_more_request(server, monkeypatch):
         '{"score": 3',
     ]
     server.faults += faults
-    assert ask(server, max_concurrency=3, timeout_seconds=2, options={"temperature": 0}) == GRADES
+    assert ask(server, max_concurrency=4, timeout_seconds=2, options={"temperature": 0}) == GRADES
     assert (len(server.requests), pauses[0]) == (len(BATCH) + len(faults), 3)
-    assert 2 <= server.most_at_once <= 4  # The server goes on with the request that the client gave up on.
+    assert 2 <= server.most_at_once <= 5  # The server goes on with the request that the client gave up on.
     assert (server.requests[0]["authorization"], server.requests[0]["temperature"]) == (f"Bearer {KEY}", 0)
+
+
+@pytest.mark.parametrize("fault", ["hang", "I like it."])
+def test_an_endpoint_that_hangs_or_writes_prose_is_not_asked_about_every_rollout(server, fault):
+    server.faults += [fault] * 99
+    assert ask(server, on_error="skip", max_concurrency=2, timeout_seconds=0.5) == [None] * len(BATCH)
+    assert len(server.requests) <= 8
 
 
 def test_a_group_is_ranked_in_one_call(server):

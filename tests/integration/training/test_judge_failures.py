@@ -116,3 +116,24 @@ def test_an_audit_finds_an_edited_verdict_and_excuses_a_torn_one(small, tmp_path
     assert (audit(tmp_path / "run").sound, status.usage.judge_calls) == (True, len(judge.asked))
     file.write_text(file.read_text().replace('"number": 0.0', '"number": 1.0', 1))
     assert [finding.address for finding in audit(tmp_path / "run").broken] == [VERDICTS]
+
+
+@pytest.mark.parametrize(("budget", "when"), [("labels=null", "in 3 steps"), ("labels={}", "in round 0")])
+def test_a_judge_that_is_down_stops_a_run_that_skips_errors(small, tmp_path, budget, when):
+    judge = CountingJudge(tmp_path, down_from=1)
+    settings = [*small, f"judge={{path: '{judge.path}', on_error: skip, retry_seconds: 0}}", budget]
+    with pytest.raises(GrpoFlowError, match=f"The judge gave no label {when}.*503"):
+        train("tiny", tmp_path / "run", settings, direct=True)
+    judge.order()
+    assert train("tiny", tmp_path / "run", settings, direct=True).state == "finished"
+    assert audit(tmp_path / "run", recompute=True, trust_code=True).sound
+
+
+def test_a_judge_that_is_slow_once_is_asked_again(small, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        f"import os, time\ndef f(completions):\n if not os.path.exists('{tmp_path}/once'):\n"
+        f"  open('{tmp_path}/once', 'w')\n  time.sleep(99)\n return [1] * len(completions)"
+    )
+    judge = f"judge={{path: '{tmp_path}/mine.py:f', timeout_seconds: 1}}"
+    status = train("tiny", tmp_path / "run", [*small, judge, "labels.share=0.5", "rounds=1"], direct=True)
+    assert status.state == "finished"

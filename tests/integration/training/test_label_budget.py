@@ -182,9 +182,20 @@ def test_grades_are_learnt_as_they_are(small, tmp_path):
         train("tiny", tmp_path / "other", [*settings, "judge.kwargs.scale=1"], direct=True)
 
 
-def test_a_learned_reward_that_rises_alone_is_reported_from_few_labels(small, tmp_path):
+def test_a_ranking_judge_gets_whole_groups_within_the_budget(small, tmp_path):
+    judge = CountingJudge(tmp_path)
+    settings = [*budgeted(small, judge), "judge.ranks=true", "sampling.temperature=0.7"]
+    status = train("tiny", tmp_path / "run", settings, direct=True)
+    assert {(len(call), len({prompt for prompt, _ in call})) for call in judge.calls} == {(8, 1)}
+    assert len(judge.asked) == status.usage.judge_calls == status.rounds[-1].labels == BUDGET // 8 * 8
+
+
+@pytest.mark.parametrize(
+    "timing", ["labels.every_steps=1", "labels.every_steps=12", "reward_model.refresh_steps=1"]
+)
+def test_a_learned_reward_that_rises_alone_is_reported_from_few_labels(small, tmp_path, timing):
     (tmp_path / "mine.py").write_text("def f(completions): return [False] * len(completions)")
-    settings = [*small, *exploitable(tmp_path), f"judge={tmp_path}/mine.py:f", "labels={}"]
+    settings = [*small, *exploitable(tmp_path), f"judge={tmp_path}/mine.py:f", "labels={}", timing]
     (warning,) = train("tiny", tmp_path / "run", settings, direct=True).warnings
     assert "stood still at 0%. The KL from the starting policy is" in warning
 

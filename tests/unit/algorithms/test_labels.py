@@ -29,9 +29,9 @@ def test_a_choice_spends_its_room_and_no_more(texts, room, size, generator):
         return [f"{index // 8}:{texts[index]}" for index in indices]
 
     known = set(questions([0, 9, 18]))
-    for smallest in (None, 1):
+    for may_cut in (False, True):
         chosen = list(
-            within_budget(candidates(GROUPS, size, None, generator), room, smallest, questions, known)
+            within_budget(candidates(GROUPS, size, None, generator), room, may_cut, questions, known)
         )
         indices = [index for each in chosen for index in each.indices]
         assert len(indices) == len(set(indices))
@@ -39,7 +39,7 @@ def test_a_choice_spends_its_room_and_no_more(texts, room, size, generator):
         left = room - len(set(questions(indices)) - known)
         has_seen_every_set = len(chosen) == 4 * math.ceil(8 / size)
         assert left >= 0
-        assert has_seen_every_set or left < (smallest or size)
+        assert has_seen_every_set or left < (1 if may_cut else size)
 
 
 def test_random_labels_are_a_fair_sample_beside_the_favourites():
@@ -94,6 +94,6 @@ def test_a_model_is_worse_only_beyond_chance(pooled):
 
         return fmean(is_worse(scored(before), scored(after), pooled=pooled, seed=0) for _ in range(25))
 
-    assert rejected(2, 0) > 0.9
-    assert rejected(1, 1) < 0.25
+    assert rejected(2, 0) > 0.75
+    assert rejected(1, 1) < 0.15
     assert rejected(0, 2) == rejected(2, -2, groups=4) == 0

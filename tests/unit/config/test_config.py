@@ -131,7 +131,7 @@ FREE = """rounds
     sampling.vllm.gpu_memory_utilization sampling.vllm.enforce_eager sampling.vllm.tensor_parallel_size
     sampling.vllm.options.a judge.timeout_seconds judge.memory_mb judge.on_error rewards.0.timeout_seconds
     rewards.0.memory_mb rewards.0.on_error max_unscored_steps reward_hacking.kl_rollouts labels.share
-    labels.limit labels.choice labels.every_steps"""
+    labels.limit labels.choice"""
 
 
 def test_only_the_settings_of_how_and_how_long_may_change_on_resume():

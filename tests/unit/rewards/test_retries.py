@@ -5,7 +5,7 @@ import json
 import pytest
 from reward_calls import call, output
 
-from grpo_flow.grpo_stages.rewards import caller
+from grpo_flow.grpo_stages.rewards import retries
 from grpo_flow.storage import UserError
 
 BATCH = [output(f"{group}.{member}") for group in range(4) for member in range(3)]
@@ -24,7 +24,7 @@ def ranks(completions):
 @pytest.fixture
 def pauses(monkeypatch):
     taken = []
-    monkeypatch.setattr(caller.time, "sleep", lambda seconds: seconds >= 0.5 and taken.append(seconds))
+    monkeypatch.setattr(retries.time, "sleep", lambda seconds: seconds >= 0.5 and taken.append(seconds))
     return taken
 
 
@@ -46,7 +46,7 @@ def test_one_failure_costs_one_more_call_of_the_whole_batch(tmp_path, pauses, on
 @pytest.mark.parametrize("on_error", ["stop", "skip"])
 def test_a_bad_minute_is_waited_out_and_ranks_come_from_whole_groups(tmp_path, pauses, on_error):
     assert call(tmp_path, failing("n <= 20"), BATCH, on_error=on_error) == [0, 1, 2] * 4
-    assert pauses[:4] == [0.5, 1, 2, 4]
+    assert pauses[:3] == [0.5, 1, 2]
 
 
 def test_it_gives_up_after_retry_seconds(tmp_path, pauses):

@@ -8,6 +8,7 @@ from grpo_flow.grpo_stages.config import Function
 from grpo_flow.grpo_stages.rewards import rules
 from grpo_flow.grpo_stages.rewards.functions.user_function import UserFunction
 from grpo_flow.grpo_stages.rewards.math.symbolic import equivalent
+from grpo_flow.grpo_stages.rewards.retries import values_from
 from grpo_flow.storage import UserError
 
 CHAT = [{"role": "user", "content": "p"}]
@@ -64,7 +65,7 @@ FAULTS = {
 def test_stored_errors_keep_the_words_that_audits_of_old_runs_compare(tmp_path):
     (tmp_path / "mine.py").write_text("def f(completions, **_): return [[1, 2]]")
     with closing(UserFunction(Function(path=f"{tmp_path}/mine.py:f", on_error="skip"))) as function:
-        (value,) = function([output("a")], PROGRESS)
+        (value,) = values_from(function, [output("a")], PROGRESS)
     assert value.error == (
         "returned a list for one output, which is not a number (step rewards need `per_step: true`)"
     )
