@@ -12,6 +12,7 @@ import argparse
 import json
 import multiprocessing
 import os
+import re
 import shutil
 import time
 from concurrent.futures import ProcessPoolExecutor, as_completed
@@ -78,11 +79,13 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--results", type=Path, default=RESULTS)
     parser.add_argument("--workers", type=int, default=2, help="runs at a time, on one thread each")
+    parser.add_argument("--only", default="", help="a pattern for TASK/ARM/SEED/KL TERM/CHANGES")
     parser.add_argument("--tune", nargs="+", action="append", metavar=("ARM", "KEY=VALUE"))
     arguments = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
     tuning = [Trial("reviews", arm, TUNING_SEED, changes=tuple(rest)) for arm, *rest in arguments.tune or ()]
     wanted = [trial for trial in tuning or trials() if trial not in read_results(arguments.results)]
+    wanted = [trial for trial in wanted if re.match(arguments.only, "/".join(map(str, trial)))]
     arguments.results.parent.mkdir(parents=True, exist_ok=True)
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(arguments.workers, spawn, max_tasks_per_child=1) as pool:

@@ -3,7 +3,7 @@
 model: {name: distilbert/distilgpt2}
 data: {train: {task: reviews}}
 judge: grpo_flow.configs.example_judges:is_positive
-labels: {share: 0.1, initial_share: 0.4, per_group: 2}
+labels: {share: 0.1, per_group: 2}
 rounds: 4
 steps_per_round: 25
 prompts_per_step: 4
@@ -18,5 +18,7 @@ reward_model:
   loss: pointwise
   learning_rate: 1e-4
   schedule: linear
-  epochs: 3
-  refresh_steps: 10
+  epochs: 2
+  refresh_steps: 5
+  heldout_share: 0.1
+evaluation: {samples: 4}

@@ -34,6 +34,9 @@ class RoundSummary(BaseModel):
     auc_before: float | None
     auc_after: float | None
     seconds: float
+    heldout_sampled_accuracy: float | None = (
+        None  # With `evaluation.samples`: the share of those that are right.
+    )
     # With `labels`: the judge's mean score in the round, estimated from random labels, and its 95% interval.
     true_score: float | None = None
     true_score_low: float | None = None
@@ -67,7 +70,7 @@ def _summarise(number: int, artifacts: list[Artifact]) -> RoundSummary:
         return fmean(known) if known else None
 
     def last(stage: str, key: str) -> Any:
-        return next((each.summary[key] for each in artifacts[::-1] if each.address.stage == stage), None)
+        return next((each.summary.get(key) for each in artifacts[::-1] if each.address.stage == stage), None)
 
     return RoundSummary(
         round=number,
@@ -81,6 +84,7 @@ def _summarise(number: int, artifacts: list[Artifact]) -> RoundSummary:
         auc_before=last("reward_train", "auc_before"),
         auc_after=last("reward_train", "auc_after"),
         seconds=sum(artifact.manifest.seconds for artifact in artifacts),
+        heldout_sampled_accuracy=last("evaluate", "sampled_accuracy"),
         true_score=last("label", "true_score"),
         true_score_low=last("label", "true_score_low"),
         true_score_high=last("label", "true_score_high"),

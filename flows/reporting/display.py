@@ -68,6 +68,7 @@ def _true_score(summary: RoundSummary) -> str:
 def round_table(rounds: Sequence[RoundSummary]) -> tuple[list[str], list[list[str]]]:
     """Return the headings and the rows of the status table. A run with `labels` has other columns."""
     has_budget = any(each.labels is not None for each in rounds)
+    has_samples = any(each.heldout_sampled_accuracy is not None for each in rounds)
     has_drift = any(each.kl_from_start is not None for each in rounds)
     columns: dict[str, tuple[bool, Callable[[RoundSummary], str]]] = {
         "round": (True, lambda each: str(each.round)),
@@ -77,8 +78,12 @@ def round_table(rounds: Sequence[RoundSummary]) -> tuple[list[str], list[list[st
         "labels": (has_budget, lambda each: figure(each.labels, ",")),
         "KL": (not has_drift, lambda each: figure(each.kl, ".4f")),
         "KL from\nstart": (has_drift, lambda each: figure(each.kl_from_start, ".1f")),
-        "held-out\naccuracy": (True, lambda each: figure(each.heldout_accuracy, ".1%")),
-        "reward-model\nAUC": (True, _reward_model),
+        "held-out\n" + ("greedy" if has_samples else "accuracy"): (
+            True,
+            lambda each: figure(each.heldout_accuracy, ".1%"),
+        ),
+        "held-out\nsampled": (has_samples, lambda each: figure(each.heldout_sampled_accuracy, ".1%")),
+        "reward\nmodel\nAUC" if has_budget else "reward-model\nAUC": (True, _reward_model),
         "unverified\nsignal": (not has_budget, lambda each: figure(each.unverified_signal, ".0%")),
         "time": (True, lambda each: str(timedelta(seconds=round(each.seconds)))),
     }

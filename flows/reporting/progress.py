@@ -12,7 +12,7 @@ from ...grpo_stages.execution.job import Job, JobWrapper, RunJob
 from ...grpo_stages.operations.opening import OpenRun
 from ...storage import Artifact
 from ...storage.status import thinning_of
-from .display import console, describe_step
+from .display import console, describe_step, figure
 
 
 class _Tracker:
@@ -54,6 +54,8 @@ class _Tracker:
                 console.print(f"step {done}/{self._total}  {note}")
         elif address.facts.is_evaluation:
             accuracy = "" if summary["accuracy"] is None else f"accuracy {summary['accuracy']:.1%}, "
+            if (sampled := summary["sampled_accuracy"]) is not None:
+                accuracy = f"accuracy {sampled:.1%} sampled and {figure(summary['accuracy'], '.1%')} greedy, "
             console.print(
                 f"Round {address.round}: held-out {accuracy}mean length {summary['mean_length']:.1f}."
             )

@@ -119,6 +119,8 @@ class Config(Section):
             raise ValueError(
                 "reward_model.refresh_steps needs `retrain` and outcome supervision; remove it, or set those"
             )
+        if model and model.label_smoothing and model.loss == "pairwise" and not self.has_process_model:
+            raise ValueError("reward_model.label_smoothing acts only with loss=pointwise; remove it")
         ranks = self.judge is not None and self.judge.ranks
         if ranks and model and (self.has_process_model or model.loss == "pointwise"):
             raise ValueError(

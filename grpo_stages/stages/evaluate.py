@@ -124,6 +124,7 @@ def run(
         log.warning("The judge grades outside 0 to 1. Accuracy counts every grade from 0.5 up as correct.")
     greedy, samples = (Rollouts.concat(batches) for batches in zip(*results.values(), strict=True))
     summary = {"accuracy": mean(main.correct), "prompts": len(main), **length_summary(main)}
+    summary["sampled_accuracy"] = mean(results["test"][1].correct)
     verdicts = [*greedy.correct, *samples.correct]
     has_verifier = (settings.verifier.judge and not settings.verifier.ranks) or any(
         each is not None for each in verdicts
@@ -133,6 +134,8 @@ def run(
         summary |= {"prompts": judged, "rollouts": len(verdicts), "unjudged": verdicts.count(None)}
         if judged < MIN_JUDGED_SHARE * len(main):
             summary["accuracy"] = None
+        if results["test"][1].correct.count(None) > (1 - MIN_JUDGED_SHARE) * len(results["test"][1]):
+            summary["sampled_accuracy"] = None
     greedy.write(context.draft, "rollouts")
     samples.write(context.draft, "samples")
     context.draft.write_table("rates", rates)

@@ -29,6 +29,7 @@ class Settings(Section):
     max_tokens: int
     step_delimiter: str | None  # None for a model that scores whole rollouts.
     head_learning_rate: float | None = added(None)
+    label_smoothing: float = added(0.0)
     schedule: str = added("constant")
     keep_better: bool = added(False)
 
@@ -108,7 +109,8 @@ def run(
     with DiskList[Example](context.draft.path) as usable:
         for row in examples.stream("examples"):
             worse = encode(row, row["rejected_completion"]) if pairwise else None
-            example = Example(encode(row, row["completion"]), row["target"], worse)
+            target = row["target"] + settings.label_smoothing * (0.5 - row["target"])
+            example = Example(encode(row, row["completion"]), target, worse)
             if example.ids != example.rejected_ids:
                 usable.append(example)
                 targets.add(example.correct)

@@ -43,6 +43,9 @@ class RewardModel(Section):
     """Adapters to train in place of the whole reward model."""
     loss: Literal["pairwise", "pointwise"] = "pairwise"
     """The loss: `pairwise` for Bradley-Terry, or `pointwise` for cross-entropy."""
+    label_smoothing: BelowOne = 0.0
+    """With the pointwise loss, each target moves this share of the way to 0.5. It keeps a model that sees
+    the same few labels many times from becoming sure of everything."""
     learning_rate: Positive = 2e-5
     """The learning rate. Each retraining starts a fresh AdamW."""
     head_learning_rate: Positive | None = None

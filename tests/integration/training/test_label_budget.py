@@ -182,6 +182,19 @@ def test_grades_are_learnt_as_they_are(small, tmp_path):
         train("tiny", tmp_path / "other", [*settings, "judge.kwargs.scale=1"], direct=True)
 
 
+def test_label_smoothing_moves_the_targets_toward_a_half(small, tmp_path, monkeypatch):
+    seen, fit_batch = set(), RewardModel.fit_batch
+
+    def noting(model, batch, *rest):
+        seen.update(round(example.correct, 6) for example in batch)
+        return fit_batch(model, batch, *rest)
+
+    monkeypatch.setattr(RewardModel, "fit_batch", noting)
+    settings = ["rounds=0", "reward_model.loss=pointwise", "reward_model.label_smoothing=0.2"]
+    train("tiny", tmp_path, [*small, *settings], direct=True)
+    assert seen == {0.1, 0.9}
+
+
 def test_a_ranking_judge_gets_whole_groups_within_the_budget(small, tmp_path):
     judge = CountingJudge(tmp_path)
     settings = [*budgeted(small, judge), "judge.ranks=true", "sampling.temperature=0.7"]
