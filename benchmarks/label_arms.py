@@ -49,7 +49,6 @@ class Trial(NamedTuple):
             "frozen": [
                 "labels.initial_share=1",
                 "reward_model.retrain=false",
-                "reward_model.refresh_steps=null",
             ],
             "retrained": [],
         }[self.arm]

@@ -4,9 +4,10 @@ from torch import Tensor
 from torch.nn import functional
 
 
-def bradley_terry(chosen_scores: Tensor, rejected_scores: Tensor) -> Tensor:
-    """Return the pairwise loss, -log sigmoid(chosen - rejected)."""
-    return -functional.logsigmoid(chosen_scores - rejected_scores)
+def bradley_terry(chosen_scores: Tensor, rejected_scores: Tensor, sure: Tensor | float = 1.0) -> Tensor:
+    """Return the pairwise loss, -log sigmoid(chosen - rejected). A pair is right with the chance `sure`."""
+    margin = chosen_scores - rejected_scores
+    return -functional.logsigmoid(margin) + (1 - sure) * margin
 
 
 def cross_entropy(scores: Tensor, correct: Tensor) -> Tensor:

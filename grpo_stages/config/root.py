@@ -115,12 +115,8 @@ class Config(Section):
     @model_validator(mode="after")
     def _labels_can_be_used(self) -> Self:
         model = self.reward_model
-        if model and model.refresh_steps and (self.has_process_model or not model.retrain):
-            raise ValueError(
-                "reward_model.refresh_steps needs `retrain` and outcome supervision; remove it, or set those"
-            )
-        if model and model.label_smoothing and model.loss == "pairwise" and not self.has_process_model:
-            raise ValueError("reward_model.label_smoothing acts only with loss=pointwise; remove it")
+        if model and model.refresh_steps and self.has_process_model:
+            raise ValueError("reward_model.refresh_steps needs outcome supervision; remove it")
         ranks = self.judge is not None and self.judge.ranks
         if ranks and model and (self.has_process_model or model.loss == "pointwise"):
             raise ValueError(

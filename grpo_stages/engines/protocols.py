@@ -49,7 +49,7 @@ class Example(NamedTuple):
     """
 
     ids: Ids
-    correct: float  # A soft label lies between 0 and 1.
+    correct: float  # A soft label lies between 0 and 1. For a pair, it says how sure the order is.
     rejected_ids: Ids | None = None
 
 

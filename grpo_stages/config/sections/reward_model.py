@@ -29,7 +29,8 @@ class RewardModel(Section):
     retrain: bool = True
     """Whether it is trained again after each round. If not, the model of round 0 stays."""
     refresh_steps: Annotated[Count | None, SettledAt("round-001/step-0001/sample")] = None
-    """It is also retrained after this many steps within a round. Each retraining stores its weights."""
+    """With `retrain`, it is also retrained after this many steps within a round. Each retraining stores its
+    weights."""
     history: Literal["replay", "all"] | None = None
     """Which earlier examples it trains on again: a `replay` of some, or `all`. The default is `all` with
     `labels`, and otherwise `replay`, as in the paper."""
@@ -44,7 +45,7 @@ class RewardModel(Section):
     loss: Literal["pairwise", "pointwise"] = "pairwise"
     """The loss: `pairwise` for Bradley-Terry, or `pointwise` for cross-entropy."""
     label_smoothing: BelowOne = 0.0
-    """With the pointwise loss, each target moves this share of the way to 0.5. It keeps a model that sees
+    """Each target moves this share of the way to 0.5. It keeps a model that sees
     the same few labels many times from becoming sure of everything."""
     learning_rate: Positive = 2e-5
     """The learning rate. Each retraining starts a fresh AdamW."""

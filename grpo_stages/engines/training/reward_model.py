@@ -110,11 +110,10 @@ class RewardModel(FitsInBatches):
     def _losses(self, examples: Sequence[Example]) -> Tensor:
         rejected = [example.rejected_ids for example in examples if example.rejected_ids]
         scores = self._forward([*(example.ids for example in examples), *rejected])
+        targets = upload([each.correct for each in examples], scores.device, torch.float32)
         if rejected:
-            return bradley_terry(*scores.chunk(2))
-        return cross_entropy(
-            scores, upload([each.correct for each in examples], scores.device, torch.float32)
-        )
+            return bradley_terry(scores[: len(examples)], scores[len(examples) :], targets)
+        return cross_entropy(scores, targets)
 
     def begin_fit(self, head_factor: float) -> None:
         """Make a fresh AdamW, without weight decay, for the calls of `fit_batch` that follow."""

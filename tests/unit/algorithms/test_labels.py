@@ -7,12 +7,14 @@ from itertools import combinations
 from statistics import fmean, stdev
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from grpo_flow.grpo_stages.algorithms.label_choice import candidates, within_budget
 from grpo_flow.grpo_stages.algorithms.label_pairs import pairs_by_grade
 from grpo_flow.grpo_stages.algorithms.ranking import is_worse
+from grpo_flow.grpo_stages.algorithms.reward_losses import bradley_terry
 from grpo_flow.grpo_stages.algorithms.true_score import Tally
 
 GROUPS = [list(range(start, start + 8)) for start in range(0, 32, 8)]
@@ -73,6 +75,13 @@ def test_the_interval_covers_the_true_share_however_alike_a_group_is(a, b):
         widths.append(high - low)
     assert 0.92 < fmean(covered) < 0.99
     assert fmean(widths) < 0.35
+
+
+def test_an_unsure_pair_counts_partly_in_each_order():
+    chosen, rejected = torch.tensor([1.5]), torch.tensor([-0.5])
+    chance = 1 / (1 + math.exp(-2))
+    expected = -0.9 * math.log(chance) - 0.1 * math.log(1 - chance)
+    assert bradley_terry(chosen, rejected, torch.tensor([0.9])).item() == pytest.approx(expected)
 
 
 def test_grades_pair_every_two_that_differ():

@@ -16,7 +16,7 @@ from grpo_flow.storage.manifest import flatten
 MINIMAL = "model: {name: some/model}\ndata: {train: train.jsonl}\n"
 
 
-@pytest.mark.parametrize("name", ["tiny", "quickstart", "gsm8k", "deepseekmath"])
+@pytest.mark.parametrize("name", ["tiny", "judged", "quickstart", "gsm8k", "deepseekmath"])
 def test_every_bundled_config_loads(name):
     assert name in bundled_names()
     assert load_config(name).reward_model.replay_fraction == 0.1
