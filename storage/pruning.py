@@ -50,7 +50,8 @@ def _check_replayable(folder: RunFolder) -> None:
 def _set_up(update: Artifact) -> list[object]:
     runtime, versions = update.manifest.runtime, update.manifest.versions
     return [
-        *map(runtime.get, ("hardware", "threads", "precision", "onednn", "weight_gradients", "ranks")),
+        *map(runtime.get, ("hardware", "threads", "precision", "ranks")),
+        *map(runtime.get, ("onednn", "onednn_layers", "weight_gradients")),
         *map(versions.get, ("torch", "transformers")),
     ]
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 MIN_WEIGHTS = 2**16  # Below this, oneDNN's set-up for each new shape costs more than it saves.
 HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -49,48 +50,67 @@ def _add_gradient(weight: Tensor, outputs: Tensor, inputs: Tensor) -> None:
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, flipped: bool) -> Tensor:
         context.save_for_backward(inputs, weight)
-        context.leaf = weight
-        return _product(inputs, weight, bias)
+        context.leaf, context.flipped = weight, flipped
+        return _product(inputs, weight.t() if flipped else weight, bias)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         inputs, weight = context.saved_tensors
-        for_inputs, for_weight, for_bias = context.needs_input_grad
-        outputs = gradient.reshape(-1, weight.shape[0]).contiguous()  # [tokens, out]
+        for_inputs, for_weight, for_bias, _ = context.needs_input_grad
+        outputs = gradient.reshape(-1, gradient.shape[-1]).contiguous()  # [tokens, out]
         if for_weight:
-            _add_gradient(context.leaf, outputs.t(), inputs.reshape(-1, weight.shape[1]))
-        to_inputs = _product(outputs, weight.t()).view(inputs.shape) if for_inputs else None
-        return to_inputs, None, outputs.sum(0) if for_bias else None
+            rows = inputs.reshape(-1, inputs.shape[-1])
+            _add_gradient(context.leaf, *((rows.t(), outputs) if context.flipped else (outputs.t(), rows)))
+        backwards = weight if context.flipped else weight.t()
+        to_inputs = _product(outputs, backwards).view(inputs.shape) if for_inputs else None
+        return to_inputs, None, outputs.sum(0) if for_bias else None, None
 
 
-class OneDnnLinear(nn.Linear):
-    """An `nn.Linear` whose matrix products run on oneDNN."""
-
+class _OneDnnLayer(nn.Module):
+    weight: nn.Parameter
+    bias: nn.Parameter
+    flipped = False  # Whether the weight is [in, out] and not [out, in].
     packed: Tensor | None = None
 
     def forward(self, input: Tensor) -> Tensor:
         """Apply the layer. Without gradients, it uses the packed weights if there are any."""
+        matrix = self.weight.t() if self.flipped else self.weight
         if not input.numel():
-            return super().forward(input)
+            return nn.functional.linear(input, matrix, self.bias)
         if torch.is_grad_enabled():
-            return _Linear.apply(input, self.weight, self.bias)
-        return _product(input, self.weight if self.packed is None else self.packed, self.bias)
+            return _Linear.apply(input, self.weight, self.bias, self.flipped)
+        return _product(input, matrix if self.packed is None else self.packed, self.bias)
+
+
+class OneDnnLinear(_OneDnnLayer, nn.Linear):
+    """An `nn.Linear` whose matrix products run on oneDNN."""
+
+
+class OneDnnConv1D(_OneDnnLayer, Conv1D):
+    """The same for `Conv1D`, which is GPT-2's linear layer."""
+
+    flipped = True
+
+
+REPLACEMENTS = {nn.Linear: OneDnnLinear, Conv1D: OneDnnConv1D}
 
 
 def use_onednn(module: nn.Module) -> None:
-    """Turn each `nn.Linear` with at least `MIN_WEIGHTS` weights into a `OneDnnLinear`, in place."""
+    """Make each linear layer with at least `MIN_WEIGHTS` weights run on oneDNN, in place."""
+    layer: Any
     for layer in module.modules():
-        if type(layer) is nn.Linear and layer.weight.numel() >= MIN_WEIGHTS:
-            layer.__class__ = OneDnnLinear
+        if type(layer) in REPLACEMENTS and layer.weight.numel() >= MIN_WEIGHTS:
+            layer.__class__ = REPLACEMENTS[type(layer)]
 
 
 @contextmanager
 def packed_weights(module: nn.Module) -> Iterator[None]:
-    """Hold a second copy of each oneDNN layer's weights, in the kernels' own layout, inside the context.
+    """Hold a second copy of each `OneDnnLinear`'s weights, in the kernels' own layout, inside the context.
 
-    This speeds up decoding, which makes many products with few rows each.
+    This speeds up decoding, which makes many products with few rows each. A `Conv1D`'s weights are nearly
+    as fast as they are, and slow to pack.
     """
     layers = [layer for layer in module.modules() if isinstance(layer, OneDnnLinear)]
     try:

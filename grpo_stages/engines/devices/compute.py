@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ....storage.errors import UserError
-from ..cpu.matmul import HAS_AVX512, suits_onednn, use_onednn
+from ..cpu.matmul import HAS_AVX512, REPLACEMENTS, suits_onednn, use_onednn
 from ..options import LearnerOptions
 from .frozen_weights import InFloat32, narrow_frozen_weights
 
@@ -93,6 +93,7 @@ class Compute:
             "precision": self.precision,
             "deterministic": self.deterministic,
             "onednn": self.onednn,
+            "onednn_layers": [kind.__name__ for kind in REPLACEMENTS] if self.onednn else None,
             "weight_gradients": ("blocks" if HAS_AVX512 else "mkl") if self.onednn else None,
         }
 

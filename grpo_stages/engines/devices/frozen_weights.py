@@ -12,12 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from transformers.pytorch_utils import Conv1D
 
 
 def _is_multiplied(layer: nn.Module, parameter: Tensor) -> bool:
     if parameter.ndim == 3:  # A mixture of experts keeps its matrices in one stack.
         return "Experts" in type(layer).__name__
-    return parameter.ndim == 2 and (isinstance(layer, nn.Linear) or type(layer).__name__ == "Conv1D")
+    return parameter.ndim == 2 and isinstance(layer, nn.Linear | Conv1D)
 
 
 def narrow_frozen_weights(module: nn.Module) -> None:

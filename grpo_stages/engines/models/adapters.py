@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from ....storage.errors import UserError, first_line
 from ..devices.ranks import whole
@@ -32,7 +33,7 @@ def add_adapters(module: Any, settings: LoraOptions, seed: int) -> Any:
     )
     # Outside the base model, an output head stays frozen, and a score head is trained whole.
     heads = {name: child for name, child in module.named_children() if child is not module.base_model}
-    is_conv1d = any(type(layer).__name__ == "Conv1D" for layer in module.modules())
+    is_conv1d = any(isinstance(layer, Conv1D) for layer in module.modules())
     config = peft.LoraConfig(
         r=settings.rank,
         lora_alpha=settings.alpha,

@@ -110,7 +110,7 @@ def test_attention_in_blocks_gives_the_oracles_gradient(kind, block, monkeypatch
 
 
 @pytest.mark.skipif(not matmul.suits_onednn("AMD"), reason="torch has no oneDNN")
-@pytest.mark.parametrize("kind", ["llama", "qwen2", "gemma2"])
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "gemma2", "gpt2"])
 @pytest.mark.parametrize("has_avx512", [False, True])
 def test_onednn_gives_the_plain_gradient_and_samples(kind, has_avx512, monkeypatch):
     monkeypatch.setattr(matmul, "HAS_AVX512", has_avx512)
@@ -118,6 +118,7 @@ def test_onednn_gives_the_plain_gradient_and_samples(kind, has_avx512, monkeypat
     monkeypatch.setattr(matmul, "GRADIENT_ROWS", 7)
     plain, fast = make_model(kind), make_model(kind, replace(CPU, onednn=True))
     assert isinstance(fast.module.lm_head, matmul.OneDnnLinear)
+    assert not set(map(type, fast.module.modules())) & set(matmul.REPLACEMENTS)
     for model in (plain, fast):  # Biases start at zero, where leaving one out would not show.
         for name, parameter in model.module.named_parameters():
             if name.endswith(".bias"):
