@@ -18,12 +18,12 @@ ARMS = {
     "retrained": "a tenth, with retraining",
 }
 KL_TERMS = {
-    "weak, resets": [],
-    "weak, no resets": ["algorithm.reset_reference=false"],
-    "strong, resets": ["algorithm.kl_coef=0.16"],
-    "strong, no resets": ["algorithm.kl_coef=0.16", "algorithm.reset_reference=false"],
+    "strong, resets": [],
+    "strong, no resets": ["algorithm.reset_reference=false"],
+    "weak, resets": ["algorithm.kl_coef=0.01"],
+    "weak, no resets": ["algorithm.kl_coef=0.01", "algorithm.reset_reference=false"],
 }
-MAIN_KL = "weak, resets"
+MAIN_KL = "strong, resets"
 # What each baseline's own tuning chose, on the tuning seed.
 TUNED = {"few": [], "frozen": []}
 

@@ -11,14 +11,17 @@ sampling: {group_size: 8, max_new_tokens: 14}
 # The reward is the chance that the judge approves. dr_grpo does not divide by its spread, so the policy is
 # pushed less where the reward model sees little difference.
 rewards: [{kind: reward_model, sigmoid: true}]
-algorithm: {name: dr_grpo, kl_coef: 0.04}
+algorithm: {name: dr_grpo, kl_coef: 0.08}
 optimizer: {learning_rate: 2e-5}
 reward_model:
   name: sentence-transformers/all-MiniLM-L6-v2
   loss: pointwise
   learning_rate: 1e-4
+  head_learning_rate: 2e-3
+  label_smoothing: 0.2
   schedule: linear
   epochs: 2
+  batch_size: 8
   refresh_steps: 5
   heldout_share: 0.1
 evaluation: {samples: 4}
