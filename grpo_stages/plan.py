@@ -80,8 +80,9 @@ def iterative_grpo(config: Config, rounds: int, run: Run) -> None:
     if config.reward_model:
         if config.labels:
             labels = run(LABEL, 0, policy=policy, prompts=prompts)
+            unlearnt["chosen"].append(labels)
         base = model if config.reward_model.name or config.lora else policy
-        reward_model = train_reward_model(base, 0, chosen=[labels] if labels else [])
+        reward_model = train_reward_model(base, 0, **_emptied(unlearnt))
     evaluate(0)
 
     for round in range(1, rounds + 1):

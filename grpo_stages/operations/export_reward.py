@@ -6,7 +6,6 @@ from typing import Any
 from ...storage import Artifact, RunFolder, UserError
 from ..core.context_length import context_length
 from ..core.tokenizing import dated_template
-from ..execution.model_specs import ModelSpecs
 from ..stages.pinned import PinnedInputs
 
 _AS_CHAT = """\
@@ -114,6 +113,7 @@ def write_reward_model(folder: RunFolder, trained: Artifact, target: Path) -> No
     """Write a reward model, with any adapters merged, its tokenizer and its card."""
     from ..engines.models.loading import load_tokenizer, quiet_transformers
     from ..engines.reward_text import RewardEncoder
+    from ..execution.model_specs import ModelSpecs
 
     spec = ModelSpecs(folder).reward_model(trained)
     module, tokenizer = spec.merged(), load_tokenizer(spec.tokenizer)

@@ -93,7 +93,7 @@ def test_four_stops_ten_steps_apart_sample_and_score_no_finished_step_twice(endi
         steps = Counter(map(int, calls.read_text().split()))
         assert min(steps) == scored + 1 and set(steps.values()) == {1}
         committed = sum(address.endswith("sample") for address in now) - sampled
-        assert len(re.findall("sampled", log.read_text())) - committed in ((0, 1) if stop else (0,))
+        assert len(re.findall("(?m)^sampled", log.read_text())) - committed in ((0, 1) if stop else (0,))
     assert read_status(run).steps_done == 50
     assert not (run / "superseded").exists()
     assert ending == signal.SIGTERM or len(events(run, "inexact_replay")) == 4

@@ -141,10 +141,8 @@ def test_a_worse_model_does_not_take_over(small, tmp_path, monkeypatch):
     settings = [
         *budgeted(small, CountingJudge(tmp_path)),
         f"judge={tmp_path}/long.py:f",
-        "sampling.temperature=2",
-    ]
-    settings += [
-        "labels={share: 1, initial_share: 0.8}",
+        "labels={share: 1, initial_share: 0.8, per_group: 2}",
+        "reward_model.heldout_share=0.5",
         "reward_model.loss=pointwise",
         "reward_model.epochs=6",
     ]

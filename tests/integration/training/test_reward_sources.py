@@ -84,7 +84,9 @@ def test_preference_pairs_are_round_zeros_data_and_are_replayed(no_golds, tmp_pa
     train("tiny", tmp_path / "alone", overrides, direct=True)
     assert list(tables(tmp_path / "alone", "*/reward_train/metrics").trained) == [True, False, False]
     first = table(tmp_path / "alone", "round-000/reward_data/examples")
-    assert list(first.query("correct").completion) == [row["chosen"] for row in rows]
+    held = table(tmp_path / "alone", "round-000/reward_data/heldout_labels").query("label == 1")
+    assert 0 < len(held) < len(rows) / 2
+    assert sorted([*first.query("correct").completion, *held.completion]) == sorted(r["chosen"] for r in rows)
 
     train(
         "tiny",

@@ -374,7 +374,8 @@ def test_check_shows_a_prompt_as_text_and_an_estimate(tmp_path, cli):
         ("a.csv", 'prompt,answer\n"p,1\nq,2', "line 2 has an unbalanced quote"),
         ("a.csv", "prompt,answer,answer\np,1,2", "two columns"),
         ("a.parquet", "text", "as Parquet"),
-        ("a.xlsx", "", "not of a known type"),
+        ("a.xlsx", "", "as a workbook"),
+        ("a.docx", "", "not of a known type"),
         pytest.param(
             "a.jsonl", '{"prompt": %s}' % ("[" * MAX_NESTING + "]" * MAX_NESTING), "nested", id="deep"
         ),

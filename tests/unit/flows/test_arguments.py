@@ -38,7 +38,7 @@ def given(monkeypatch):
         (["fork", "--into", "null", "r", "--at", "x"], ("r", "x", "null", (), {"direct": False})),
         (
             ["export", "a b", "[c]", "--trust-code", "--processes", "2"],
-            ("a b", "[c]", None, {"adapter": False, "trust_code": True, "processes": 2}),
+            ("a b", "[c]", None, {"model": "policy", "adapter": False, "trust_code": True, "processes": 2}),
         ),
     ],
 )
@@ -70,12 +70,12 @@ def test_a_mistake_exits_2_with_one_message(arguments, words, given, cli):
 
 def test_help_shows_every_command_and_option_that_the_docs_do(cli):
     rows = re.findall(
-        r"(?m)^\| `(\w+)(.*?)` \|", (ROOT / "docs/runs.md").read_text().partition("## From Python")[0]
+        r"(?m)^\| `([a-z ]*[a-z])(.*?)` \|", (ROOT / "docs/runs.md").read_text().partition("### Usage")[0]
     )
-    assert len(rows) == 15
+    assert len(rows) == 17
     for command, usage in rows:
-        assert command in cli("--help")[1]
-        code, output, _ = cli(command, "--help")
+        assert command.split()[0] in cli("--help")[1]
+        code, output, _ = cli(*command.split(), "--help")
         assert (code, set(re.findall(r"--[a-z-]+", usage)) - set(re.findall(r"--[a-z-]+", output))) == (
             0,
             set(),
