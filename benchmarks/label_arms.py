@@ -25,7 +25,7 @@ KL_TERMS = {
 }
 MAIN_KL = "strong, resets"
 # What each baseline's own tuning chose, on the tuning seed.
-TUNED = {"few": [], "frozen": []}
+TUNED = {"few": ["optimizer.learning_rate=2.4e-4"], "frozen": []}
 
 
 class Trial(NamedTuple):

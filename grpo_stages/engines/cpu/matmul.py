@@ -69,8 +69,8 @@ class _Linear(torch.autograd.Function):
 
 
 class _OneDnnLayer(nn.Module):
-    weight: nn.Parameter
-    bias: nn.Parameter
+    weight: Any
+    bias: Any
     flipped = False  # Whether the weight is [in, out] and not [out, in].
     packed: Tensor | None = None
 
