@@ -24,8 +24,10 @@ KL_TERMS = {
     "weak, no resets": ["algorithm.kl_coef=0.01", "algorithm.reset_reference=false"],
 }
 MAIN_KL = "strong, resets"
-# What each baseline's own tuning chose, on the tuning seed.
-TUNED = {"few": ["optimizer.learning_rate=2.4e-4"], "frozen": []}
+# What a baseline's own tuning chose, on the tuning seed. For `frozen` it chose the settings of `judged`.
+TUNED = {"few": ["optimizer.learning_rate=2.4e-4"]}
+# That rate is unsteady, so `few` also runs at these.
+OTHER_RATES = ("6e-5", "1.2e-4")
 
 
 class Trial(NamedTuple):
@@ -65,6 +67,12 @@ def trials() -> list[Trial]:
     """Every run of the benchmark, the most important first."""
     return [
         *(Trial("reviews", arm, seed) for seed in SEEDS for arm in ARMS),
+        *(
+            Trial(task, "few", seed, changes=(f"optimizer.learning_rate={rate}",))
+            for task in ("reviews", "places")
+            for rate in OTHER_RATES
+            for seed in SEEDS
+        ),
         *(Trial("places", arm, seed) for seed in SEEDS for arm in ARMS),
         *(Trial("reviews", "retrained", seed, changes=("labels.choice=favourites",)) for seed in SEEDS),
         *(
