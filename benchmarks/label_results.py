@@ -57,9 +57,8 @@ def tables(frame: pd.DataFrame) -> list[str]:
         ]
         lines += ["", head.format("arm"), rule]
         lines += [row(ARMS[arm], main[main.arm == arm], gain) for arm in ARMS if arm in set(main.arm)]
-        lines += [
-            row(f"with `{name}`", own, gain) for name, own in runs[runs.changes != ""].groupby("changes")
-        ]
+        variants = runs[runs.changes != ""].groupby(["arm", "changes"])
+        lines += [row(f"{ARMS[arm]}, with `{name}`", own, gain) for (arm, name), own in variants]
         if plain.term.nunique() > 1:
             cells = dict(list(plain.groupby(["term", "arm"])))
             keys = [
@@ -77,8 +76,14 @@ def tables(frame: pd.DataFrame) -> list[str]:
 
 
 def plot(frame: pd.DataFrame, path: Path) -> None:
-    """A row for each task. A line is the mean over the seeds, and its band their range."""
-    frame = frame[(frame.seed != TUNING_SEED) & (frame.term == MAIN_KL) & (frame.changes == "")]
+    """A row for each task. A line is the mean over the seeds, and its band their range.
+
+    The arm `few` is drawn at whichever of its rates ends highest.
+    """
+    frame = frame[(frame.seed != TUNING_SEED) & (frame.term == MAIN_KL)]
+    ends = frame[(frame.arm == "few") & (frame["round"] == 1)].groupby(["task", "changes"]).true.mean()
+    best = dict(ends.groupby("task").idxmax().tolist())
+    frame = frame[frame.changes == frame.task.map(best).where(frame.arm == "few", "")]
     tasks = list(frame.task.unique())
     figure = Figure((9.5, 0.3 + 2.7 * len(tasks)), dpi=110, layout="constrained")
     for task, panels in zip(tasks, figure.subplots(len(tasks), 2, sharey="row", squeeze=False), strict=True):
