@@ -23,7 +23,7 @@ def first_rows(source: Source, split: str, *chosen: str | None) -> tuple[Columns
     first = list(islice(rows, 1000))
     if not first:
         raise UserError(
-            f"{describe(source)} has no rows. Give it a prompt a row, below a header if it is CSV."
+            f"{describe(source)} has no rows. Give it at least one, below a header if it is CSV."
         )
     columns = Columns([row for _, row in first], describe(source))
     if guess and not guess.startswith("utf"):
