@@ -22,9 +22,7 @@ def first_rows(source: Source, split: str, *chosen: str | None) -> tuple[Columns
     rows = read_rows(source, split, lambda text: is_column_name(text, *chosen))
     first = list(islice(rows, 1000))
     if not first:
-        raise UserError(
-            f"{describe(source)} has no rows. Give it at least one, below a header if it is CSV."
-        )
+        raise UserError(f"{describe(source)} has no rows. Give it at least one, below a header if it is CSV.")
     columns = Columns([row for _, row in first], describe(source))
     if guess and not guess.startswith("utf"):
         column = chosen[0] if chosen[0] in columns.names else columns.pick(PROMPT_NAMES)
