@@ -61,7 +61,8 @@ class _Linear(torch.autograd.Function):
         for_inputs, for_weight, for_bias, _ = context.needs_input_grad
         outputs = gradient.reshape(-1, gradient.shape[-1]).contiguous()  # [tokens, out]
         if for_weight:
-            rows = inputs.reshape(-1, inputs.shape[-1])
+            # With gaps between the rows, as in the input of BERT's pooler, oneDNN is 300 times slower.
+            rows = inputs.reshape(-1, inputs.shape[-1]).contiguous()
             _add_gradient(context.leaf, *((rows.t(), outputs) if context.flipped else (outputs.t(), rows)))
         backwards = weight if context.flipped else weight.t()
         to_inputs = _product(outputs, backwards).view(inputs.shape) if for_inputs else None
