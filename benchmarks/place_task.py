@@ -26,15 +26,20 @@ def prompts():
 def tagger():
     import transformers
 
+    from grpo_flow.grpo_stages.engines.cpu.matmul import use_onednn
+
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    return transformers.pipeline("token-classification", TAGGER, device="cpu")
+    pipeline = transformers.pipeline("token-classification", TAGGER, device="cpu")
+    use_onednn(pipeline.model)  # This is twice as fast on AMD's processors.
+    return pipeline
 
 
 def names_a_place(prompts, completions, **_):
-    verdicts = []
-    texts = list(map(str.__add__, prompts, completions))
-    for tags, completion in zip(tagger()(texts, batch_size=32), completions, strict=True):
+    verdicts = [False] * len(completions)
+    varied = [index for index, completion in enumerate(completions) if is_varied(completion)]
+    texts = [prompts[index] + completions[index] for index in varied]
+    for index, tags in zip(varied, tagger()(texts, batch_size=32) if texts else [], strict=True):
         kinds = {tag["entity"][2:] for tag in tags if tag["score"] > MIN_CONFIDENCE}
-        verdicts.append("LOC" in kinds and "PER" not in kinds and is_varied(completion))
+        verdicts[index] = "LOC" in kinds and "PER" not in kinds
     return verdicts
