@@ -14,7 +14,7 @@ import yaml
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
-from grpo_flow.grpo_stages.config import CallLimits, Config, Section
+from grpo_flow.grpo_stages.config import CallLimits, CodeLimits, Config, Section
 from grpo_flow.grpo_stages.config.fields import FreeOnResume
 from grpo_flow.grpo_stages.config.lookup import marks, sections_of
 from grpo_flow.grpo_stages.config.sections.rewards import RewardSource
@@ -38,6 +38,8 @@ def _places(section: type[Section], prefix: str) -> Iterator[tuple[type[Section]
             elif name == "judge":
                 yield CallLimits, "Every function and language-model judge"
                 yield inner, f"A judge of `kind: {_kind(inner)}`"
+                if issubclass(inner, CodeLimits):
+                    yield CodeLimits, "The sandbox"
             else:
                 yield inner, f"`{prefix}{name}`"
                 yield from _places(inner, f"{prefix}{name}.")

@@ -12,3 +12,4 @@ from .sections.models import Lora, Model
 from .sections.optimizer import Optimizer, Sft
 from .sections.rewards import Reward
 from .sections.safeguards import RewardHacking
+from .sections.sandbox import CodeLimits, UnitTests

@@ -45,7 +45,7 @@ def explain_mistakes(error: ValidationError) -> Iterator[str]:
             case "extra_forbidden" | "string_pattern_mismatch" if "api_key" in key:  # It may be the secret.
                 yield f"{key}: put the key in an environment variable, and give its name as `api_key_env`."
             case "union_tag_invalid" if key == "judge":
-                yield f"judge.kind: give function, llm or human, not {problem['ctx']['tag']!r}."
+                yield f"judge.kind: give function, llm, unit_tests or human, not {problem['ctx']['tag']!r}."
             case "extra_forbidden":
                 yield f"{key}: unknown key. {_suggest(problem['loc'])}"
             case "missing":

@@ -16,6 +16,7 @@ from .sections.reward_model import Process, RewardModel
 from .sections.rewards import SCORE_COLUMNS, MathAnswerReward, Reward
 from .sections.safeguards import Checkpoint, RewardHacking
 from .sections.sampling import Evaluation, Sampling
+from .sections.sandbox import UnitTests
 
 
 class Config(Section):
@@ -38,8 +39,9 @@ class Config(Section):
     rewards: Annotated[tuple[Reward, ...], Field(min_length=1)] = (MathAnswerReward(),)
     """The reward sources. A rollout's reward is their weighted sum."""
     judge: Judge | None = None
-    """What says whether a rollout is right: your own function, `{kind: llm}` or `{kind: human}`. It labels
-    the reward model's examples and measures accuracy, in place of the gold answers."""
+    """What says whether a rollout is right: your own function, `{kind: llm}`, `{kind: unit_tests}` or
+    `{kind: human}`. It labels the reward model's examples and measures accuracy, in place of the gold
+    answers."""
     labels: Labels | None = None
     """A budget for the judge. Without one, the judge is asked about every rollout."""
     max_unscored_steps: MayChange[CountOrZero] = 3
@@ -93,8 +95,22 @@ class Config(Section):
         in_a_round = sum(map(self.retrains_after, range(1, self.steps_per_round + 1)))
         return 1 + self.rounds * in_a_round if self.reward_model else 0
 
+    @property
+    def unit_tests(self) -> list[UnitTests]:
+        """The judge and the rewards that run unit tests."""
+        return [each for each in (self.judge, *self.rewards) if isinstance(each, UnitTests)]
+
+    @property
+    def acting_judge(self) -> Judge | None:
+        """The `judge`. If there is none, and no reward checks gold answers, it is any `unit_tests` reward."""
+        if self.judge or any(each.kind in ("math_answer", "exact_match") for each in self.rewards):
+            return self.judge
+        return next(map(UnitTests.pick, self.unit_tests), None)
+
     def is_judge(self, reward: Reward) -> bool:
-        """Say whether a reward is the same function or language model as the judge."""
+        """Say whether a reward is the same function, language model or unit tests as the judge."""
+        if isinstance(reward, UnitTests):
+            return isinstance(judge := self.acting_judge, UnitTests) and judge.deciding == reward.deciding
         keys = {"path", "kwargs", "model", "rubric", "reasons", "ranks", "per_step"}
         own = reward.model_dump(include=keys, exclude_defaults=True)
         return bool(self.judge and own and own == self.judge.model_dump(include=keys, exclude_defaults=True))
@@ -154,7 +170,7 @@ class Config(Section):
         if "test" in self.data.test_sets:
             raise ValueError("`test` is the name of data.test; give that entry of data.test_sets another")
         kinds = [reward.kind for reward in self.rewards]
-        columns = [*SCORE_COLUMNS, *(reward.column for reward in self.rewards)]
+        columns = [*SCORE_COLUMNS, *(reward.score_column for reward in self.rewards)]
         if taken := [column for column in columns if columns.count(column) > 1]:
             raise ValueError(f"the score column `{taken[0]}` is taken; give that reward a `name` of its own")
         if "reward_model" in kinds and self.reward_model is None:

@@ -59,6 +59,15 @@ def _message(message: Any) -> dict[str, Any]:
     return {key: value for key, value in message.items() if value is not None} | {"content": content}
 
 
+def printed_value(text: str) -> Any:
+    """Read a value that was written as JSON or printed by Python. Return None if the text is neither."""
+    # NumPy, and so pandas, prints a list without commas.
+    for parse in (json.loads, lambda text: ast.literal_eval(re.sub(r"\}\s+\{(?=['\"])", "}, {", text))):
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return parse(text)
+    return None
+
+
 def as_prompt(value: Any) -> Prompt:
     """Convert a cell's value to a prompt: either text or chat messages.
 
@@ -67,10 +76,8 @@ def as_prompt(value: Any) -> Prompt:
     if isinstance(value, str):
         if not _PRINTED_MESSAGES.match(value):
             return value
-        # NumPy, and so pandas, prints a list without commas.
-        for parse in (json.loads, lambda text: ast.literal_eval(re.sub(r"\}\s+\{(?=['\"])", "}, {", text))):
-            with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-                return as_prompt(list(parse(value)))
+        if isinstance(messages := printed_value(value), list | tuple):
+            return as_prompt(list(messages))
         raise RowError("begins like chat messages, but cannot be read as them. Write them as JSON")
     if isinstance(value, list):
         return [_message(message) for message in value]

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from ...storage import UserError
 from ...storage.schemas import SCHEMAS
-from ..config import Config, Data, Section, Source
+from ..config import Config, Data, Section, Source, added
 from ..core.prompts import Prompt, as_messages, prompt_id
 from ..core.text_files import MAX_ROW_CHARACTERS
 from .columns import ColumnRoles, Columns, Row, RowError
@@ -22,6 +22,7 @@ from .lengths import LengthCheck
 from .readers.rows import Rows, as_typed
 from .readers.sources import describe
 from .rendering import Renderer
+from .suites import STARTER_COLUMN, read_suite, starter_code
 
 AnswerCheck = Callable[[str | None], object]  # Its result is true if the gold answer can be read.
 PREVIEW_ROWS = 20
@@ -37,6 +38,7 @@ PROBLEMS = {
     "in_test_set": "also in the test set",
     "too_long": "too long",
     "unreadable_gold": "with an unreadable gold answer",
+    "no_tests": "without tests",
     "comma_gold": "with a gold answer such as 1,5, which is kept and read as a list, not as a decimal",
 }
 
@@ -50,21 +52,23 @@ class PromptNeeds(Section):
     needs_solutions: bool
     max_new_tokens: int
     evaluation_prompts: int
+    tests_columns: tuple[str, ...] = added(())  # The columns that hold unit tests.
 
     @classmethod
     def of(cls, config: Config) -> Self:
         """Work out the needs from a config's rewards, reward model, method, warm start and evaluation."""
         kinds = {reward.kind for reward in config.rewards}
         by_gold = kinds & {"math_answer", "exact_match"}
-        unlabelled = config.reward_model and config.judge is None and config.reward_model.pairs is None
-        unlabelled = unlabelled or (config.algorithm.recipe.needs_verdicts and config.judge is None)
+        needs_labels = config.reward_model and config.reward_model.pairs is None
+        unlabelled = config.acting_judge is None and (needs_labels or config.algorithm.recipe.needs_verdicts)
         return cls(
             gold="exact_match" if by_gold == {"exact_match"} else "math_answer",
             needs_gold=bool(by_gold or unlabelled),
-            keeps_unreadable=not by_gold or "function" in kinds or len(by_gold) > 1,
+            keeps_unreadable=not by_gold or bool(kinds & {"function", "unit_tests"}) or len(by_gold) > 1,
             needs_solutions=config.sft is not None or config.algorithm.recipe.data == "solutions",
             max_new_tokens=config.sampling.max_new_tokens,
             evaluation_prompts=config.evaluation.max_prompts,
+            tests_columns=tuple(dict.fromkeys(each.column for each in config.unit_tests)),
         )
 
 
@@ -162,6 +166,12 @@ class _Reader:
                 # The prompt and the answer are not stored twice. `PromptTable.columns` puts them back.
                 stored = {layout.prompt: prompt, layout.answer: answer}
                 rest = {k: v for k, v in row.items() if k != "prompt" and (v is None or stored.get(k) != v)}
+                if self._needs.tests_columns:
+                    # The template may have buried the code that the tests need.
+                    if starter := starter_code(as_read, row.get("entry_point")):
+                        rest[STARTER_COLUMN] = starter
+                    if None in (read_suite(row, name) for name in self._needs.tests_columns):
+                        result.note("no_tests", place)
                 others = _ENCODE(rest)
                 text = prompt if isinstance(prompt, str) else _ENCODE(prompt)
                 if len(text) + len(others) + len(f"{answer}{solution}".encode()) > 6 * MAX_ROW_CHARACTERS:
@@ -204,6 +214,9 @@ class _Reader:
         data = self._data
         columns, rows = first_rows(source, split, data.prompt_column, data.answer_column)
         layout = ColumnRoles.of(columns, data.prompt_column, data.answer_column, self._needs.needs_gold)
+        for name in self._needs.tests_columns:
+            if (found := columns.pick([], name, "the `column` of unit_tests")) != name:
+                raise UserError(f"{columns}, but not {name!r}. Set the `column` of unit_tests to {found!r}.")
         result = PromptSet(describe(source), layout, columns.names)
         kept = self._kept(result, split, rows, _template(data.prompt_template, columns, layout.answer))
         while chunk := list(islice(kept, _CHUNK_ROWS)):

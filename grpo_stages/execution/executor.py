@@ -29,6 +29,7 @@ from ..core.log import log
 from ..core.seeds import derive_seed
 from ..rewards.functions.function_source import functions_of, source_id
 from ..rewards.functions.plugins import Plugin
+from ..rewards.sandbox.programs import require_working
 from ..rewards.scorer import Asking
 from ..stages.common.budget import Budget, sizes_of_test_sets
 from ..stages.stage import StageContext
@@ -96,11 +97,13 @@ class Executor:
     def _load_functions(self) -> None:
         """Load the user's functions, and record any whose file has changed.
 
-        A function that cannot be loaded then fails before the stage does any work.
+        A function or a sandbox that cannot be started then fails before the stage does any work.
         """
         functions = functions_of(self._config)
         for path in (self._config.algorithm.advantage, self._config.algorithm.loss):
             Plugin.of(path)
+        for tests in self._config.unit_tests:
+            require_working(tests)
         sources = {key: source_id(function) for key, function in functions.items()}
         if sources == self._sources:
             return

@@ -21,6 +21,7 @@ from ..rewards.functions.function_source import functions_of, source_id
 from ..rewards.functions.plugins import Plugin
 from ..rewards.functions.user_function import UserFunction
 from ..rewards.rules import ANSWER_CHECKS
+from ..rewards.sandbox.programs import require_working
 from ..scaling.cluster import address_of, require_ray
 from ..stages import model
 from .planned_calls import planned_calls
@@ -77,6 +78,8 @@ def check_config(config: Config) -> dict[str, Any]:
     """
     check_temperature(config.sampling.engine, Runtime.of(config).max_temperature)
     required = _required_columns(config)
+    for limits in config.unit_tests:
+        require_working(limits)
     for path in (config.algorithm.advantage, config.algorithm.loss):
         Plugin.of(path)
     pairs = (
@@ -107,7 +110,7 @@ def check_config(config: Config) -> dict[str, Any]:
         )
     tests = [each.table.num_rows for each in (sets.test, *sets.test_sets.values()) if each]
     calls = planned_calls(config, sets.train.table.num_rows, tests)
-    if config.judge and config.has_process_model:
+    if config.acting_judge and config.has_process_model:
         warnings.append(
             "The judge is also asked about the completions that label steps. Those are not counted."
         )
@@ -115,7 +118,7 @@ def check_config(config: Config) -> dict[str, Any]:
         "summary": [*sets.describe(), *([f"Preference pairs: {len(pairs):,}."] if pairs else [])],
         "train": _describe(sets.train),
         "test": _describe(sets.test),
-        "rewards": [reward.column for reward in config.rewards],
+        "rewards": [reward.score_column for reward in config.rewards],
         "rendered_prompt": first and renderer.text(first),
         "rendered_prompt_tokens": first and len(renderer.ids(first)),
         "estimate": needs,

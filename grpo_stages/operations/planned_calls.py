@@ -29,7 +29,7 @@ def planned_calls(config: Config, train_size: int, test_sizes: Sequence[int]) ->
     if config.labels and any(map(config.is_judge, config.rewards)):  # Only those of round 0 are new.
         labels = int(budget.initial_share * labels)
     return {
-        "labels": labels if config.judge else 0,
+        "labels": labels if config.acting_judge else 0,
         "evaluation": budget.for_evaluation(steps, test_sizes),
         "rewards": budget.for_rewards(steps),
     }

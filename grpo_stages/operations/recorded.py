@@ -5,7 +5,7 @@ from datetime import date
 
 from ...storage import Address, Artifact, Manifest, UserError
 from ...storage.catalog import ROLLOUT_TABLES
-from ..config import Function, Judge, LlmJudge
+from ..config import Function, Judge, LlmJudge, UnitTests
 from ..config.sections.rewards import RewardSource
 from ..core.rollouts import Rollouts
 from ..core.seeds import derive_seed
@@ -76,10 +76,14 @@ class RecordedScorer(Scorer):
 
     def _obstacle(self, grader: Grader, verifier: Verifier) -> str | None:
         settings, source = grader
-        if not isinstance(settings, Function) or (verifier.has_budget and verifier.is_judge(grader)):
+        if not isinstance(settings, Function | UnitTests) or (
+            verifier.has_budget and verifier.is_judge(grader)
+        ):
             return "a verdict is bought only once"
         if not self._trust_code:
             return "it is code, which runs only with --trust-code"
+        if isinstance(settings, UnitTests):
+            return None
         if any(value.error not in (None, NAN.error) for value in self._recorded(settings).values()):
             return "in some stages it failed, which need not repeat"
         try:
@@ -93,7 +97,9 @@ class RecordedScorer(Scorer):
             is_chosen = self.artifact.address.stage == "label"
             batch = Rollouts.read(self.artifact, "labels") if is_chosen else _rollouts(self.artifact)
             return dict(zip(batch.rollout_id, map(RewardValue, batch.label, batch.label_error), strict=True))
-        column, source = (settings.column,) * 2 if isinstance(settings, RewardSource) else ("label", "judge")
+        column, source = (
+            (settings.score_column,) * 2 if isinstance(settings, RewardSource) else ("label", "judge")
+        )
         errors = {
             row["rollout_id"]: row["error"] for row in self.artifact.rows("errors") if row["source"] == source
         }
@@ -113,7 +119,8 @@ class RecordedScorer(Scorer):
         if (obstacle := self._obstacle(grader, verifier)) is None:
             return super().ask(grader, verifier, outputs, progress)
         settings = grader.settings
-        name = settings.model if isinstance(settings, LlmJudge) else getattr(settings, "path", "people")
+        other = "unit_tests" if isinstance(settings, UnitTests) else "people"
+        name = settings.model if isinstance(settings, LlmJudge) else getattr(settings, "path", other)
         self.not_run[name] = obstacle
         values = self._recorded(settings)
         return [values[output.rollout_id] for output in outputs]

@@ -8,7 +8,7 @@ from ...storage.files import hash_value
 from ...storage.labelling import Question
 from ...storage.unfinished import UnfinishedWork
 from ...storage.verdicts import VerdictStore
-from ..config import Function, HumanJudge, LlmJudge
+from ..config import Function, HumanJudge, LlmJudge, UnitTests
 from ..core.prompts import prompt_columns
 from .caller import Call, Caller, Reply, Request
 from .functions.user_function import UserFunction
@@ -19,6 +19,7 @@ from .math.checker import AnswerChecker
 from .outputs import RewardInput, RewardValue, TrainerState, by_group
 from .retries import values_from
 from .rules import exact_match
+from .sandbox.unit_tests import grade_all
 from .verifier import Verifier
 
 
@@ -113,6 +114,8 @@ class Scorer:
 
         if isinstance(settings, HumanJudge):
             values = self._leave_open(wanted, key_of)
+        elif isinstance(settings, UnitTests):
+            values = grade_all(settings, wanted, keep)
         else:
             request = Request(progress, keep, is_paid, asking.group_size if asking and by_text else None)
             values = values_from(self.caller(settings, grader.source), wanted, request)

@@ -25,10 +25,10 @@ class Verifier(Section):
         It is the judge if there is one, else exact match if that is the only answer reward, and else the
         answer checker.
         """
-        judge, has_budget = config.judge, config.labels is not None
+        judge, has_budget = config.acting_judge, config.labels is not None
         if judge is not None:
             source = source_id(judge) if isinstance(judge, Function) else None
-            return cls.pick(config, kind="judge", judge_source=source, has_budget=has_budget)
+            return cls.pick(config, kind="judge", judge=judge, judge_source=source, has_budget=has_budget)
         exact = [reward for reward in config.rewards if isinstance(reward, ExactMatchReward)]
         if exact and not any(isinstance(reward, MathAnswerReward) for reward in config.rewards):
             return cls.pick(config, exact[0], kind="exact_match", has_budget=has_budget)

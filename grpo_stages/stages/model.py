@@ -45,7 +45,7 @@ def settings(config: Config) -> Settings:
     for index, reward in enumerate(config.rewards):
         if isinstance(reward, ClassifierReward):
             setting = f"rewards.{index}.model.name"
-            models[f"classifier_{reward.column}"] = PinnedModel(
+            models[f"classifier_{reward.score_column}"] = PinnedModel(
                 setting=setting, label=reward.label, **reward.model.model_dump()
             )
     lora = {"policy": config.lora, "reward_model": own and own.lora}

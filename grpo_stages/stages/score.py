@@ -36,7 +36,7 @@ def settings(config: Config) -> Settings:
     """Take this stage's settings from the config, with the current hash of each reward function's file."""
     return Settings(
         rewards=config.rewards,
-        sources={r.column: source_id(r) for r in config.rewards if isinstance(r, kinds.FunctionReward)},
+        sources={r.score_column: source_id(r) for r in config.rewards if isinstance(r, kinds.FunctionReward)},
         verifier=Verifier.of(config),
         max_new_tokens=config.sampling.max_new_tokens,
         step_delimiter=config.process.delimiter,
@@ -54,7 +54,7 @@ def _step_rows(
         ]
         total = None if scores["reward"] is None else total_reward(rewards, list(map(RewardValue, numbers)))
         place = {"rollout_id": scores["rollout_id"], "step": index + 1, "end_token": step.end}
-        sources = {reward.column: number for reward, number in zip(rewards, numbers, strict=True)}
+        sources = {reward.score_column: number for reward, number in zip(rewards, numbers, strict=True)}
         yield place | {"text": step.text, "reward": total} | sources
 
 
@@ -104,11 +104,13 @@ def run(
                         o._replace(steps=[step.text for step in own])
                         for o, own in zip(outputs, steps(), strict=True)
                     ]
-                return scorer.ask(Grader(reward, settings.sources[reward.column]), verifier, shown, progress)
-            case kinds.LlmReward():
+                return scorer.ask(
+                    Grader(reward, settings.sources[reward.score_column]), verifier, shown, progress
+                )
+            case kinds.LlmReward() | kinds.UnitTestsReward():
                 return scorer.ask(Grader(reward), verifier, outputs, progress)
             case kinds.ClassifierReward():
-                classifier = context.reward_models.classifier(reward.column)
+                classifier = context.reward_models.classifier(reward.score_column)
                 return model_values(context, classifier, outputs, reward.max_tokens, reward.sigmoid)
             case kinds.LearnedReward():
                 assert reward_model is not None
@@ -116,7 +118,7 @@ def run(
                     context, reward_model, batch, outputs, reward.sigmoid, settings.step_delimiter
                 )
 
-    columns = {reward.column: values_of(reward) for reward in settings.rewards}
+    columns = {reward.score_column: values_of(reward) for reward in settings.rewards}
     errors = [error for name, values in columns.items() for error in report_errors(name, outputs, values)]
     if not any(values is labels for values in columns.values()):
         errors += report_errors(verifier.kind, outputs, labels)
@@ -153,7 +155,7 @@ def _may_round(artifact: Artifact, difference: Difference) -> bool:
     """Allow rounding in a model's own column, and in the total if it is the sum of the stored columns."""
     rewards = Settings.model_validate(artifact.manifest.settings).rewards
     if difference.column != "reward":
-        return any(reward.is_learned and reward.column == difference.column for reward in rewards)
+        return any(reward.is_learned and reward.score_column == difference.column for reward in rewards)
     return all(row["reward"] in (None, weighted_sum(rewards, row)) for row in artifact.rows("scores"))
 
 

@@ -1,4 +1,4 @@
-"""What a run may ask about its rollouts: one of your functions, a language model, or people."""
+"""What a run may ask about its rollouts: one of your functions, a language model, unit tests, or people."""
 
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Discriminator, Field, JsonValue, Tag, fiel
 
 from ..fields import Count, Location, MayChange, Name, NonNegative, Positive, Section, Shorthand, added
 from ..paths import FunctionPath, function_path
+from .sandbox import UnitTests
 
 
 class CallLimits(Section):
@@ -118,6 +119,7 @@ def _without_kind(judge: Any) -> Any:
 Judge = Annotated[
     Annotated[Function, BeforeValidator(_without_kind), Tag("function")]
     | Annotated[LlmJudge, Tag("llm")]
+    | Annotated[UnitTests, Tag("unit_tests")]
     | Annotated[HumanJudge, Tag("human")],
     Discriminator(_kind),
     Location(function_path),

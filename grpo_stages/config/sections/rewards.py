@@ -7,6 +7,7 @@ from pydantic import Field
 from ..fields import CountOrZero, Section
 from .judges import Function, LlmJudge
 from .models import ModelOrName
+from .sandbox import UnitTests
 
 SCORE_COLUMNS = ("rollout_id", "reward", "correct", "label", "step", "end_token", "text")
 
@@ -24,7 +25,7 @@ class RewardSource(Section):
     """Its factor in the total reward."""
 
     @property
-    def column(self) -> str:
+    def score_column(self) -> str:
         """The name of its column among the scores."""
         return self.name or self.kind
 
@@ -70,7 +71,7 @@ class FunctionReward(RewardSource, Function):
     """Whether the function returns a reward for each reasoning step, and not one for the whole rollout."""
 
     @property
-    def column(self) -> str:
+    def score_column(self) -> str:
         """The name of its column among the scores."""
         is_taken = self.function_name in SCORE_COLUMNS
         return self.name or (f"{self.function_name}_function" if is_taken else self.function_name)
@@ -80,6 +81,13 @@ class LlmReward(RewardSource, LlmJudge):
     """Gives a language model's grade, from 0 to 1. It also takes the settings of a `judge` of this kind."""
 
     kind: Literal["llm"]
+    """The kind of reward."""
+
+
+class UnitTestsReward(RewardSource, UnitTests):
+    """Gives 1 if the rollout's code passes its tests. It takes the settings of a `judge` of this kind."""
+
+    kind: Literal["unit_tests"]
     """The kind of reward."""
 
 
@@ -118,6 +126,7 @@ Reward = Annotated[
     | LengthReward
     | FunctionReward
     | LlmReward
+    | UnitTestsReward
     | LearnedReward
     | ClassifierReward,
     Field(discriminator="kind"),

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ....storage.files import hash_value
-from ...config import Function, Judge, LlmJudge
+from ...config import Function, Judge, LlmJudge, UnitTests
 from ..outputs import RewardInput, by_group
 
 KEY_DIGITS = 32
 
 
 class Grader(NamedTuple):
-    """A function, a language model or people, as a reward or as the judge."""
+    """A function, a language model, unit tests or people, as a reward or as the judge."""
 
     settings: Judge
     source: str | None = None  # A function's `source_id`.
@@ -25,7 +25,7 @@ class Grader(NamedTuple):
             return hash_value([self.source, settings.kwargs, settings.ranks, per_step])
         if isinstance(settings, LlmJudge):
             return hash_value([settings.model, settings.rubric, settings.ranks, settings.reasons])
-        return "people"
+        return hash_value(settings.deciding) if isinstance(settings, UnitTests) else "people"
 
 
 def question_keys(outputs: Sequence[RewardInput], *, by_text: bool, ranks: bool) -> list[str]:

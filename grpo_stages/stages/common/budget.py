@@ -30,7 +30,7 @@ class Budget(Section):
     @classmethod
     def of(cls, config: Config) -> Self:
         """Take these settings from a config. Without `labels`, only the fixed questions have a meaning."""
-        labels, model, judge = config.labels, config.reward_model, config.judge
+        labels, model, judge = config.labels, config.reward_model, config.acting_judge
         initial = labels.initial_share if labels else None
         if model is None or (initial is None and (model.pairs or not model.initial_prompts)):
             initial = 0.0

@@ -14,7 +14,16 @@ from ..stage import StageContext
 RIGHT_FROM = 0.5
 # A function is identified by its name and its file's hash, not by where the file is or by its limits.
 FUNCTION_LOCATIONS = dict.fromkeys(
-    ("path", "timeout_seconds", "memory_mb", "retry_seconds", "max_concurrency", "base_url", "api_key_env"),
+    (
+        "path",
+        "timeout_seconds",
+        "memory_mb",
+        "retry_seconds",
+        "max_concurrency",
+        "base_url",
+        "api_key_env",
+        "sandbox",
+    ),
     True,
 )
 VERIFIER_LOCATIONS = {"verifier": {"judge": FUNCTION_LOCATIONS}}

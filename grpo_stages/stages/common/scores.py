@@ -24,7 +24,7 @@ def total_reward(rewards: Sequence[Reward], values: Sequence[RewardValue]) -> fl
 
 def weighted_sum(rewards: Sequence[Reward], scores: Row) -> float | None:
     """Return the weighted sum of these sources' columns in a row of the `scores` table."""
-    return total_reward(rewards, [RewardValue(scores[reward.column]) for reward in rewards])
+    return total_reward(rewards, [RewardValue(scores[reward.score_column]) for reward in rewards])
 
 
 def learned_reward(rewards: Sequence[Reward], scores: Row) -> float | None:

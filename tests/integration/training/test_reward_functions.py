@@ -3,9 +3,7 @@ import signal
 
 import psutil
 import pytest
-from places import ROOT
 from processes import finish, start, wait_for
-from reward_calls import call, output
 from runs import manifest, manifests, table, tables, write_jsonl
 
 from grpo_flow.flows.api import train
@@ -152,18 +150,3 @@ def test_think_opened_by_the_prompt_reaches_the_rewards(small, tmp_path):
     train("tiny", tmp_path, overrides, direct=True)
     assert tables(tmp_path, "*/*/sample/rollouts").opens_think.all()
     assert not tables(tmp_path, "*/*/score/scores").correct.any()
-
-
-def test_the_documented_unit_test_reward(tmp_path):
-    page = (ROOT / "docs/rewards.md").read_text()
-    source = page.partition("## Example: unit tests")[2].split("```python\n")[1].partition("\n```\n")[0]
-    replies = [
-        "def add(a, b): return a + b",
-        "def add(a, b): return a - b",
-        "import sys; sys.exit(0)",
-        "if 0: \\",
-    ]
-    outputs = [
-        output(f"```python\n{reply}\n```", columns={"tests": ["assert add(1, 2) == 3"]}) for reply in replies
-    ]
-    assert call(tmp_path, source, outputs, name="passes_tests") == [1, 0, 0, 0]

@@ -1,0 +1,1 @@
+"""Running code that the policy wrote, inside bubblewrap."""
