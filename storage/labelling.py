@@ -13,6 +13,7 @@ from .run_folder import RunFolder
 
 WAITING = "waiting.json"
 IMPORTS = "imports"
+OF_ITS_GROUP = "an earlier label of the same group"  # The `place` of a label that the file did not have.
 
 
 class Question(BaseModel):

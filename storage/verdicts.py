@@ -9,6 +9,7 @@ from .journal import Journal
 from .run_folder import RunFolder
 
 VERDICTS = "verdicts.jsonl"
+OUTAGE = "outage"  # The `question` of a line which says that the stages from its address on are done again.
 
 
 class Verdict(NamedTuple):
@@ -25,6 +26,17 @@ class Verdict(NamedTuple):
     is_counted: bool = True  # False for an unusable reply, a row left blank, and a person's correction.
 
 
+def _after_outage(verdicts: list[Verdict], outage: Verdict) -> list[Verdict]:
+    """Stop counting the answers of None that an outage gave, as they were failures."""
+    start = Address.parse(outage.address).order
+    return [
+        each._replace(is_counted=False)
+        if each.number is None and Address.parse(each.address).order >= start
+        else each
+        for each in verdicts
+    ]
+
+
 def stored_verdicts(folder: RunFolder, *, whole_parents: bool = False) -> Iterator[Verdict]:
     """Yield the run's verdicts, oldest first.
 
@@ -34,8 +46,12 @@ def stored_verdicts(folder: RunFolder, *, whole_parents: bool = False) -> Iterat
         for verdict in stored_verdicts(folder.inheritance.parent, whole_parents=whole_parents):
             if whole_parents or folder.inherits(Address.parse(verdict.address)):
                 yield verdict
+    own: list[Verdict] = []
     for entry in Journal(folder.path / VERDICTS):
-        yield Verdict(*map(entry.get, Verdict._fields))  # type: ignore[arg-type]
+        verdict = Verdict(*map(entry.get, Verdict._fields))  # type: ignore[arg-type]
+        own = _after_outage(own, verdict) if verdict.question == OUTAGE else own
+        own.append(verdict)
+    yield from own
 
 
 def count_calls(verdicts: Iterable[Verdict]) -> int:
@@ -70,3 +86,9 @@ class VerdictStore:
         self._journal.append(each._asdict() for each in verdicts)
         self._newest.update((each.question, each._replace(reason=None)) for each in verdicts)
         self.calls = calls
+
+    def note_outage(self, start: Address) -> None:
+        """Record that the stages from this address on are done again, because the judge was down."""
+        if self.calls:
+            self._journal.append([Verdict(OUTAGE, str(start), "", None, is_counted=False)._asdict()])
+            self.calls = count_calls(stored_verdicts(self._folder))

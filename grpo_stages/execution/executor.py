@@ -126,7 +126,10 @@ class Executor:
             self._load_functions()
         if self._limit_is_unchecked and job.address.order > PINNED_PROMPTS.order:
             sizes = sizes_of_test_sets(self._folder.require(PINNED_PROMPTS))
-            Budget.of(self._config).for_labels(self._runtime.planned_steps, sizes)
+            spent = sum(
+                self._folder.require(at).summary["spent"] for at in self._folder.addresses("label")[-1:]
+            )
+            Budget.of(self._config).for_labels(self._runtime.planned_steps, sizes, spent)
             self._limit_is_unchecked = False
         artifact = self._run_and_commit(job)
         if job.address.facts.is_checkpoint:
@@ -239,6 +242,7 @@ class Executor:
                 kept_in = self._folder.supersede(error.address, str(error))
                 note = f"{error} {error.address}, and what was made from it, is kept in {kept_in}."
                 if not isinstance(error, NotReproducibleError):
+                    self._verdicts.note_outage(error.address)
                     raise GrpoFlowError(note) from error
                 log.warning("%s The run goes on from there.", note)
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Collection
 
-from ...storage import Artifact, RunFolder
+from ...storage import Address, Artifact, RunFolder
 from ...storage.labelling import Import, stored_imports
+from ..stages.protocols import Correction, Corrections
 
 
 class StoredLabels:
@@ -31,3 +32,12 @@ class StoredLabels:
     def imports(self, round: int) -> list[Import]:
         """Return the files of labels that join the run at the start of a round."""
         return [each for each in stored_imports(self._folder) if each.round == round]
+
+    def corrections(self, round: int) -> Corrections:
+        """Return the labels of rollouts that have been imported up to the start of a round."""
+        return {
+            (label.prompt_id, label.completion): Correction(label.label, each.round)
+            for each in stored_imports(self._folder)
+            for label in (each.labels if each.round <= round else ())
+            if Address.is_valid(label.rollout_id.partition(":")[0])  # The side of a pair has no such id.
+        }

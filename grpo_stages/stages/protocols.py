@@ -1,7 +1,7 @@
 """The services that a stage may ask for. A stage asks for a model by the artifact that defines it."""
 
-from collections.abc import Collection
-from typing import Protocol
+from collections.abc import Collection, Mapping
+from typing import NamedTuple, Protocol
 
 from ...storage import Address, Artifact
 from ...storage.labelling import Import
@@ -58,6 +58,16 @@ class RewardModels(Protocol):
         """Return the frozen model of the reward that has this score column."""
 
 
+class Correction(NamedTuple):
+    """The label that was last imported for a text, and the round in which it joined the run."""
+
+    label: float
+    round: int
+
+
+Corrections = Mapping[tuple[str, str], Correction]  # By prompt id and text.
+
+
 class Labelling(Protocol):
     """Provides what the run's judge has been asked, and the labels that people have imported."""
 
@@ -66,3 +76,6 @@ class Labelling(Protocol):
 
     def imports(self, round: int) -> list[Import]:
         """Return the files of labels that join the run at the start of a round."""
+
+    def corrections(self, round: int) -> Corrections:
+        """Return the labels of rollouts that have been imported up to the start of a round."""

@@ -1,11 +1,11 @@
 """Build the reward model's training mix from newly labelled rollouts and a replay of earlier examples."""
 
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, chain, islice, pairwise
 from typing import Literal
 
-from ...storage import Address, Artifact, Row
+from ...storage import Artifact, Row
 from ...storage.disk_list import DiskList
 from ..algorithms.label_choice import is_held_out
 from ..algorithms.replay import draw_evenly, replay_count
@@ -16,7 +16,15 @@ from ..data.preference_pairs import as_labels
 from ..data.prompt_table import PromptTable
 from .common.judging import RIGHT_FROM
 from .common.reward_examples import Reply, example, given_examples, group_examples
-from .common.reward_samples import SAMPLE_LOCATIONS, SampleSettings, gather_samples, with_prompts
+from .common.reward_samples import (
+    SAMPLE_LOCATIONS,
+    SampleSettings,
+    gather_samples,
+    heldout_count,
+    is_labelled,
+    with_prompts,
+)
+from .protocols import Corrections
 from .stage import Stage, StageContext, Summary
 
 
@@ -46,11 +54,34 @@ def settings(config: Config) -> Settings:
     )
 
 
-def _hold_out(batch: Rollouts, share: float) -> tuple[Rollouts, Rollouts]:
-    """Split the rollouts that have labels into those to train on and those to measure on."""
+def _hold_out(batch: Rollouts, is_held: Callable[[str], bool]) -> tuple[Rollouts, Rollouts]:
+    """Split the rollouts that have labels, by prompt id, into those to train on and those to measure on."""
     batch = batch.where(label is not None for label in batch.label)
-    held = [is_held_out(prompt_id, share) for prompt_id in batch.prompt_id]
+    held = list(map(is_held, batch.prompt_id))
     return batch.where(not each for each in held), batch.where(held)
+
+
+def _held_prompts(settings: Settings, table: PromptTable, prompt_ids: Sequence[str]) -> Callable[[str], bool]:
+    """Return the test of whether one of these prompts is held out.
+
+    Without a budget, the verifier's labels train on every prompt but `heldout_prompts`, so only those can be.
+    """
+    sampling = settings.sampling
+    is_sampled = not sampling.verifier.has_budget and is_labelled(sampling, table)
+    own = table.by_id(prompt_ids) if is_sampled else {}
+    held = {row["prompt_id"] for row in table.shuffled(0, heldout_count(sampling, table))} if own else set()
+    return lambda each: each in held if each in own else is_held_out(each, settings.heldout_share)
+
+
+def _corrected(batch: Rollouts, corrections: Corrections) -> Rollouts:
+    """Give each text the label that was last imported for it, in place of the one that it has."""
+    found = [corrections.get(text) for text in zip(batch.prompt_id, batch.completion, strict=True)]
+    if any(found):
+        batch.label = [new.label if new else old for new, old in zip(found, batch.label, strict=True)]
+        batch.correct = [
+            new.label >= RIGHT_FROM if new else old for new, old in zip(found, batch.correct, strict=True)
+        ]
+    return batch
 
 
 def _given_pairs(
@@ -127,18 +158,16 @@ def _write(
     settings: Settings,
     examples: Iterable[Row],
     history: Sequence[Artifact],
-    relabels: list[str],
+    corrections: Corrections,
 ) -> Summary:
     counts, place = {"fresh": 0, "replayed": 0}, str(context.address).rpartition("/")[0]
-    # A label that was imported for a rollout replaces any that it had. Older examples of it are left out.
-    imported_at = {name: each.address.order for each in history for name in each.summary.get("relabels", ())}
-    imported_at |= dict.fromkeys(relabels, context.address.order)
 
     def is_current(row: Row) -> bool:
-        made_at = Address.parse(f"{row['example_id'].partition(':')[0]}/reward_data").order
-        return all(
-            imported_at.get(row[side], made_at) <= made_at for side in ("rollout_id", "rejected_rollout_id")
+        """Say whether no label was imported for an example's texts after it was made."""
+        found = (
+            corrections.get((row["prompt_id"], row[side])) for side in ("completion", "rejected_completion")
         )
+        return all(each.round <= row["source_round"] for each in found if each)
 
     def mix() -> Iterator[Row]:
         for number, fresh in enumerate(examples):
@@ -153,7 +182,7 @@ def _write(
             yield replayed
 
     context.draft.stream_table("examples", mix())
-    return counts | {"relabels": relabels} if relabels else counts
+    return counts
 
 
 def run(
@@ -180,7 +209,7 @@ def run(
         Rollouts.read(last, "heldout_labels") for last in history[-1:] if "heldout_labels" in last.table_names
     ]
     given: Iterable[Row] = ()
-    relabels: list[str] = []
+    corrections = context.labelling.corrections(context.address.round)
     batches: Iterable[Rollouts] = ()
     if labels is not None:
         given = _step_examples(context, labels, table, settings.step_labels)
@@ -193,19 +222,21 @@ def run(
     if imported is not None:
         batch = Rollouts.read(imported, "labels")
         batch.correct = [(label or 0) >= RIGHT_FROM for label in batch.label]
-        relabels = [name for name in batch.rollout_id if Address.is_valid(name.partition(":")[0])]
-        replaced = set(relabels)
         batch = batch.by_id([*dict.fromkeys(batch.rollout_id)])  # The last label of each rollout counts.
-        held = [each.where(name not in replaced for name in each.rollout_id) for each in held]
-        trained, measured = _hold_out(batch, settings.heldout_share)
+        replaced = set(zip(batch.prompt_id, batch.completion, strict=True))
+        held = [
+            each.where(text not in replaced for text in zip(each.prompt_id, each.completion, strict=True))
+            for each in held
+        ]
+        trained, measured = _hold_out(batch, _held_prompts(settings, table, batch.prompt_id))
         batches, held = ([trained], [*held, measured]) if trained else ([batch], held)
     elif chosen:
         batch = with_prompts(Rollouts.concat([Rollouts.read(each, "labels") for each in chosen]), table)
-        trained, measured = _hold_out(batch, settings.heldout_share)
+        trained, measured = _hold_out(batch, _held_prompts(settings, table, ()))
         batches, held = [trained], [*held, measured]
     if heldout := Rollouts.concat(held):
-        heldout.write(context.draft, "heldout_labels")
-    groups = (group for batch in batches for group in batch.groups())
+        _corrected(heldout, corrections).write(context.draft, "heldout_labels")
+    groups = (group for batch in batches for group in _corrected(batch, corrections).groups())
     sampled = (
         each for group in groups for each in group_examples(group, settings.loss, settings.targets, generator)
     )
@@ -213,9 +244,9 @@ def run(
     alike = [
         each for each in history if each.manifest.settings["loss"] == settings.loss or context.version < 3
     ]
-    return _write(context, settings, chain(given, sampled), alike, relabels)
+    return _write(context, settings, chain(given, sampled), alike, corrections)
 
 
 REWARD_DATA = Stage(
-    "reward_data", run, settings, ("sampler", "scorer"), version=3, locations=SAMPLE_LOCATIONS
+    "reward_data", run, settings, ("sampler", "scorer", "labelling"), version=3, locations=SAMPLE_LOCATIONS
 )

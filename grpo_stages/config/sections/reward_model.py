@@ -68,7 +68,7 @@ class RewardModel(Section):
     With `labels`, `heldout_share` acts instead."""
     heldout_share: BelowOne = HELDOUT_SHARE
     """The share of prompts whose labels it is measured on and never trained on. It applies to given pairs,
-    to imported labels, and to all labels of a run with `labels`."""
+    to all labels of a run with `labels`, and to imported labels where the run has no verifier."""
     replay_fraction: BelowOne = 0.1
     """The share of examples that are replayed from earlier rounds."""
     replay_of: Literal["mix", "history"] = "mix"

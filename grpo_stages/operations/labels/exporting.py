@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 from ....storage import Row, RunFolder, UserError
-from ....storage.labelling import Waiting, stored_imports
+from ....storage.labelling import OF_ITS_GROUP, Waiting, stored_imports
 from ....storage.verdicts import VerdictStore
 from ...algorithms.label_choice import candidates
 from ...config import Labels, stored_config
@@ -20,7 +20,8 @@ DEFAULT_COUNT = 100
 def _unlabelled(folder: RunFolder) -> Iterator[Row]:
     """Yield rollouts that nobody has labelled, a few from each group, from the newest round back."""
     config, stored = stored_config(folder), StoredRollouts(folder)
-    seen = {(label.prompt_id, label.completion) for each in stored_imports(folder) for label in each.labels}
+    imported = (label for each in stored_imports(folder) for label in each.labels)
+    seen = {(label.prompt_id, label.completion) for label in imported if label.place != OF_ITS_GROUP}
     for artifact in folder.artifacts("label"):
         seen |= {(row["prompt_id"], row["completion"]) for row in artifact.rows("labels") if row["question"]}
     steps, generator = folder.addresses("sample"), random.Random(config.seed)

@@ -8,9 +8,18 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from ....storage import PINNED_PROMPTS, Event, Row, RunFolder, UserError
+from ....storage import PINNED_PROMPTS, Address, Event, Row, RunFolder, UserError
+from ....storage.chosen_labels import chosen_labels
 from ....storage.files import hash_value
-from ....storage.labelling import WAITING, Import, ImportedLabel, Waiting, add_import, stored_imports
+from ....storage.labelling import (
+    OF_ITS_GROUP,
+    WAITING,
+    Import,
+    ImportedLabel,
+    Waiting,
+    add_import,
+    stored_imports,
+)
 from ....storage.verdicts import Verdict, VerdictStore, stored_verdicts
 from ...config import Config, Source, stored_config
 from ...core.log import log
@@ -83,6 +92,39 @@ def _of_stored_rollouts(folder: RunFolder, labels: Labels, where: str) -> Iterat
             log.warning("%s, %s is left out: it belongs to an evaluation that has ended.", where, place)
 
 
+def _judged(folder: RunFolder, address: Address) -> dict[str, float | None]:
+    """Return the labels that the verifier gave a stage's rollouts, by rollout id."""
+    if address.stage == "sample":
+        scores = folder.find(Address(address.round, address.step, "score"))
+        rows = [*(scores.rows("scores") if scores else ()), *chosen_labels(folder, address).values()]
+    else:
+        artifact = folder.require(address)
+        names = [name for name in ("rollouts", "heldout", "labels") if name in artifact.table_names]
+        rows = [row for name in names for row in artifact.rows(name)]
+    return {row["rollout_id"]: row.get("label") for row in rows}
+
+
+def _rest_of_groups(folder: RunFolder, config: Config, new: list[ImportedLabel]) -> Iterator[ImportedLabel]:
+    """Yield the other labels of these rollouts' groups, without which the new ones might form no pair.
+
+    A judge's labels are used only if they are on the same scale, from 0 to 1.
+    """
+    stored, groups = StoredRollouts(folder), {label.group_id for label in new}
+    imported = [label for each in stored_imports(folder) for label in each.labels]
+    by_text = {(label.prompt_id, label.completion): label.label for label in (*imported, *new)}
+    own = {label.rollout_id for label in new}
+    for address in sorted({name.partition(":")[0] for name in own}):
+        judged = _judged(folder, Address.parse(address))
+        if (config.judge and config.judge.ranks) or any(
+            not 0 <= (each or 0) <= 1 for each in judged.values()
+        ):
+            judged = {}
+        for name, row in stored.at(address).items():
+            label = by_text.get((row["prompt_id"], row["completion"]), judged.get(name))
+            if row["group_id"] in groups and name not in own and label is not None:
+                yield ImportedLabel(**row, label=label, place=OF_ITS_GROUP)
+
+
 def _of_pairs(folder: RunFolder, pairs: list[tuple[str, Row]]) -> Iterator[ImportedLabel]:
     """Yield two labels for each pair that the run does not have yet."""
 
@@ -152,6 +194,8 @@ def import_labels(run: str | Path, file: str | Path, *, wait: bool = False) -> I
                     answers[question.key] = labels.pop(name)[1]
             joining = list(_of_stored_rollouts(folder, labels, columns.where))
             result.labels, result.known = len(joining), len(labels) - len(joining)
+            if config.reward_model and config.reward_model.loss == "pairwise":
+                joining = [*_rest_of_groups(folder, config, joining), *joining]
         if joining:
             result.round = _join(folder, config, path, joining)
         if waiting and answers:

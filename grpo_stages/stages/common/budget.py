@@ -57,8 +57,11 @@ class Budget(Section):
         """Return the questions of the rewards that are judges."""
         return self.paid_rewards * steps * self.rollouts_per_step
 
-    def for_labels(self, steps: int, test_sizes: Sequence[int]) -> int:
-        """Return the questions that are left to choose. Raise a `UserError` if the others pass the limit."""
+    def for_labels(self, steps: int, test_sizes: Sequence[int], spent: int = 0) -> int:
+        """Return how many questions the whole run may choose.
+
+        Raise a `UserError` if the others, with those that it has already `spent`, pass the limit.
+        """
         by_share = math.floor(round(self.share * steps * self.rollouts_per_step, 6))
         if self.limit is None:
             return by_share
@@ -69,5 +72,11 @@ class Budget(Section):
                 f"labels.limit is {self.limit:,}, but evaluation alone asks about {evaluation:,} "
                 f"rollouts{also}. Raise the limit, or lower evaluation.max_prompts, "
                 "evaluation.samples or rounds."
+            )
+        if not rewards and evaluation + spent > self.limit:
+            raise UserError(
+                f"labels.limit is {self.limit:,}, but the run has bought {spent:,} labels, and evaluation "
+                f"asks about {evaluation:,} rollouts in its planned rounds. Nothing is lost: raise "
+                f"labels.limit to {evaluation + spent:,}, or further to buy more labels."
             )
         return min(by_share, self.limit - evaluation - rewards)

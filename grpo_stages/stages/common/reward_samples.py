@@ -31,6 +31,16 @@ class SampleSettings(Section):
         return cls.pick(config.reward_model, groups=groups, verifier=Verifier.of(config))
 
 
+def is_labelled(settings: SampleSettings, table: PromptTable) -> bool:
+    """Say whether the verifier can label the rollouts of these prompts."""
+    return table.has_answers or settings.verifier.kind == "judge"
+
+
+def heldout_count(settings: SampleSettings, table: PromptTable) -> int:
+    """Return how many prompts are held out in a run without a budget. They are the first by id."""
+    return min(settings.heldout_prompts, int(MAX_HELDOUT_SHARE * len(table)))
+
+
 def gather_samples(
     context: StageContext,
     settings: SampleSettings,
@@ -45,17 +55,16 @@ def gather_samples(
     It stores the rollouts that it samples itself. From a step's stored rollouts it reads only the ids, the
     text, the labels and any `more_columns`.
     """
-    is_labelled = table.has_answers or settings.verifier.kind == "judge"
 
     def sample(start: int, stop: int, name: str, tag: str) -> Rollouts:
-        chosen = table.shuffled(start, stop) if is_labelled else []
+        chosen = table.shuffled(start, stop) if is_labelled(settings, table) else []
         batch = sample_groups(context, policy, chosen, settings.groups, tag)
         judge(context, batch, table, settings.verifier)
         batch.write(context.draft, name)
         return batch
 
     # The same prompts are held out in every round, so no reward model of the run has trained on them.
-    count = min(settings.heldout_prompts, int(MAX_HELDOUT_SHARE * len(table)))
+    count = heldout_count(settings, table)
     heldout = sample(0, count, "heldout", "heldout")
     columns = ["rollout_id", "group_id", "prompt_id", "completion", *more_columns]
     steps: Iterable[Rollouts] = (

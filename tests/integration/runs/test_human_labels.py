@@ -179,6 +179,7 @@ def test_pairs_are_measured_on_and_more_can_join_between_rounds(small, tmp_path,
     status = advance(run, 1, direct=True)
     assert "new pairs" not in caplog.text
     imported = open_run(run).table("imported/labels")
+    imported = imported[imported.place.str.startswith("line")]
     assert imported.source.value_counts().to_dict() == {str(file): 80, str(tmp_path / "back.jsonl"): 12}
     assert (
         manifest(run, "round-002/step-0001/score")["inputs"]["reward_model"]["address"]
@@ -221,3 +222,24 @@ def test_a_corrected_label_replaces_the_old_one(small, tmp_path):
     both = table(run, "round-002/reward_data/examples").merge(old, on="rollout_id")
     assert len(both) > 5
     assert (both.target_x == 1 - both.target_y).all()
+    # The judge's labels have trained on these prompts, so none of them can measure the model.
+    assert "heldout_labels.parquet" not in manifest(run, "round-002/step-0000/reward_data")["files"]
+
+
+def test_a_corrected_label_forms_pairs_with_its_group_and_outlasts_the_judges(small, tmp_path):
+    run, judge = tmp_path / "run", f"judge={CountingJudge(tmp_path).path}"
+    prompts = write_jsonl(tmp_path / "one.jsonl", [{"prompt": "1+2+3+4=", "answer": "10"}])
+    settings = [f"data={{train: {prompts}}}", "evaluation.max_prompts=0", "sampling.max_new_tokens=1"]
+    settings += ["sampling.temperature=1.5", "sampling.group_size=8", "reward_model.history=all", "rounds=1"]
+    train("tiny", run, [*small, judge, *settings], direct=True)
+    rollouts = open_run(run).rollouts()
+    varied = rollouts[rollouts.groupby("group_id").completion.transform("nunique") > 1]
+    best = varied[varied.completion == rollouts.completion.mode()[0]].iloc[0]
+    assert not rollouts.correct.any()
+    result = import_labels(run, write_jsonl(tmp_path / "fix.jsonl", [{"id": best.rollout_id, "label": 1}]))
+    assert result.labels == 1
+    advance(run, 1, direct=True)
+    for stage in ("round-002/step-0000", "round-002"):
+        fresh = table(run, f"{stage}/reward_data/examples").query("not replayed")
+        assert set(fresh.completion) == {best.completion}
+    assert audit(run, recompute=True).sound

@@ -12,7 +12,7 @@ from runs import exploitable, ids, manifest, manifests, table, tables
 from grpo_flow.flows.api import advance, audit, check, fork, report, rerun, train
 from grpo_flow.grpo_stages.config import load_config
 from grpo_flow.grpo_stages.engines.training.reward_model import RewardModel
-from grpo_flow.storage import UserError, open_run, read_status
+from grpo_flow.storage import GrpoFlowError, UserError, open_run, read_status
 
 BUDGET, EVALUATION = 76, 3 * 8  # Three tenths of 256 rollouts, and 8 prompts in each of 3 evaluations.
 
@@ -133,7 +133,20 @@ def test_a_limit_covers_evaluation_too_and_may_be_raised(small, tmp_path):
     with pytest.raises(UserError, match=r"raise labels\.limit"):
         advance(tmp_path / "run", 1, ["labels.limit=49"], direct=True)
     assert len(judge.asked) <= 49
+    with pytest.raises(UserError, match=r"has bought 24 labels.*raise labels\.limit to 72"):
+        advance(tmp_path / "run", None, ["labels.limit=56"], direct=True)
+    assert not (tmp_path / "run/round-002").exists()
     assert advance(tmp_path / "run", 2, ["labels.limit=100"], direct=True).rounds[-1].labels == 100 - 4 * 16
+
+
+def test_an_outage_does_not_use_up_the_limit(small, tmp_path):
+    judge = CountingJudge(tmp_path, none_from=4)
+    settings = [*budgeted(small, judge), "rounds=1", "labels={limit: 48}", "evaluation.max_prompts=0"]
+    with pytest.raises(GrpoFlowError, match="gave no label in 3 steps"):
+        train("tiny", tmp_path / "run", settings, direct=True)
+    judge.order()
+    status = train("tiny", tmp_path / "run", settings, direct=True)
+    assert status.usage.judge_calls == len(judge.asked) == 48
 
 
 def test_a_worse_model_does_not_take_over(small, tmp_path, monkeypatch):
