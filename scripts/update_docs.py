@@ -14,7 +14,7 @@ import yaml
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
-from grpo_flow.grpo_stages.config import CallLimits, CodeLimits, Config, Section
+from grpo_flow.grpo_stages.config import CallLimits, CodeLimits, Config, Model, Section
 from grpo_flow.grpo_stages.config.fields import FreeOnResume
 from grpo_flow.grpo_stages.config.lookup import marks, sections_of
 from grpo_flow.grpo_stages.config.sections.rewards import RewardSource
@@ -40,8 +40,12 @@ def _places(section: type[Section], prefix: str) -> Iterator[tuple[type[Section]
                 yield inner, f"A judge of `kind: {_kind(inner)}`"
                 if issubclass(inner, CodeLimits):
                     yield CodeLimits, "The sandbox"
+            elif inner is CodeLimits:
+                yield inner, "The sandbox"
             else:
                 yield inner, f"`{prefix}{name}`"
+                if issubclass(inner, Model):
+                    yield Model, "Any model"
                 yield from _places(inner, f"{prefix}{name}.")
 
 

@@ -45,6 +45,15 @@ _JUDGED_ROLLOUTS = _ROLLOUTS | _columns(correct=FLAG, label=NUMBER, label_error=
 _LABELS = _columns(rollout_id=TEXT, group_id=TEXT, prompt_id=TEXT, label=NUMBER)
 _LABELLED_TEXTS = _LABELS | _columns(prompt=TEXT, is_chat=FLAG, completion=TEXT)
 
+# A table of rollouts also has these columns if they are conversations. The JSON ones are text.
+CONVERSATION_COLUMNS = _columns(
+    loss_mask="list of bool",
+    messages=TEXT,
+    reply=TEXT,
+    tool_calls=TEXT,
+    observation=TEXT,
+    environment_rewards=TEXT,
+)
 ROLLOUT_TABLES = ("rollouts", "heldout", "samples", "completions")
 
 # The stages are listed in the order in which they run within a step or a round.

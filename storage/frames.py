@@ -1,8 +1,9 @@
 """A run as pandas frames, and the lineage of any of its rollouts."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
 
@@ -30,6 +31,7 @@ class Trace(BaseModel):
 
     rollout_id: str
     completion: str
+    messages: list[dict[str, Any]] | None = None  # The turns of a rollout with tools.
     sampled_by: str  # The address of the policy.
     policy_digest: str | None  # None if the completion came with the prompt and was not sampled.
     scored_by: str | None  # The address of the reward model, if one was part of the reward.
@@ -137,6 +139,7 @@ class StoredRun:
         return Trace(
             rollout_id=rollout_id,
             completion=rows[0]["completion"],
+            messages=json.loads(rows[0].get("messages") or "null"),
             sampled_by=source.manifest.inputs["policy"].address,
             policy_digest=row["policy_digest"],
             scored_by=scored_by,

@@ -90,6 +90,56 @@ def small(warm_model):
     ]
 
 
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    """A model folder with random weights, and a chat template that writes tool calls."""
+    from places import ROOT
+    from scripted import write_model
+
+    template = (ROOT / "configs/chatml_tools.jinja").read_text()
+    return write_model(tmp_path_factory.mktemp("chat") / "model", template=template)
+
+
+@pytest.fixture(scope="session")
+def with_tools(chat_model, tmp_path_factory):
+    """Overrides of `tiny` for a short run, whose model has learnt to roll a die at times."""
+    from runs import write_jsonl
+    from toolbox import __file__ as file
+
+    from grpo_flow.flows.api import export, train
+
+    folder = tmp_path_factory.mktemp("rolling")
+    roll = [
+        {"role": "assistant", "content": None, "tool_calls": [{"name": "roll"}]},
+        {"role": "tool", "content": 7},
+    ]
+    rows = [
+        {
+            "messages": [
+                {"role": "user", "content": f"Go {n}"},
+                *roll * (n % 3),
+                {"role": "assistant", "content": str(n % 2)},
+            ],
+            "answer": "1",
+        }
+        for n in range(60)
+    ]
+    settings = [
+        f"data={{train: {write_jsonl(folder / 'rows.jsonl', rows)}, test: null}}",
+        f"tools=['{file}:roll']",
+        *("prompts_per_step=2", "steps_per_round=2", "sampling={group_size: 4, max_new_tokens: 200}"),
+        *("reward_model.initial_prompts=4", "reward_model.heldout_prompts=2", "evaluation.max_prompts=4"),
+    ]
+    warm_start = [
+        f"model.name={chat_model}",
+        "sft={steps: 250, batch_size: 3, learning_rate: 2e-2}",
+        "rounds=0",
+    ]
+    train("tiny", folder / "run", [*settings, *warm_start], direct=True)
+    export(folder / "run", folder / "model")
+    return [*settings, f"model.name={folder / 'model'}", "sft=null", "rounds=2"]
+
+
 @pytest.fixture
 def cli(capsys):
     """Runs the command line in this process: (exit code, standard output, standard error)."""

@@ -18,7 +18,7 @@ WHOLE = Parameter(converter=lambda _, tokens: int(tokens[-1].value))  # cyclopts
 Number = Annotated[int | None, WHOLE]
 Run = Annotated[str, Parameter(help="The run folder.")]
 ConfigName = Annotated[
-    str, Parameter(help="A YAML file, or judged, tiny, quickstart, gsm8k or deepseekmath.")
+    str, Parameter(help="A YAML file, or judged, calculator, tiny, quickstart, gsm8k or deepseekmath.")
 ]
 Overrides = Annotated[tuple[str, ...], Parameter("--set", json_list=False, help="KEY=VALUE ..., in YAML.")]
 Direct = Annotated[bool, Parameter(help="Run without Prefect.")]

@@ -132,6 +132,9 @@ def describe_check(report: dict[str, Any]) -> str:
         rule = "-" * 60
         lines += [f"First prompt as the model sees it ({report['rendered_prompt_tokens']} tokens):", rule]
         lines += [report["rendered_prompt"], rule]
+        if report["rendered_exchange"]:
+            lines += ["A made-up call and its result, as the model would see them:", rule]
+            lines += [report["rendered_exchange"], rule]
     if report["judge_calls"]:
         uses = ", ".join(
             f"{count:,} for {use}" for use, count in report["judge_calls_by_use"].items() if count
@@ -233,7 +236,9 @@ def describe_trace(trace: Trace) -> str:
     """Return the text of `grpo-flow trace`: what sampled and scored a rollout, and what was trained on it."""
     trained = [each.reward_model + (" (replayed)" if each.replayed else "") for each in trace.trained]
     lines = [
-        f"{trace.rollout_id}: {trace.completion!r}",
+        f"{trace.rollout_id}:\n{trace.completion}"
+        if trace.messages
+        else f"{trace.rollout_id}: {trace.completion!r}",
         f"Sampled by the policy of {trace.sampled_by} ({trace.policy_digest[:12]})."
         if trace.policy_digest
         else "Given with its prompt.",
@@ -250,4 +255,7 @@ def describe_step(folder: RunFolder, update: Artifact, separator: str) -> str:
     scores = folder.require(update.address._replace(stage="score")).summary
     reward, accuracy = figure(scores["reward"], ".2f"), figure(scores["accuracy"], ".0%")
     parts = [f"reward {reward}", f"accuracy {accuracy}", f"KL {figure(update.summary['kl'], '.4f')}"]
+    if calls := folder.require(update.address._replace(stage="sample")).summary.get("tool_calls"):
+        total = sum(calls.values())
+        parts.append(f"tool calls {total} ({total - calls.get('ok', 0)} failed)")
     return separator.join(part for part in parts if not part.endswith(" -") or part is parts[0])

@@ -44,7 +44,7 @@ def _step_groups(folder: RunFolder, advantages: Artifact, limit: int, characters
         return {
             "rollout_id": name,
             "completion": shorten(text, characters),
-            "truncated": finish_reason == "length",
+            "truncated": finish_reason != "stop",
             "correct": scores[name]["correct"],
             "reward": scores[name]["reward"],
             "sources": {source: scores[name][source] for source in scored.summary["sources"]},

@@ -11,6 +11,8 @@ from .fields import Section
 from .lookup import sections_of
 from .root import Config
 
+_PATHS = {"path", "advantage", "loss", "tools", "environment"}
+
 
 def _known_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[str]:
     for name, field in section.model_fields.items():
@@ -54,7 +56,7 @@ def explain_mistakes(error: ValidationError) -> Iterator[str]:
                 yield f"{key + ': ' if key else ''}{problem['ctx']['error']}."
             case "too_short" if len(problems) > 1 and problem["input"]:
                 pass  # Pydantic counts a list's bad entries as absent.
-            case "string_pattern_mismatch" if problem["loc"][-1] in ("path", "advantage", "loss"):
+            case "string_pattern_mismatch" if {problem["loc"][0], problem["loc"][-1]} & _PATHS:
                 yield f"{key}: write it as file.py:name or module:name, not {problem['input']!r}."
             case "model_type":
                 yield f"{key}: expected a section of keys, got {problem['input']!r}."

@@ -1,6 +1,6 @@
 """The whole config: its top-level settings, its sections, and the rules that span sections."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -10,19 +10,20 @@ from .sections.data import Data
 from .sections.hardware import Learner, Ray
 from .sections.judges import HumanJudge, Judge
 from .sections.labels import Labels
-from .sections.models import Lora, ModelOrName
+from .sections.models import Lora, PolicyOrName
 from .sections.optimizer import Optimizer, Sft
 from .sections.reward_model import Process, RewardModel
 from .sections.rewards import SCORE_COLUMNS, MathAnswerReward, Reward
 from .sections.safeguards import Checkpoint, RewardHacking
 from .sections.sampling import Evaluation, Sampling
 from .sections.sandbox import UnitTests
+from .sections.tools import EnvironmentPath, ToolCalls, ToolPath
 
 
 class Config(Section):
     """The settings of a run. Only `model` and `data.train` are required."""
 
-    model: Annotated[ModelOrName, SettledAt("round-000/model")]
+    model: Annotated[PolicyOrName, SettledAt("round-000/model")]
     """The model that the policy starts from."""
     data: Annotated[Data, SettledAt("round-000/prompts")]
     """The prompts, and how they are shown to the model."""
@@ -36,6 +37,13 @@ class Config(Section):
     """How many prompts each step takes. A batch has this many times `sampling.group_size` rollouts."""
     sampling: Sampling = Sampling()
     """How rollouts are sampled."""
+    tools: Annotated[tuple[ToolPath, ...], SettledAt("round-000/prompts")] = ()
+    """The functions that the policy may call, each as `file.py:name`, or `python` for a sandboxed Python.
+    A name may also stand for a list of functions. See docs/tools.md."""
+    environment: Annotated[EnvironmentPath | None, SettledAt("round-000/prompts")] = None
+    """A class, as `file.py:Name`, of which each rollout gets an instance. Its public methods are tools."""
+    tool_calls: ToolCalls = ToolCalls()
+    """The limits on the calls of tools."""
     rewards: Annotated[tuple[Reward, ...], Field(min_length=1)] = (MathAnswerReward(),)
     """The reward sources. A rollout's reward is their weighted sum."""
     judge: Judge | None = None
@@ -77,6 +85,11 @@ class Config(Section):
     def has_process_model(self) -> bool:
         """Whether there is a reward model that scores each reasoning step."""
         return self.reward_model is not None and self.reward_model.supervision == "process"
+
+    @property
+    def has_tools(self) -> bool:
+        """Whether rollouts are conversations with tools or an environment."""
+        return bool(self.tools or self.environment)
 
     @property
     def rollouts_per_step(self) -> int:
@@ -127,6 +140,40 @@ class Config(Section):
             return False
         every = self.labels.every_steps or (self.steps_per_round if isinstance(self.judge, HumanJudge) else 1)
         return step % every == 0 or step == self.steps_per_round or self.retrains_after(step)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_environment_reward(cls, settings: Any) -> Any:
+        """Add an environment's own reward to the list, as TRL does. It replaces the default list."""
+        rewards = (
+            settings.get("rewards", ())
+            if isinstance(settings, dict) and settings.get("environment")
+            else None
+        )
+        if not isinstance(rewards, list | tuple):
+            return settings
+        kinds = [
+            each.get("kind") if isinstance(each, dict) else getattr(each, "kind", None) for each in rewards
+        ]
+        return (
+            settings
+            if "environment" in kinds
+            else settings | {"rewards": [*rewards, {"kind": "environment"}]}
+        )
+
+    @model_validator(mode="after")
+    def _tools_can_be_used(self) -> Self:
+        if self.has_tools and (
+            self.has_process_model or any(getattr(r, "per_step", False) for r in self.rewards)
+        ):
+            raise ValueError(
+                "reasoning steps cannot span tool calls; use outcome supervision, without `per_step`"
+            )
+        if self.has_tools and not self.data.chat_template:
+            raise ValueError("tools are shown through the chat template; remove data.chat_template=false")
+        if self.environment is None and any(reward.kind == "environment" for reward in self.rewards):
+            raise ValueError("`rewards` has an environment entry, but there is no `environment`; add one")
+        return self
 
     @model_validator(mode="after")
     def _labels_can_be_used(self) -> Self:

@@ -8,7 +8,7 @@ from .root import Config
 def json_schema() -> dict[str, Any]:
     """Return the schema of a config file, with each setting's description on one line."""
     schema = Config.model_json_schema()
-    for name in ("Model", "Source", "Function"):  # Each may be written as one string.
+    for name in ("Policy", "Model", "Source", "Function"):  # Each may be written as one string.
         schema["$defs"][name]["type"] = ["object", "string"]
     for section in (schema, *schema["$defs"].values()):
         for setting in section.get("properties", {}).values():

@@ -24,13 +24,18 @@ def as_text(prompt: Prompt) -> str:
     return "\n\n".join(message["content"] for message in as_messages(prompt))
 
 
-def prompt_id(prompt: Prompt) -> str:
-    """Return a hash of the prompt, as 16 hex digits.
+def _calls(prompt: Prompt) -> list[Any]:
+    return [message["tool_calls"] for message in as_messages(prompt) if message.get("tool_calls")]
+
+
+def prompt_id(prompt: Prompt, *more: Any) -> str:
+    """Return a hash of the prompt, and of any `more` that tells two rows apart, as 16 hex digits.
 
     Plain text has the same id as one user message with that text. The kind and amount of white space between
     words do not matter.
     """
-    turns = (f"{message['role']}\0{' '.join(message['content'].split())}" for message in as_messages(prompt))
+    turns = [f"{message['role']}\0{' '.join(message['content'].split())}" for message in as_messages(prompt)]
+    turns += [json.dumps(each, sort_keys=True, default=str) for each in (*_calls(prompt), *more)]
     return hashlib.sha256("\0".join(turns).encode()).hexdigest()[:16]
 
 

@@ -7,10 +7,11 @@ from typing import Any, Generic, Literal, TypeVar
 import pyarrow as pa
 
 from ...storage.artifact import Artifact, Draft
-from ...storage.catalog import FLAG, LOGPROBS, NUMBER, NUMBERS, TEXT, TOKEN_IDS
+from ...storage.catalog import CONVERSATION_COLUMNS, FLAG, LOGPROBS, NUMBER, NUMBERS, TEXT, TOKEN_IDS
 from ...storage.schemas import SCHEMAS, arrow_type
 
 T = TypeVar("T")
+FinishReason = Literal["stop", "length", "max_turns", "long_result", "lost"]
 
 
 def _by_name(table: pa.Table) -> dict[str, pa.ChunkedArray]:
@@ -64,11 +65,17 @@ class Rollouts:
     opens_think = Column[bool](FLAG)  # The prompt ends with `<think>`.
     completion_ids = Column[list[int]](TOKEN_IDS)
     completion = Column[str](TEXT)
-    finish_reason = Column[Literal["stop", "length"]](TEXT)
+    finish_reason = Column[FinishReason](TEXT)
     loss_mask = OptionalColumn[list[bool]]("list of bool")  # True where the policy sampled. None is all true.
     sampler_logprobs = OptionalColumn[list[float]](LOGPROBS)  # None for a reply from the data set.
     policy_digest = OptionalColumn[str](TEXT)
     test_set = Column[str](TEXT)
+    # From tools. `completion` is then the transcript of the whole conversation.
+    messages = OptionalColumn[str](TEXT)  # JSON: the messages after the prompt.
+    reply = OptionalColumn[str](TEXT)  # The policy's last turn, if that is no call.
+    tool_calls = OptionalColumn[str](TEXT)  # JSON: each call, with its result and status.
+    observation = OptionalColumn[str](TEXT)  # What the environment added to the prompt.
+    environment_rewards = OptionalColumn[str](TEXT)  # JSON: the rewards that needed the environment.
     # From scoring.
     label = OptionalColumn[float](NUMBER)  # The verifier's grade.
     correct = OptionalColumn[bool](FLAG)
@@ -103,7 +110,9 @@ class Rollouts:
 
     @staticmethod
     def read(artifact: Artifact, name: str = "rollouts", columns: Sequence[str] | None = None) -> "Rollouts":
-        """Read one of an artifact's tables of rollouts, or some of its columns."""
+        """Read an artifact's table of rollouts, or some of its columns. Tokens come with their turns."""
+        if columns and "completion_ids" in columns:
+            columns = [*columns, *CONVERSATION_COLUMNS]  # Arrow passes over those that a table lacks.
         return Rollouts(artifact.table(name, columns))
 
     @staticmethod
@@ -114,6 +123,10 @@ class Rollouts:
     def write(self, draft: Draft, name: str) -> None:
         """Write the batch as the table `name`, with the columns that `storage/catalog.py` lists for it."""
         schema = SCHEMAS[draft.stage][name]
+        if "completion_ids" in schema.names and "messages" in self.table.column_names:
+            schema = pa.schema(
+                [*schema, *((key, arrow_type(kind)) for key, kind in CONVERSATION_COLUMNS.items())]
+            )
         columns = [self._array(field.name, field.type) for field in schema]
         draft.write_arrow(name, pa.table(columns, schema=schema).combine_chunks())
 

@@ -8,8 +8,9 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ...storage import UserError
-from ..core.prompts import Prompt
+from ..core.prompts import Messages, Prompt
 from .readers.rows import as_typed
+from .tool_columns import calls_in
 
 # Each tuple is a tier of column names. A later tier counts only when no name of an earlier one is present.
 # If two names of one tier are present, the choice is ambiguous.
@@ -54,6 +55,12 @@ def _message(message: Any) -> dict[str, Any]:
         isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
     ):
         content = "".join(part["text"] for part in content)
+    if message.get("tool_calls"):
+        if (calls := calls_in(message["tool_calls"])) is None:
+            raise RowError('has a tool call with no name. Write each as {"name": ..., "arguments": {...}}')
+        message, content = message | {"tool_calls": calls}, content or ""
+    elif message["role"] == "tool" and not isinstance(content, str):
+        content = json.dumps(content, ensure_ascii=False, default=str)
     if not isinstance(content, str):
         raise RowError("has a message whose content is not text. Only text can be trained on")
     return {key: value for key, value in message.items() if value is not None} | {"content": content}
@@ -163,10 +170,11 @@ class ColumnRoles(NamedTuple):
             )
         return cls(prompt, answer, columns.pick(SOLUTION_NAMES))
 
-    def read(self, row: Row) -> tuple[Prompt, str | None, str | None]:
+    def read(self, row: Row, has_tools: bool = False) -> tuple[Prompt, str | None, str | Messages | None]:
         """Return a row's prompt, its gold answer as it was written, and its worked solution.
 
-        The solution is None if it would come from the same column as the gold answer.
+        The solution is None if it would come from the same column as the gold answer. It is messages if it
+        calls tools. With `has_tools`, a conversation's solution is all that follows the user's last message.
         """
         value = lookup(row, self.prompt)
         if value is None and self.prompt.partition(".")[0] not in row and self.prompt not in row:
@@ -177,8 +185,26 @@ class ColumnRoles(NamedTuple):
         solution = lookup(row, self.solution)
         may_have_reply = _folded(self.prompt) != "prompt"
         if may_have_reply and isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant":
-            prompt, solution = prompt[:-1], prompt[-1:]  # A conversation's last reply is the solution.
-        return prompt, answer, None if self.solution == self.answer is not None else reply_text(solution)
+            roles = [message["role"] for message in prompt]
+            start = len(roles) - roles[::-1].index("user") if has_tools and "user" in roles else -1
+            prompt, solution = prompt[:start], prompt[start:]  # A conversation's last reply is the solution.
+        return prompt, answer, None if self.solution == self.answer is not None else _solution(solution)
+
+
+def _solution(value: Any) -> str | Messages | None:
+    if isinstance(value, str) and "tool_calls" in value and _PRINTED_MESSAGES.match(value):
+        value = as_prompt(value)
+    if not (
+        isinstance(value, list) and any(isinstance(each, dict) and each.get("tool_calls") for each in value)
+    ):
+        return reply_text(value)
+    turns = list(map(_message, value))
+    may_be_result = False
+    for turn in turns:
+        if turn["role"] != "assistant" and not (turn["role"] == "tool" and may_be_result):
+            raise RowError("has a solution with other messages than the assistant's and its tools' results")
+        may_be_result = turn["role"] == "tool" or "tool_calls" in turn
+    return turns
 
 
 def reply_text(value: Any) -> str | None:

@@ -14,18 +14,21 @@ import pyarrow.compute as pc
 from ...storage import UserError
 from ...storage.schemas import SCHEMAS
 from ..config import Config, Data, Section, Source, added
+from ..core.conversations import transcript
 from ..core.prompts import Prompt, as_messages, prompt_id
 from ..core.text_files import MAX_ROW_CHARACTERS
-from .columns import ColumnRoles, Columns, Row, RowError
+from .columns import PROMPT_NAMES, ColumnRoles, Columns, Row, RowError
 from .first_rows import first_rows
 from .lengths import LengthCheck
 from .readers.rows import Rows, as_typed
 from .readers.sources import describe
 from .rendering import Renderer
 from .suites import STARTER_COLUMN, read_suite, starter_code
+from .tool_columns import schemas_in
 
 AnswerCheck = Callable[[str | None], object]  # Its result is true if the gold answer can be read.
 PREVIEW_ROWS = 20
+SOLUTION_TURNS = "solution_messages"  # The key under which a row keeps a solution that calls tools.
 _CHUNK_ROWS = 8192
 _SCHEMA = SCHEMAS["prompts"]["train"]
 # The first alternative consumes a LaTeX command, so that its braces are not taken for a placeholder.
@@ -53,6 +56,7 @@ class PromptNeeds(Section):
     max_new_tokens: int
     evaluation_prompts: int
     tests_columns: tuple[str, ...] = added(())  # The columns that hold unit tests.
+    has_environment: bool = added(False)  # Its `reset` reads the whole row, and may supply the prompt.
 
     @classmethod
     def of(cls, config: Config) -> Self:
@@ -64,11 +68,14 @@ class PromptNeeds(Section):
         return cls(
             gold="exact_match" if by_gold == {"exact_match"} else "math_answer",
             needs_gold=bool(by_gold or unlabelled),
-            keeps_unreadable=not by_gold or bool(kinds & {"function", "unit_tests"}) or len(by_gold) > 1,
+            keeps_unreadable=not by_gold
+            or bool(kinds & {"function", "unit_tests", "environment"})
+            or len(by_gold) > 1,
             needs_solutions=config.sft is not None or config.algorithm.recipe.data == "solutions",
             max_new_tokens=config.sampling.max_new_tokens,
             evaluation_prompts=config.evaluation.max_prompts,
             tests_columns=tuple(dict.fromkeys(each.column for each in config.unit_tests)),
+            has_environment=config.environment is not None,
         )
 
 
@@ -80,6 +87,7 @@ class PromptSet:
     layout: ColumnRoles
     columns: list[str]
     rows: int = 0
+    has_tools_column: bool = False
     problems: Counter[str] = field(default_factory=Counter)
     first_problem: dict[str, str] = field(default_factory=dict)
     preview: list[dict[str, Any]] = field(default_factory=list)
@@ -151,18 +159,25 @@ class _Reader:
     def _kept(
         self, result: PromptSet, split: str, rows: Rows, template: Callable[[Prompt, Row], Prompt]
     ) -> Iterator[tuple[Any, ...]]:
-        layout = result.layout
+        layout, renderer = result.layout, self._lengths.renderer
+        copies: Counter[str] = Counter()
         for place, row in rows:
             try:
-                as_read, answer, solution = layout.read(row)
+                as_read, answer, solution = layout.read(row, bool(renderer.tools))
                 result.rows += 1
                 if result.rows <= PREVIEW_ROWS:
                     result.preview.append({"prompt": as_read, "answer": answer})
-                if not any(message["content"].strip() for message in as_messages(as_read)):
+                is_empty = not any(message["content"].strip() for message in as_messages(as_read))
+                if is_empty and not (self._needs.has_environment and as_read != []):
                     result.note("empty", place)
                     continue
                 prompt = template(as_read, row)
-                identity = prompt_id(prompt)
+                tools, own_tools = renderer.tools_of(row), schemas_in(row.get("tools"))
+                result.has_tools_column |= bool(own_tools)
+                identity = prompt_id(prompt, *(own_tools or ()))
+                if self._needs.has_environment:  # It may make another task of each copy of a row.
+                    copies[whole := prompt_id(prompt, row)] += 1
+                    identity = prompt_id(whole, copies[whole])
                 # The prompt and the answer are not stored twice. `PromptTable.columns` puts them back.
                 stored = {layout.prompt: prompt, layout.answer: answer}
                 rest = {k: v for k, v in row.items() if k != "prompt" and (v is None or stored.get(k) != v)}
@@ -172,6 +187,8 @@ class _Reader:
                         rest[STARTER_COLUMN] = starter
                     if None in (read_suite(row, name) for name in self._needs.tests_columns):
                         result.note("no_tests", place)
+                if isinstance(solution, list):
+                    rest[SOLUTION_TURNS], solution = solution, transcript(solution)
                 others = _ENCODE(rest)
                 text = prompt if isinstance(prompt, str) else _ENCODE(prompt)
                 if len(text) + len(others) + len(f"{answer}{solution}".encode()) > 6 * MAX_ROW_CHARACTERS:
@@ -190,7 +207,7 @@ class _Reader:
                 result.note("unreadable_gold", place)
             elif answer and self._needs.gold == "math_answer" and _DECIMAL_COMMA.fullmatch(answer):
                 result.note("comma_gold", place)
-            if not self._lengths.fits(prompt):
+            if not self._lengths.fits(prompt, tools):
                 result.note("too_long", place)
             elif not is_unreadable or self._needs.keeps_unreadable:
                 self._splits[identity] = split
@@ -213,6 +230,9 @@ class _Reader:
     def read(self, source: Source, split: str) -> PromptSet:
         data = self._data
         columns, rows = first_rows(source, split, data.prompt_column, data.answer_column)
+        if self._needs.has_environment and not (data.prompt_column or columns.pick(PROMPT_NAMES)):
+            columns = Columns([dict.fromkeys(columns.names) | columns.first | {"prompt": ""}], columns.where)
+            rows = ((place, row | {"prompt": ""}) for place, row in rows)
         layout = ColumnRoles.of(columns, data.prompt_column, data.answer_column, self._needs.needs_gold)
         for name in self._needs.tests_columns:
             if (found := columns.pick([], name, "the `column` of unit_tests")) != name:
@@ -304,4 +324,5 @@ def load_prompt_sets(
         count = min(needs.evaluation_prompts, max(1, table.num_rows // 10))
         del table  # This lets each batch be freed as it is split.
         test = _hold_out(train, count)
-    return PromptSets(train, test, held_out and not shortage, limit, lengths.longest, shortage, others)
+    longest = limit if needs.has_environment else lengths.longest
+    return PromptSets(train, test, held_out and not shortage, limit, longest, shortage, others)

@@ -11,8 +11,10 @@ from jinja2 import TemplateError
 
 from ...storage import UserError, first_line
 from ..config import Data
-from ..core.prompts import Prompt, as_messages, as_text
+from ..core.prompts import Messages, Prompt, as_messages, as_text
 from ..core.tokenizing import dated_template
+from .columns import Row, RowError
+from .tool_columns import Schemas, schemas_in
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Renderer:
     chat_template: bool  # Whether plain-text prompts go through the chat template. Messages always do.
     today: date  # Some templates write the date, which must not change during a run.
     variables: Mapping[str, Any] = field(default_factory=dict)  # Options of the template.
+    # The run's tools, by the name of their environment. With None, a `tools` column is not read either.
+    tools: Mapping[str, Schemas] | None = field(default_factory=dict)
 
     @classmethod
     def of(cls, tokenizer: Any, data: Data, today: date) -> Self:
@@ -44,25 +48,43 @@ class Renderer:
     def _is_templated(self, prompt: Prompt) -> bool:
         return bool(self.tokenizer.chat_template) and (self.chat_template or not isinstance(prompt, str))
 
-    def text(self, prompt: Prompt) -> str:
-        """Return the prompt as the model sees it.
+    def environment_of(self, row: Row) -> str:
+        """Return the name of a row's environment, which is empty unless the run has several."""
+        if not self.tools or "" in self.tools:
+            return ""
+        if not isinstance(name := row.get("environment"), str) or name not in self.tools:
+            raise RowError(f"has the `environment` {name!r}. Give one of: {', '.join(self.tools)}")
+        return name
 
-        If the last message is the assistant's, the chat template leaves it open for the model to continue.
-        """
-        messages = as_messages(prompt)
-        if self.system_prompt is not None and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": self.system_prompt}, *messages]
-        if not self._is_templated(prompt):
-            return as_text(messages)
-        is_begun = messages[-1]["role"] == "assistant"
+    def tools_of(self, row: Row) -> Schemas | None:
+        """Return the tools that a row is shown: those in its `tools` column, or else the run's."""
+        if self.tools is None:
+            return None
+        own = self.tools.get(self.environment_of(row))
+        return schemas_in(row.get("tools")) or own or None
+
+    def _with_system_prompt(self, messages: Messages) -> Messages:
+        is_missing = self.system_prompt is not None and messages[0]["role"] != "system"
+        return [{"role": "system", "content": self.system_prompt}, *messages] if is_missing else messages
+
+    def conversation(
+        self,
+        messages: Messages,
+        tools: Schemas | None = None,
+        *,
+        prompts_reply: bool = False,
+        is_begun: bool = False,
+    ) -> str:
+        """Apply the chat template. It can end with the start of a reply, or leave the last message open."""
+        messages = self._with_system_prompt(messages)
         try:
             return self.tokenizer.apply_chat_template(
                 messages,
                 tokenize=False,
-                add_generation_prompt=not is_begun,
+                add_generation_prompt=prompts_reply,
                 continue_final_message=is_begun,
                 chat_template=self._template,
-                **self.variables,
+                **{**self.variables, **({"tools": tools} if tools else {})},
             )
         except (TemplateError, ValueError, TypeError) as error:
             raise UserError(
@@ -70,8 +92,19 @@ class Renderer:
                 f"{first_line(error)}. Change the messages, data.system_prompt or data.chat_template_kwargs."
             ) from error
 
-    def ids(self, prompt: Prompt) -> list[int]:
+    def text(self, prompt: Prompt, tools: Schemas | None = None) -> str:
+        """Return the prompt as the model sees it.
+
+        If the last message is the assistant's, the chat template leaves it open for the model to continue.
+        """
+        messages = as_messages(prompt)
+        if not self._is_templated(prompt):
+            return as_text(self._with_system_prompt(messages))
+        is_begun = messages[-1]["role"] == "assistant"
+        return self.conversation(messages, tools, prompts_reply=not is_begun, is_begun=is_begun)
+
+    def ids(self, prompt: Prompt, tools: Schemas | None = None) -> list[int]:
         """Return the token ids of the rendered prompt."""
         # A chat template writes its own BOS, and the tokenizer would add a second.
         special = not self._is_templated(prompt)
-        return self.tokenizer(self.text(prompt), add_special_tokens=special, verbose=False).input_ids
+        return self.tokenizer(self.text(prompt, tools), add_special_tokens=special, verbose=False).input_ids

@@ -24,6 +24,7 @@ from ...storage.manifest import Event, Manifest, fingerprint_of, flatten, id_of,
 from ...storage.unfinished import UnfinishedWork
 from ...storage.verdicts import VerdictStore
 from ..config import Config, Runtime
+from ..config.toolset import Toolset
 from ..core.errors import NotReproducibleError, UnusableArtifactError, WaitingForLabels, WorkerLostError
 from ..core.log import log
 from ..core.seeds import derive_seed
@@ -84,7 +85,8 @@ class Executor:
         self._performing = PINNED_MODELS
         self._verdicts = VerdictStore(folder)
         self._limit_is_unchecked = config.labels is not None
-        self.services = Services(folder, self._runtime, Reapplier(folder, on_inexact=self._record_inexact))
+        reapplier = Reapplier(folder, on_inexact=self._record_inexact)
+        self.services = Services(folder, self._runtime, reapplier, Toolset.of(config))
         self._checkpoints = Checkpoints(folder, self.services.policies, self._run_and_commit)
 
     def _record_inexact(self, first: Address, last: Address) -> None:

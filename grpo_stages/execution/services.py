@@ -4,6 +4,8 @@ from typing import Any
 
 from ...storage import Artifact, RunFolder
 from ..config import Runtime
+from ..config.toolset import Toolset
+from ..environments.tool_pool import ToolPool
 from ..rewards.scorer import Asking, Scorer
 from ..stages.pinned import PinnedInputs
 from ..stages.stage import Stage, StageContext
@@ -18,7 +20,9 @@ from .sampler import CheckedSampler
 class Services:
     """The services of one run folder. They are caches, so they can be unloaded between any two stages."""
 
-    def __init__(self, folder: RunFolder, runtime: Runtime, reapplier: Reapplier) -> None:
+    def __init__(
+        self, folder: RunFolder, runtime: Runtime, reapplier: Reapplier, toolset: Toolset | None = None
+    ) -> None:
         self.hosting = Hosting(folder, runtime)
         self.pinned = PinnedInputs(folder)
         self.policies = PolicyCache(folder, self.hosting, reapplier)
@@ -26,6 +30,7 @@ class Services:
         self.sampler = CheckedSampler(self.hosting, self.pinned, self.policies)
         self.scorer = Scorer()
         self.labelling = StoredLabels(folder)
+        self.tools = toolset and ToolPool(toolset)
 
     def begin(
         self, stage: Stage, context: StageContext, asking: Asking | None = None, **stand_ins: object
@@ -37,7 +42,9 @@ class Services:
         # A model that a failed stage trained must not become this stage's artifact at the commit.
         self.policies.in_training, self.reward_models.is_in_training = None, False
         self.sampler.rebuilt_digest, self.sampler.sampled_tokens = None, 0
-        self.sampler.work = asking.work if asking and "scorer" in stage.needs else None
+        self.sampler.work = asking.work if asking and ("scorer" in stage.needs or self.tools) else None
+        if self.tools:
+            self.tools.work = self.sampler.work
         self.scorer.begin(asking)
         for name in stage.needs:
             setattr(context, name, stand_ins.get(name, getattr(self, name)))
@@ -65,5 +72,7 @@ class Services:
     def close(self) -> None:
         """Stop every process that the services have started."""
         self.scorer.close()
+        if self.tools:
+            self.tools.close()
         self.unload()
         self.hosting.close()

@@ -1,5 +1,6 @@
 """Checking a config as far as is possible without loading weights."""
 
+import json
 import os
 import tempfile
 from collections.abc import Iterator
@@ -17,18 +18,20 @@ from ..data.prompt_sets import PromptNeeds, PromptSet, PromptSets, load_prompt_s
 from ..data.rendering import Renderer
 from ..engines.options import HostOptions
 from ..engines.sampling.engine_choice import check_temperature, engine_for
+from ..environments.chat_format import ChatFormat
+from ..environments.checking import with_tools
 from ..rewards.functions.function_source import functions_of, source_id
 from ..rewards.functions.plugins import Plugin
 from ..rewards.functions.user_function import UserFunction
 from ..rewards.rules import ANSWER_CHECKS
 from ..rewards.sandbox.programs import require_working
 from ..scaling.cluster import address_of, require_ray
-from ..stages import model
+from ..stages import model, prompts
 from .planned_calls import planned_calls
 
 
-def _describe(prompts: PromptSet | None) -> dict[str, Any] | None:
-    return prompts.summary() | {"columns": prompts.columns, "preview": prompts.preview} if prompts else None
+def _describe(found: PromptSet | None) -> dict[str, Any] | None:
+    return found.summary() | {"columns": found.columns, "preview": found.preview} if found else None
 
 
 def _required_columns(config: Config) -> dict[str, set[str]]:
@@ -36,7 +39,7 @@ def _required_columns(config: Config) -> dict[str, set[str]]:
     for function in functions_of(config).values():
         source_id(function)
         with closing(UserFunction(function)) as loaded:
-            required[function.path] = loaded.start()
+            required[function.path] = loaded.start() - ({"environments"} if config.environment else set())
     return required
 
 
@@ -86,22 +89,31 @@ def check_config(config: Config) -> dict[str, Any]:
         read_pairs(config.reward_model.pairs) if config.reward_model and config.reward_model.pairs else None
     )
 
-    from ..engines.models.loading import load_tokenizer
+    from ..engines.models.loading import load_generation_config
     from .estimate import estimate, memory_warnings
 
     settings = model.settings(config)
     with tempfile.TemporaryDirectory() as scratch:
         sources = {role: model.locate(pin, 0, Path(scratch, role)) for role, pin in settings.models.items()}
         configs, _ = model.check_roles(settings, sources)
-        tokenizer = load_tokenizer(sources["policy"])
+        tokenizer = model.policy_tokenizer(settings, sources["policy"])
+        declared = configs["policy"].get_text_config(), load_generation_config(sources["policy"])
+    eos_ids, shown = model.eos_ids(tokenizer, *declared), prompts.settings(config)
     renderer = Renderer.of(tokenizer, config.data, date.today())
+    renderer = with_tools(renderer, shown.toolset, eos_ids, shown.needs_environment_reward)
     wanted = PromptNeeds.of(config)
     sets = load_prompt_sets(
         config.data, wanted, renderer, context_length(configs["policy"]), ANSWER_CHECKS[wanted.gold]
     )
-    first = next(map(stored_prompt, sets.train.table.slice(0, 1).to_pylist()), None)
+    rows = sets.train.table.slice(0, 1).to_pylist()
+    first = next(((stored_prompt(row), renderer.tools_of(json.loads(row["columns"]))) for row in rows), None)
+    tools = first[1] if first and config.has_tools else None
     needs = estimate(config, configs, sets.longest_prompt)
     warnings = [*_warnings(config, sets, required), *renderer.unread_variables(), *memory_warnings(needs)]
+    if first and first[1] and renderer.text(*first) == renderer.text(first[0]):
+        warnings.append(
+            "The chat template does not show the model which tools it has. Describe them in the prompt."
+        )
     limit = longrope_limit(configs["policy"])
     if limit and config.data.max_prompt_tokens + config.sampling.max_new_tokens > limit:
         warnings.append(
@@ -119,8 +131,9 @@ def check_config(config: Config) -> dict[str, Any]:
         "train": _describe(sets.train),
         "test": _describe(sets.test),
         "rewards": [reward.score_column for reward in config.rewards],
-        "rendered_prompt": first and renderer.text(first),
-        "rendered_prompt_tokens": first and len(renderer.ids(first)),
+        "rendered_prompt": first and renderer.text(*first),
+        "rendered_prompt_tokens": first and len(renderer.ids(*first)),
+        "rendered_exchange": tools and ChatFormat(renderer, eos_ids).example(tools),
         "estimate": needs,
         "judge_calls": sum(calls.values()),
         "judge_calls_by_use": calls,

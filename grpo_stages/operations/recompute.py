@@ -1,6 +1,7 @@
 """The second half of an audit: run each stage again on its stored inputs, and compare.
 
-Sampled tokens, the warm start and the reward models' weights are taken as stored. All else follows from them.
+Sampled tokens, tools' results, the warm start and the reward models' weights are taken as stored. All else
+follows from them.
 """
 
 import math
@@ -22,7 +23,7 @@ from ..execution.services import Services
 from ..plan import STAGES_BY_NAME
 from ..rewards.functions.plugins import Plugin, require_trust
 from ..stages.stage import Stage, StageContext, Summary
-from .recorded import RecordedInputs, RecordedSampler, RecordedScorer
+from .recorded import RecordedInputs, RecordedSampler, RecordedScorer, RecordedTools
 
 ARITHMETIC_TOLERANCE = 1e-6  # A summary is computed before its numbers are stored as float32.
 
@@ -111,7 +112,9 @@ class _Recomputation:
                 self._pinned,
                 artifact.manifest.stage_version,
             )
-            self._services.begin(stage, context, sampler=sampler, scorer=self.scorer)
+            self._services.begin(
+                stage, context, sampler=sampler, scorer=self.scorer, tools=RecordedTools(artifact)
+            )
             summary = stage.run(context, settings, **_inputs(self._folder, artifact))
             found = list(differences(artifact, draft.path, draft.files()))
         self._services.committed(artifact)

@@ -1,7 +1,9 @@
 """Stand-ins that answer from an artifact's tables, for what an audit cannot or may not run again."""
 
+import json
 from collections.abc import Sequence
 from datetime import date
+from itertools import groupby
 
 from ...storage import Address, Artifact, Manifest, UserError
 from ...storage.catalog import ROLLOUT_TABLES
@@ -11,6 +13,8 @@ from ..core.rollouts import Rollouts
 from ..core.seeds import derive_seed
 from ..core.tokenizing import decode
 from ..engines.protocols import Completion, Decoding, Request
+from ..environments.protocols import Result, Start, StoredRewards, ToolCall
+from ..environments.turns import turn_seed
 from ..rewards.functions.function_source import source_id
 from ..rewards.judges.questions import Grader
 from ..rewards.outputs import NAN, RewardInput, RewardValue, TrainerState
@@ -41,15 +45,25 @@ class RecordedInputs(PinnedInputs):
 
 
 class RecordedSampler:
-    """Answers each request with the stored rollout that has its seed."""
+    """Answers each request with the stored rollout, or turn of one, that has its seed."""
 
     engine = "recorded"
 
     def __init__(self, artifact: Artifact, trusts_digests: bool) -> None:
         self._batch = batch = _rollouts(artifact)
-        self._places = {
-            derive_seed(artifact.manifest.seed, name): at for at, name in enumerate(batch.rollout_id)
-        }
+        self._turns: dict[int, tuple[list[int], list[float]]] = {}
+        for index, name in enumerate(batch.rollout_id):
+            logprobs = batch.sampler_logprobs[index] or []
+            ids = batch.completion_ids[index][-len(logprobs) :]  # This leaves out any given prefix.
+            runs = groupby(
+                range(len(logprobs)), (batch.loss_mask[index] or [True] * len(logprobs)).__getitem__
+            )
+            for turn, places in enumerate(list(run) for is_sampled, run in runs if is_sampled):
+                span = slice(places[0], places[-1] + 1)
+                self._turns[turn_seed(derive_seed(artifact.manifest.seed, name), turn)] = (
+                    ids[span],
+                    logprobs[span],
+                )
         self._trusts_digests = trusts_digests
 
     def complete(
@@ -57,12 +71,39 @@ class RecordedSampler:
     ) -> tuple[list[Completion], str | None]:
         """Return the stored completions, and the policy's digest if the run recorded one."""
         completions = []
-        for index in (self._places[request.seed] for request in requests):
-            logprobs = self._batch.sampler_logprobs[index] or []
-            ids = self._batch.completion_ids[index][-len(logprobs) :]  # This leaves out any given prefix.
+        for ids, logprobs in (self._turns[request.seed] for request in requests):
             completions.append(Completion(ids, logprobs, "stop" if ids[-1] in decoding.eos_ids else "length"))
         digest = policy.summary.get("weights_digest") if self._trusts_digests else None
         return completions, digest or next(iter(self._batch.policy_digest), None)
+
+
+class RecordedTools:
+    """Answers for the tools and the environments with what they returned when the stage ran."""
+
+    max_rollouts = None
+
+    def __init__(self, artifact: Artifact) -> None:
+        self._batch = batch = _rollouts(artifact)
+        self._places = {name: index for index, name in enumerate(batch.rollout_id)}
+
+    def begin(self, policy_id: str, starts: Sequence[Start]) -> list[str | None]:
+        """Return the stored observations."""
+        return [self._batch.observation[self._places[start.rollout_id]] for start in starts]
+
+    def call(self, calls: Sequence[ToolCall]) -> list[Result]:
+        """Return the stored results."""
+        own = (
+            json.loads(self._batch.tool_calls[self._places[call.rollout_id]] or "[]")[call.number]
+            for call in calls
+        )
+        return [Result(each["result"], each["status"]) for each in own]
+
+    def finish(self, outputs: Sequence[RewardInput], progress: TrainerState) -> list[StoredRewards]:
+        """Return the stored rewards."""
+        return [
+            json.loads(self._batch.environment_rewards[self._places[each.rollout_id]] or "{}")
+            for each in outputs
+        ]
 
 
 class RecordedScorer(Scorer):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from ..core.conversations import Conversation
 from ..core.prompts import Prompt
 
 
@@ -19,6 +20,13 @@ class RewardInput(NamedTuple):
     finished: bool  # False if the token limit cut the rollout off.
     opens_think: bool  # Whether the chat template ended the prompt with `<think>`.
     steps: list[str] | None = None  # The reasoning steps, set only for a function that rewards each one.
+    conversation: Conversation | None = None  # With tools. `text` is then its transcript.
+    prompt_id: str | None = None
+
+    @property
+    def reply(self) -> str:
+        """The text that holds the answer. With tools it is the last turn, so that no result counts as one."""
+        return self.conversation.reply if self.conversation else self.text
 
     @property
     def group_id(self) -> str:

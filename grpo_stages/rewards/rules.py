@@ -29,7 +29,7 @@ def exact_match(output: RewardInput, ignore_case: bool) -> bool | None:
     """
     if output.answer is None or not has_exact_answer(output.answer):
         return None
-    visible = visible_part(output.text, output.opens_think)
+    visible = visible_part(output.reply, output.opens_think)
     answers = tagged_answers(visible) or ([visible] if output.finished else [])
     given, gold = (
         {" ".join((t.casefold() if ignore_case else t).split()) for t in side}
@@ -43,9 +43,10 @@ def has_format(output: RewardInput) -> bool:
 
     White space around the two parts is allowed, and a `<think>` that ends the prompt counts.
     """
-    return _FORMAT.fullmatch(f"<think>{output.text}" if output.opens_think else output.text) is not None
+    return _FORMAT.fullmatch(f"<think>{output.reply}" if output.opens_think else output.reply) is not None
 
 
 def length_reward(output: RewardInput, target: int, max_new_tokens: int) -> float:
     """Return minus the distance between the rollout's length and `target`, over `max_new_tokens`."""
-    return -abs(len(output.ids) - target) / max_new_tokens
+    length = output.conversation.sampled_tokens if output.conversation else len(output.ids)
+    return -abs(length - target) / max_new_tokens

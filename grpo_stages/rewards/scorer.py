@@ -9,6 +9,7 @@ from ...storage.labelling import Question
 from ...storage.unfinished import UnfinishedWork
 from ...storage.verdicts import VerdictStore
 from ..config import Function, HumanJudge, LlmJudge, UnitTests
+from ..config.toolset import JUDGE_KEY
 from ..core.prompts import prompt_columns
 from .caller import Call, Caller, Reply, Request
 from .functions.user_function import UserFunction
@@ -26,6 +27,12 @@ from .verifier import Verifier
 def as_value(flag: bool | None, error: str | None = None) -> RewardValue:
     """Convert a verdict to a reward: 1.0 for True, 0.0 for False, and no number for None."""
     return RewardValue(None if flag is None else float(flag), error)
+
+
+def environment_values(outputs: Sequence[RewardInput], name: str) -> list[RewardValue] | None:
+    """Return a reward that was computed beside the rollouts' environments, or None if it was not."""
+    stored = [each.conversation and each.conversation.rewards.get(name) for each in outputs]
+    return [RewardValue(*each) for each in stored if each] if stored and all(stored) else None
 
 
 @dataclass
@@ -83,7 +90,8 @@ class Scorer:
                 key=keys[output.rollout_id],
                 rollout_id=output.rollout_id,
                 completion=output.text,
-                **prompt_columns(output.prompt),
+                **prompt_columns(output.prompt)
+                | ({"prompt_id": output.prompt_id} if output.prompt_id else {}),
             )
         return [RewardValue(None)] * len(outputs)
 
@@ -91,6 +99,10 @@ class Scorer:
         self, grader: Grader, verifier: Verifier, outputs: Sequence[RewardInput], progress: TrainerState
     ) -> list[RewardValue]:
         """Return a function's or a judge's value for each rollout. It is asked only what is not yet known."""
+        if (
+            beside := environment_values(outputs, getattr(grader.settings, "score_column", JUDGE_KEY))
+        ) is not None:
+            return beside
         settings, identity, asking = grader.settings, grader.identity, self._asking
         is_paid = verifier.is_judge(grader) or isinstance(settings, LlmJudge)
         by_text = is_paid and verifier.has_budget
@@ -128,7 +140,7 @@ class Scorer:
 
         A rollout gets no number if its gold answer cannot be read.
         """
-        return [as_value(*self._checker.check(o.answer, o.text, o.finished, o.opens_think)) for o in outputs]
+        return [as_value(*self._checker.check(o.answer, o.reply, o.finished, o.opens_think)) for o in outputs]
 
     def labels(
         self, verifier: Verifier, outputs: Sequence[RewardInput], progress: TrainerState

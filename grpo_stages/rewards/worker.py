@@ -32,7 +32,7 @@ class WorkerError(Exception):
 class Worker:
     """A child process that runs calls one at a time. `memory_mb` limits it and its children together."""
 
-    def __init__(self, memory_mb: int, set_up: tuple[Any, ...]) -> None:
+    def __init__(self, memory_mb: int | None, set_up: tuple[Any, ...]) -> None:
         """Prepare a worker, without starting its process.
 
         `set_up` is the first call of each new process, as a target and its arguments. Slow imports belong
@@ -70,6 +70,8 @@ class Worker:
 
         Listing the children is slow, so between two polls only the process itself is measured.
         """
+        if self._memory_mb is None:
+            return
         total = 0
         with suppress(psutil.Error):
             members = [psutil.Process(process.pid)]

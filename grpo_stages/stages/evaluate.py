@@ -8,13 +8,14 @@ from collections.abc import Hashable, Iterator
 from ...storage import Artifact, Difference
 from ..algorithms import pass_rates
 from ..algorithms.means import mean
-from ..config import Config, LlmJudge, Section
+from ..config import Config, LlmJudge, Section, added
 from ..core.log import log
 from ..core.rollouts import Rollouts
 from ..data.prompt_table import PromptTable
 from ..rewards.math.extraction import comparable, final_answer, visible_part
 from ..rewards.math.numbers import plain_number
 from ..rewards.verifier import Verifier
+from .common.conversations import TurnSettings
 from .common.judging import VERIFIER_LOCATIONS, judge, reward_inputs
 from .common.model_rewards import learned_values
 from .common.sampling import GroupSettings, length_summary, sample_groups
@@ -31,6 +32,7 @@ class Settings(Section):
     temperature: float
     max_new_tokens: int
     verifier: Verifier
+    turns: TurnSettings | None = added(None)
 
 
 def settings(config: Config) -> Settings:
@@ -39,7 +41,11 @@ def settings(config: Config) -> Settings:
     if isinstance(config.judge, LlmJudge):  # Accuracy needs each rollout's own grade, and not its rank.
         config = config.model_copy(update={"judge": config.judge.model_copy(update={"ranks": False})})
     return Settings.pick(
-        config.evaluation, config.sampling, temperature=temperature, verifier=Verifier.of(config)
+        config.evaluation,
+        config.sampling,
+        temperature=temperature,
+        verifier=Verifier.of(config),
+        turns=TurnSettings.of(config),
     )
 
 
@@ -48,9 +54,10 @@ def _votes(group: Rollouts, verifier: Verifier) -> Iterator[Hashable | None]:
 
     Equal numbers count as the same answer. Other answers do if they are spelt alike.
     """
-    for text, reason, opens_think in zip(
-        group.completion, group.finish_reason, group.opens_think, strict=True
-    ):
+    texts = (
+        whole if last is None else last for whole, last in zip(group.completion, group.reply, strict=True)
+    )
+    for text, reason, opens_think in zip(texts, group.finish_reason, group.opens_think, strict=True):
         if verifier.kind != "math_answer":
             yield visible_part(text, opens_think).strip() or None
         else:
@@ -83,11 +90,11 @@ def _test(
     """Return the greedy rollouts and the sampled rollouts of one test set, with their verdicts."""
 
     def sample(size: int, temperature: float, tag: str) -> Rollouts:
-        groups = GroupSettings(
-            group_size=size, max_new_tokens=settings.max_new_tokens, temperature=temperature
-        )
+        groups = GroupSettings.pick(settings, group_size=size, temperature=temperature)
         prompts = table.shuffled(0, settings.max_prompts) if size else []
-        batch = sample_groups(context, policy, prompts, groups, tag if name == "test" else f"{name}-{tag}")
+        batch = sample_groups(
+            context, policy, table, prompts, groups, tag if name == "test" else f"{name}-{tag}"
+        )
         if not settings.verifier.ranks:
             judge(context, batch, table, settings.verifier)
         batch.test_set = [name] * len(batch)
@@ -153,7 +160,7 @@ EVALUATE = Stage(
     "evaluate",
     run,
     settings,
-    ("sampler", "scorer", "reward_models"),
+    ("sampler", "tools", "scorer", "reward_models"),
     version=3,
     locations=VERIFIER_LOCATIONS,
     is_optional=True,

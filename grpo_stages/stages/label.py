@@ -39,7 +39,7 @@ def settings(config: Config) -> Settings:
     assert config.labels is not None
     verifier, whole = Verifier.of(config), config.sampling.group_size
     size = whole if verifier.ranks else min(config.labels.per_group, whole)
-    groups = GroupSettings.pick(config.sampling, group_size=size)
+    groups = GroupSettings.of(config, group_size=size)
     return Settings.pick(config.labels, budget=Budget.of(config), groups=groups, verifier=verifier)
 
 
@@ -62,7 +62,7 @@ def _first_rollouts(
     """Sample the rollouts of round 0, which has no training step. Only those to be labelled are sampled."""
     size = math.ceil(count / groups.group_size)
     order = random.Random(context.seed).sample(range(len(table)), min(size, len(table)))
-    batch = sample_groups(context, policy, table.take([*islice(cycle(order), size)]), groups)
+    batch = sample_groups(context, policy, table, table.take([*islice(cycle(order), size)]), groups)
     batch.write(context.draft, "rollouts")
     return batch
 
@@ -157,4 +157,6 @@ def run(
     }
 
 
-LABEL = Stage("label", run, settings, ("sampler", "scorer", "labelling"), locations=VERIFIER_LOCATIONS)
+LABEL = Stage(
+    "label", run, settings, ("sampler", "tools", "scorer", "labelling"), locations=VERIFIER_LOCATIONS
+)

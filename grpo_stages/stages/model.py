@@ -5,13 +5,15 @@ A hub id is resolved to a commit, and a local folder is copied into the run.
 
 import shutil
 from functools import partial
+from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...storage import UserError
-from ..config import Config, Lora, Model, Section
+from ..config import Config, Lora, Model, Section, added
 from ..config.sections.rewards import ClassifierReward
 from ..core.context_length import context_length
+from ..core.text_files import open_text
 from ..data.local_files import contents_digest
 from .stage import Stage, StageContext, Summary
 
@@ -24,6 +26,7 @@ class PinnedModel(Model):
 
     setting: str  # The key that names it in the config, such as `model.name`.
     label: str | None = None
+    chat_template: str | None = added(None)
 
 
 class Settings(Section):
@@ -104,7 +107,26 @@ def check_roles(
     return configs, classes
 
 
-def _eos_ids(tokenizer: Any, *configs: Any) -> list[int]:
+def policy_tokenizer(settings: Settings, source: "ModelSource") -> Any:
+    """Load the policy's tokenizer, with any chat template that the config gives it."""
+    from ..engines.models.loading import load_tokenizer
+
+    tokenizer, name = load_tokenizer(source), settings.models["policy"].chat_template
+    if name:
+        path = Path(
+            name if Path(name).is_absolute() else str(resources.files("grpo_flow.configs") / f"{name}.jinja")
+        )
+        if not path.is_file():
+            raise UserError(
+                f"There is no file {name}. Set model.chat_template to a Jinja file, or to chatml_tools."
+            )
+        with open_text(path) as file:
+            tokenizer.chat_template = file.read().replace("\r\n", "\n")
+        tokenizer.response_template = None  # That described the calls of the old template.
+    return tokenizer
+
+
+def eos_ids(tokenizer: Any, *configs: Any) -> list[int]:
     """Return every EOS id that the model declares. The first is the tokenizer's, which SFT appends."""
     declared = [getattr(holder, "eos_token_id", None) for holder in (tokenizer, *configs)]
     ids = [token for value in declared for token in (value if isinstance(value, list) else [value])]
@@ -127,7 +149,7 @@ def run(context: StageContext, settings: Settings) -> Summary:
     for role in local:
         _copy_folder(sources[role], role, context.draft.path / role)
     config = configs["policy"]
-    tokenizer = loading.load_tokenizer(sources["policy"])
+    tokenizer = policy_tokenizer(settings, sources["policy"])
     tokenizer.save_pretrained(context.draft.path / "tokenizer")
     config.save_pretrained(context.draft.path / "tokenizer")
     loading.copy_processor_files(sources["policy"], context.draft.path / "tokenizer")
@@ -136,7 +158,7 @@ def run(context: StageContext, settings: Settings) -> Summary:
     return {
         "engine": engine,
         "revision": sources["policy"].revision,
-        "eos_ids": _eos_ids(
+        "eos_ids": eos_ids(
             tokenizer, config.get_text_config(), loading.load_generation_config(sources["policy"])
         ),
         "context_length": context_length(config),
@@ -146,5 +168,5 @@ def run(context: StageContext, settings: Settings) -> Summary:
 
 
 # A model's name counts only as a location. The artifact's files, and so its id, identify the model.
-_LOCATIONS = {"models": {"__all__": {"name"}}}
+_LOCATIONS = {"models": {"__all__": {"name", "chat_template"}}}
 MODEL = Stage("model", run, settings, ("sampler",), version=2, locations=_LOCATIONS, can_be_recomputed=False)

@@ -1,6 +1,8 @@
 """What round 0 pinned, read once: the tokenizer, the prompts and the date."""
 
+import json
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import date
 from functools import cached_property
 from typing import Any
@@ -10,6 +12,7 @@ from ..config import Data
 from ..core.tokenizing import decode
 from ..data.prompt_table import PromptTable
 from ..data.rendering import Renderer
+from ..environments.chat_format import ChatFormat
 
 
 class PinnedInputs:
@@ -44,7 +47,13 @@ class PinnedInputs:
     def renderer(self) -> Renderer:
         """The renderer that turns a prompt into token ids, with the settings and the date of round 0."""
         data = Data.model_validate(self._prompts.manifest.settings["data"])
-        return Renderer.of(self.tokenizer, data, date.fromisoformat(self._prompts.summary["date"]))
+        renderer = Renderer.of(self.tokenizer, data, date.fromisoformat(self._prompts.summary["date"]))
+        return replace(renderer, tools=json.loads(self._prompts.summary.get("tools", "null")))
+
+    @cached_property
+    def chat(self) -> ChatFormat:
+        """How the policy's chat template writes tool calls and their results."""
+        return ChatFormat(self.renderer, self.model.summary["eos_ids"])
 
     def today(self) -> date:
         """Return the date on which the prompts were pinned."""

@@ -1,15 +1,18 @@
 """Pin the train and test prompts, and any preference pairs, by copying them into the run."""
 
+import json
 from datetime import date
 from pathlib import Path
 
 from ...storage import Artifact, UserError
-from ..config import Config, Data, Section, Source
+from ..config import Config, Data, Section, Source, added
+from ..config.toolset import Toolset
 from ..core.log import log
 from ..data.local_files import contents_digest
 from ..data.preference_pairs import read_pairs
 from ..data.prompt_sets import PromptNeeds, load_prompt_sets
 from ..data.rendering import Renderer
+from ..environments.checking import with_tools
 from ..rewards.rules import ANSWER_CHECKS
 from .stage import Stage, StageContext, Summary
 
@@ -20,18 +23,29 @@ class Settings(Section):
     data: Data
     needs: PromptNeeds
     pairs: Source | None
+    toolset: Toolset | None = added(None)
+    needs_environment_reward: bool = added(False)
 
 
 def settings(config: Config) -> Settings:
     """Take this stage's settings from the config."""
     pairs = config.reward_model.pairs if config.reward_model else None
-    return Settings(data=config.data, needs=PromptNeeds.of(config), pairs=pairs)
+    return Settings(
+        data=config.data,
+        needs=PromptNeeds.of(config),
+        pairs=pairs,
+        toolset=Toolset.pick(config, limits=config.tool_calls) if config.has_tools else None,
+        needs_environment_reward=all(reward.kind == "environment" for reward in config.rewards),
+    )
 
 
 def run(context: StageContext, settings: Settings, *, model: Artifact) -> Summary:
-    """Load and check the prompt sets, and write a table for each. Record the date for chat templates."""
+    """Load and check the prompt sets, and write a table for each. Record the date and the tools."""
     data = settings.data
     renderer = Renderer.of(context.pinned.tokenizer, data, date.today())
+    renderer = with_tools(
+        renderer, settings.toolset, model.summary["eos_ids"], settings.needs_environment_reward
+    )
     sets = load_prompt_sets(
         data, settings.needs, renderer, model.summary["context_length"], ANSWER_CHECKS[settings.needs.gold]
     )
@@ -54,7 +68,10 @@ def run(context: StageContext, settings: Settings, *, model: Artifact) -> Summar
         "reward_model.pairs.path": settings.pairs,
         **{f"data.test_sets.{name}.path": source for name, source in data.test_sets.items()},
     }
+    all_sets = (sets.train, sets.test, *sets.test_sets.values())
+    shows_tools = renderer.tools or any(each.has_tools_column for each in all_sets if each)
     return {
+        **({"tools": json.dumps(renderer.tools)} if shows_tools else {}),
         "train": sets.train.summary(),
         "test": sets.test.summary() if sets.test else None,
         "named_tests": list(sets.test_sets),
@@ -70,5 +87,9 @@ def run(context: StageContext, settings: Settings, *, model: Artifact) -> Summar
 
 
 _PATH = {"path"}
-_LOCATIONS = {"data": {"train": _PATH, "test": _PATH, "test_sets": {"__all__": _PATH}}, "pairs": _PATH}
+_LOCATIONS = {
+    "data": {"train": _PATH, "test": _PATH, "test_sets": {"__all__": _PATH}},
+    "pairs": _PATH,
+    "toolset": True,
+}
 PROMPTS = Stage("prompts", run, settings, locations=_LOCATIONS, can_be_recomputed=False)

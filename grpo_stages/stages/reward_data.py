@@ -248,5 +248,10 @@ def run(
 
 
 REWARD_DATA = Stage(
-    "reward_data", run, settings, ("sampler", "scorer", "labelling"), version=3, locations=SAMPLE_LOCATIONS
+    "reward_data",
+    run,
+    settings,
+    ("sampler", "tools", "scorer", "labelling"),
+    version=3,
+    locations=SAMPLE_LOCATIONS,
 )

@@ -5,9 +5,10 @@ from typing import Literal
 from ...storage import Artifact, Row, UserError
 from ..algorithms.means import mean
 from ..config import Config, Section
+from ..core.prompts import Messages
 from ..data.columns import reply_text
 from ..data.order import batch_rows
-from .common.sampling import GroupSettings, given_groups, length_summary, sample_groups
+from .common.sampling import GroupSettings, given_groups, length_summary, sample_groups, solution_of
 from .stage import Stage, StageContext, Summary
 
 
@@ -28,17 +29,17 @@ def settings(config: Config) -> Settings:
     return Settings(
         data=algorithm.recipe.data,
         takes_pairs=algorithm.recipe.takes_pairs,
-        groups=GroupSettings.pick(config.sampling),
+        groups=GroupSettings.of(config),
         prompts_per_step=config.prompts_per_step * (algorithm.oversample or 1),
         steps_per_round=config.steps_per_round,
         order_seed=config.seed,
     )
 
 
-def _given(settings: Settings, row: Row, columns: Row) -> list[str | None]:
+def _given(settings: Settings, row: Row, columns: Row) -> list[str | Messages | None]:
     """Return the data set's replies that the method learns from, or an empty list if it must sample."""
     if settings.data == "solutions":
-        return [row["solution"] or row["answer"]]
+        return [solution_of(row)]
     has_pair = settings.takes_pairs and "chosen" in columns and "rejected" in columns
     return [reply_text(columns["chosen"]), reply_text(columns["rejected"])] if has_pair else []
 
@@ -50,7 +51,9 @@ def run(context: StageContext, settings: Settings, *, policy: Artifact, prompts:
     rows = table.take(batch_rows(len(table), settings.prompts_per_step, steps_before, settings.order_seed))
     given = [_given(settings, row, table.columns(row)) for row in rows]
     if not any(given):
-        batch = sample_groups(context, policy, rows, settings.groups, is_frozen=settings.data == "starting")
+        batch = sample_groups(
+            context, policy, table, rows, settings.groups, is_frozen=settings.data == "starting"
+        )
     elif lacking := [row for row, texts in zip(rows, given, strict=True) if not texts or None in texts]:
         raise UserError(
             f"The prompt {lacking[0]['prompt'][:80]!r} lacks a reply to learn from. Add it, and start "
@@ -65,4 +68,4 @@ def run(context: StageContext, settings: Settings, *, policy: Artifact, prompts:
     return summary | length_summary(batch)
 
 
-SAMPLE = Stage("sample", run, settings, needs=("sampler",), version=2, trims_memory=True)
+SAMPLE = Stage("sample", run, settings, needs=("sampler", "tools"), version=2, trims_memory=True)

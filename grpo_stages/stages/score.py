@@ -9,11 +9,12 @@ from ..config import Config, Reward, Section
 from ..config.sections import rewards as kinds
 from ..core.log import log
 from ..core.rollouts import Rollouts
+from ..environments.protocols import ENVIRONMENT_REWARD
 from ..rewards import rules
 from ..rewards.functions.function_source import source_id
 from ..rewards.judges.questions import Grader
 from ..rewards.outputs import RewardValue, TrainerState
-from ..rewards.scorer import as_value
+from ..rewards.scorer import as_value, environment_values
 from ..rewards.verifier import Verifier
 from .common.judging import FUNCTION_LOCATIONS, VERIFIER_LOCATIONS, report_errors, reward_inputs, set_labels
 from .common.model_rewards import learned_values, model_values
@@ -109,6 +110,8 @@ def run(
                 )
             case kinds.LlmReward() | kinds.UnitTestsReward():
                 return scorer.ask(Grader(reward), verifier, outputs, progress)
+            case kinds.EnvironmentReward():  # A reply from the data set has had no environment.
+                return environment_values(outputs, ENVIRONMENT_REWARD) or [RewardValue(None)] * len(outputs)
             case kinds.ClassifierReward():
                 classifier = context.reward_models.classifier(reward.score_column)
                 return model_values(context, classifier, outputs, reward.max_tokens, reward.sigmoid)

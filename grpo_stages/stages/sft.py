@@ -5,7 +5,7 @@ from ..algorithms.schedule import learning_rate
 from ..config import Optimizer, Sft
 from ..data.order import batch_rows
 from ..engines.options import AdamWOptions
-from .common.sampling import episodes, given_groups
+from .common.sampling import episodes, given_groups, solution_of
 from .stage import Stage, StageContext, Summary, require_finite
 
 
@@ -22,9 +22,7 @@ def run(context: StageContext, settings: Sft, *, policy: Artifact, prompts: Arti
     metrics = []
     for step in range(settings.steps):
         rows = table.take(batch_rows(len(table), settings.batch_size, step, context.seed))
-        batch = episodes(
-            given_groups(context, rows, [[row["solution"] or row["answer"] or ""] for row in rows])
-        )
+        batch = episodes(given_groups(context, rows, [[solution_of(row) or ""] for row in rows]))
         loss = SftLoss(per_output_mean_weights([episode.length for episode in batch]))
         logprobs = learner.backward(batch, loss, 1.0, context.runtime.learner.token_budget)
         rate = learning_rate(optimizer, step)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from ...storage import Address, Artifact, Difference, Draft, UserError
 from ..config import Config, Runtime, Section
+from ..environments.protocols import Tools
 from ..rewards.scorer import Scorer
 from .pinned import PinnedInputs
 from .protocols import Labelling, Policies, PolicySampler, RewardModels
@@ -16,7 +17,7 @@ Summary = dict[str, Any]  # A few figures for the manifest, which progress bars 
 Inputs = dict[str, Artifact | list[Artifact]]
 
 
-Service = Literal["sampler", "policies", "reward_models", "scorer", "labelling"]
+Service = Literal["sampler", "policies", "reward_models", "scorer", "labelling", "tools"]
 
 
 @dataclass
@@ -35,6 +36,7 @@ class StageContext:
     reward_models: RewardModels = field(init=False, repr=False)
     scorer: Scorer = field(init=False, repr=False)  # The answer checker, functions and judges.
     labelling: Labelling = field(init=False, repr=False)
+    tools: Tools = field(init=False, repr=False)
 
 
 class NoSettings(Section):

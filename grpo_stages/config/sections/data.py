@@ -16,6 +16,10 @@ _NOT_TEMPLATE_VARIABLES = {
     *("tokenize", "return_assistant_tokens_mask", "strftime_now"),
 }
 
+Task = Literal[
+    "sums", "sums_with_slips", "word_problems", "products", "products_with_calls", "reviews", "blank"
+]
+
 
 class Source(Shorthand):
     """Where rows come from: a `path`, a `dataset` or a `task`. One string stands for a path or a hub id."""
@@ -32,8 +36,8 @@ class Source(Shorthand):
     """A branch, tag or commit of the data set."""
     encoding: str | None = None
     """The encoding of a text file, such as `utf-8` or `cp932`. By default it is detected."""
-    task: Literal["sums", "sums_with_slips", "word_problems", "reviews"] | None = None
-    """A generated task: `sums`, `sums_with_slips`, `word_problems` or `reviews`."""
+    task: Task | None = None
+    """A generated task, such as `sums`. See docs/data.md."""
     size: Count | None = None
     """How many of the task's problems to use. The default is all of them."""
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from ..fields import Count, Location, Name, Positive, Section, Shorthand
+from ..fields import Count, Location, Name, Positive, Section, Shorthand, added
 from ..paths import ModelName, path_or_name
 
 
@@ -16,6 +16,14 @@ class Model(Shorthand):
     quantised checkpoint is refused."""
     revision: str | None = None
     """A branch, tag or commit on the hub. The default is `main`. Round 0 pins it to a commit."""
+
+
+class Policy(Model):
+    """The policy's model. It also has the settings of any other model."""
+
+    chat_template: ModelName | None = added(None)
+    """A Jinja file to use in place of the model's own chat template, or the ready-made `chatml_tools`. The
+    exported model has it too."""
 
 
 class Lora(Section):
@@ -30,3 +38,4 @@ class Lora(Section):
 
 
 ModelOrName = Annotated[Model, Location(path_or_name)]
+PolicyOrName = Annotated[Policy, Location(path_or_name)]

@@ -91,6 +91,13 @@ class UnitTestsReward(RewardSource, UnitTests):
     """The kind of reward."""
 
 
+class EnvironmentReward(RewardSource):
+    """Gives what the environment's `get_reward` returns. List it only to change its weight."""
+
+    kind: Literal["environment"]
+    """The kind of reward."""
+
+
 class LearnedReward(RewardSource):
     """Gives the score of the run's own reward model, which the `reward_model` section describes."""
 
@@ -127,6 +134,7 @@ Reward = Annotated[
     | FunctionReward
     | LlmReward
     | UnitTestsReward
+    | EnvironmentReward
     | LearnedReward
     | ClassifierReward,
     Field(discriminator="kind"),

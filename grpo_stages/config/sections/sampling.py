@@ -47,7 +47,9 @@ class Sampling(Section):
     group_size: Count = 8
     """How many rollouts are sampled for each prompt. A method that compares them needs at least 2."""
     max_new_tokens: Count = 256
-    """The most tokens in one rollout, in training and in evaluation."""
+    """The most tokens in one rollout, in training and in evaluation. Tools' results count too."""
+    max_turns: Count | None = None
+    """The most turns that the policy takes in a rollout with tools. The calls of the last are not made."""
     temperature: Temperature = 1.0
     """The sampling temperature. There is no top-k or top-p, and the model's generation config is ignored."""
     max_logprob_gap: MayChange[Positive | None] = None

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from itertools import accumulate, product
+from typing import Any
 
 from ....storage import UserError
 from ...core.seeds import derive_seed
 
+BLANK_ROWS = 1000
 _NAMES = ["Ana", "Ben", "Cara", "Dev", "Eli", "Fay", "Gus", "Hana", "Ivan", "Jo", "Kim", "Leo"]
 _THINGS = ["apples", "books", "coins", "eggs", "marbles", "pencils", "shells", "stamps"]
 _OPENINGS = [
@@ -60,6 +62,26 @@ def _word_problems(test: bool) -> Iterator[dict[str, str]]:
             yield {"prompt": f"{story} {question}", "answer": str(answer), "solution": solution}
 
 
+def _products(test: bool) -> Iterator[dict[str, Any]]:
+    for a, b in product(range(101, 1000, 3), range(12, 100)):
+        if _is_test(a, b) == test:
+            yield {"prompt": f"What is {a} times {b}?", "answer": str(a * b), "solution": f"It is {a * b}."}
+
+
+def _products_with_calls(test: bool) -> Iterator[dict[str, Any]]:
+    """Yield the same products. One solution in four calls the tool `calculate` before it answers."""
+    for row in _products(test):
+        if derive_seed("calls", row["prompt"]) % 4 == 0:
+            expression = row["prompt"].removeprefix("What is ").rstrip("?").replace(" times ", "*")
+            call = {"name": "calculate", "arguments": {"expression": expression}}
+            row["solution"] = [
+                {"role": "assistant", "tool_calls": [call]},
+                {"role": "tool", "content": row["answer"]},
+                {"role": "assistant", "content": row["solution"]},
+            ]
+        yield row
+
+
 def _reviews(test: bool) -> Iterator[dict[str, str]]:
     """Yield the first words of reviews, which have no answers. The test split is a part of the other."""
     for opening, subject in product(_OPENINGS, _SUBJECTS):
@@ -67,7 +89,7 @@ def _reviews(test: bool) -> Iterator[dict[str, str]]:
             yield {"prompt": opening.format(subject)}
 
 
-def generate(task: str, split: str, size: int | None) -> list[dict[str, str]]:
+def generate(task: str, split: str, size: int | None) -> list[dict[str, Any]]:
     """Return the first `size` problems of a task's split, or all of them if `size` is None.
 
     Every run gets the same rows in the same order, so that runs can be compared.
@@ -76,7 +98,10 @@ def generate(task: str, split: str, size: int | None) -> list[dict[str, str]]:
         "sums": _sums,
         "sums_with_slips": _sums_with_slips,
         "word_problems": _word_problems,
+        "products": _products,
+        "products_with_calls": _products_with_calls,
         "reviews": _reviews,
+        "blank": lambda _: ({"prompt": ""} for _ in range(size or BLANK_ROWS)),
     }
     rows = list(tasks[task](split == "test"))
     if size is not None and size > len(rows):

@@ -102,7 +102,8 @@ def _invoke(arguments: dict[str, Any], constants: dict[str, Any]) -> Any:
     )
 
 
-def _plain(value: Any) -> Plain:
+def plain(value: Any) -> Plain:
+    """Return what a function gave for one rollout as plain data."""
     if isinstance(value, dict) and "score" in value:  # A verl function may return more than the score.
         value = value["score"]
     try:
@@ -113,11 +114,12 @@ def _plain(value: Any) -> Plain:
     return NotANumber(repr(value)[:80])
 
 
-def _ignore(*_: Any, **__: Any) -> None:
+def ignore(*_: Any, **__: Any) -> None:
     """Do nothing. This is passed in place of TRL's logging callbacks."""
 
 
-def _seed(seed: int) -> None:
+def seed_generators(seed: int) -> None:
+    """Seed the global random generators of Python, and of NumPy and torch if they are imported."""
     random.seed(seed)
     if "numpy" in sys.modules:
         sys.modules["numpy"].random.seed(seed % 2**32)
@@ -127,7 +129,7 @@ def _seed(seed: int) -> None:
 
 def _value(value: Any, has_steps: bool) -> Plain | list[Plain]:
     value = value.tolist() if has_steps and hasattr(value, "tolist") else value
-    return list(map(_plain, value)) if isinstance(value, list | tuple) else _plain(value)
+    return list(map(plain, value)) if isinstance(value, list | tuple) else plain(value)
 
 
 def call_on_batch(
@@ -138,11 +140,11 @@ def call_on_batch(
     `trl` and `verl` hold the batch's arguments in each convention, and `constants` the config's `kwargs`.
     Returns the function's values as plain data, or one `NotANumber` if it returned no sequence.
     """
-    _seed(seed)
+    seed_generators(seed)
     if _convention == "verl batch":
         result = _invoke({f"{key}s": values for key, values in verl.items()}, constants)
     else:
-        result = _invoke(trl | {"log_extra": _ignore, "log_metric": _ignore}, constants)
+        result = _invoke(trl | {"log_extra": ignore, "log_metric": ignore}, constants)
     result = event_loop().run_until_complete(result) if isinstance(result, Awaitable) else result
     result = result.tolist() if hasattr(result, "tolist") else result
     if isinstance(result, str | bytes | dict) or not isinstance(result, Iterable):
@@ -159,7 +161,7 @@ def call_on_each(
     seconds: float,
 ) -> Iterator[tuple[int, Plain | list[Plain] | Problem]]:
     """Seed the global random generators, and call the loaded function on each rollout, `limit` at a time."""
-    _seed(seed)
+    seed_generators(seed)
     rows = (dict(zip(verl, row, strict=True)) for row in zip(*verl.values(), strict=True))
     for index, value in as_they_finish([partial(_invoke, row, constants) for row in rows], limit, seconds):
         yield index, value if isinstance(value, Problem) else _value(value, has_steps)

@@ -8,6 +8,7 @@ from pathlib import Path
 from ....storage import UserError
 from ....storage.files import hash_file
 from ...config import Config, Function
+from ...config.toolset import Toolset
 
 
 def _module_file(name: str) -> Path | None:
@@ -39,3 +40,12 @@ def functions_of(config: Config) -> dict[str, Function]:
         "judge": config.judge
     }
     return {key: function for key, function in named.items() if isinstance(function, Function)}
+
+
+def toolset_sources(toolset: Toolset) -> dict[str, str]:
+    """Return the `source_id` of each tool, of the environment, and of the functions that run beside it."""
+    paths = {f"tools.{index}": path for index, path in enumerate(toolset.tools)} | {
+        "environment": toolset.environment
+    }
+    named = {key: Function(path=path) for key, path in paths.items() if path and ":" in path}
+    return {key: source_id(function) for key, function in (named | toolset.functions).items()}

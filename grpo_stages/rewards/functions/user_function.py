@@ -8,6 +8,8 @@ from typing import Any
 
 from ....storage import UserError
 from ...config import Function
+from ...core.conversations import with_observation
+from ...core.prompts import Prompt
 from ..caller import Call, Caller, Reply, Request
 from ..math.extraction import reference_answer
 from ..outputs import NAN, RewardInput, RewardValue, TrainerState, by_group
@@ -18,15 +20,22 @@ from .function_host import NotANumber, Plain
 _HOST = "grpo_flow.grpo_stages.rewards.functions.function_host"
 
 
-def _trl_arguments(outputs: Sequence[RewardInput], progress: TrainerState) -> dict[str, Any]:
+def _completion(output: RewardInput) -> Prompt:
+    if output.conversation:
+        return output.conversation.messages
+    return output.text if isinstance(output.prompt, str) else [{"role": "assistant", "content": output.text}]
+
+
+def trl_arguments(outputs: Sequence[RewardInput], progress: TrainerState) -> dict[str, Any]:
+    """Return the arguments that TRL gives a reward function."""
     names = dict.fromkeys(name for output in outputs for name in output.columns)
     columns = {name: [each.columns.get(name) for each in outputs] for name in names if name != "completion"}
     return columns | {
-        "prompts": [output.prompt for output in outputs],
-        "completions": [
-            output.text if isinstance(output.prompt, str) else [{"role": "assistant", "content": output.text}]
-            for output in outputs
+        "prompts": [
+            with_observation(each.prompt, each.conversation.observation) if each.conversation else each.prompt
+            for each in outputs
         ],
+        "completions": list(map(_completion, outputs)),
         "completion_ids": [output.ids for output in outputs],
         **({"steps": [output.steps for output in outputs]} if outputs[0].steps else {}),
         "trainer_state": SimpleNamespace(global_step=progress.global_step, max_steps=progress.max_steps),
@@ -49,14 +58,14 @@ def _verl_arguments(outputs: Sequence[RewardInput]) -> dict[str, list[Any]]:
     }
 
 
-def _checked(value: Plain | list[Plain], output: RewardInput) -> RewardValue:
+def checked_value(value: Plain | list[Plain], output: RewardInput) -> RewardValue:
     """Check a returned value. Artifacts store the errors' words for audits to compare, so keep them."""
     if output.steps and value is not None:
         if not isinstance(value, list) or len(value) != len(output.steps):
             return RewardValue(
                 None, f"returned no list with a reward for each of the {len(output.steps)} steps"
             )
-        steps = [_checked(step, output._replace(steps=None)) for step in value]
+        steps = [checked_value(step, output._replace(steps=None)) for step in value]
         failed = (step for step in steps if step.error and step != NAN)
         return next(failed, RewardValue.of_steps([step.number for step in steps]))
     if isinstance(value, list):
@@ -108,7 +117,7 @@ class UserFunction(Caller):
 
     def _on_batch(self, call: Call, progress: TrainerState) -> list[RewardValue] | Problem:
         self.start()
-        arguments = _trl_arguments(call, progress), _verl_arguments(call), self._settings.kwargs
+        arguments = trl_arguments(call, progress), _verl_arguments(call), self._settings.kwargs
         try:
             values = self._worker.call(
                 f"{_HOST}:call_on_batch", *arguments, progress.seed, seconds=self._settings.timeout_seconds
@@ -123,7 +132,7 @@ class UserFunction(Caller):
                 "again: no rollout is lost.",
                 "refused",
             )
-        return list(map(_checked, values, call))
+        return list(map(checked_value, values, call))
 
     def attempt(self, calls: list[Call], request: Request) -> Generator[tuple[int, Reply], None, None]:
         """Make each call once, and yield its index and its reply as that arrives."""
@@ -141,5 +150,5 @@ class UserFunction(Caller):
             for index, value in results:
                 yield (
                     index,
-                    Reply(value if isinstance(value, Problem) else [_checked(value, calls[index][0])]),
+                    Reply(value if isinstance(value, Problem) else [checked_value(value, calls[index][0])]),
                 )

@@ -26,7 +26,7 @@ CURE = (
     "namespaces: docs/code.md says how. To run the code with your own rights instead, set `sandbox: false`."
 )
 SPARE_USERS = range(61184, 65520)  # systemd keeps these ids free of accounts.
-_programs = itertools.count(os.getpid() * 997)
+_programs = itertools.count()
 
 
 def spare_user() -> int | None:
@@ -36,7 +36,7 @@ def spare_user() -> int | None:
         at <= SPARE_USERS[0] and at + count > SPARE_USERS[-1] for at, _, count in maps
     ):
         return None
-    return SPARE_USERS[next(_programs) % len(SPARE_USERS)]
+    return SPARE_USERS[(os.getpid() * 997 + next(_programs)) % len(SPARE_USERS)]
 
 
 @cache

@@ -82,7 +82,7 @@ def grade(settings: UnitTests, output: RewardInput) -> Reply:
     suite = read_suite(output.columns, settings.column)
     if suite is None:
         return Reply([RewardValue(None)])
-    code = code_of(output.text, output.opens_think, defines=not suite.pairs)
+    code = code_of(output.reply, output.opens_think, defines=not suite.pairs)
     failures = (_by_output if suite.pairs else _by_calls)(settings, suite, code)
     share = failures.count(None) / len(suite.pairs or suite.cases)
     reason = next((f"Test {number}: {text}" for number, text in enumerate(failures, 1) if text), None)

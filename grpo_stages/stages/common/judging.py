@@ -1,8 +1,10 @@
 """Labelling rollouts with the verifier."""
 
+import json
 from collections.abc import Sequence
 
 from ....storage import Row
+from ...core.conversations import Conversation
 from ...core.log import log
 from ...core.prompts import stored_prompt
 from ...core.rollouts import Rollouts
@@ -29,6 +31,18 @@ FUNCTION_LOCATIONS = dict.fromkeys(
 VERIFIER_LOCATIONS = {"verifier": {"judge": FUNCTION_LOCATIONS}}
 
 
+def _conversation(batch: Rollouts, index: int) -> Conversation | None:
+    if (messages := batch.messages[index]) is None:
+        return None
+    return Conversation(
+        messages=json.loads(messages),
+        observation=batch.observation[index],
+        reply=batch.reply[index] or "",
+        sampled_tokens=sum(batch.loss_mask[index] or ()),
+        rewards=json.loads(batch.environment_rewards[index] or "{}"),
+    )
+
+
 def reward_inputs(batch: Rollouts, prompts: PromptTable) -> list[RewardInput]:
     """Put each rollout together with its prompt's row."""
     rows = prompts.by_id(batch.prompt_id)
@@ -42,6 +56,8 @@ def reward_inputs(batch: Rollouts, prompts: PromptTable) -> list[RewardInput]:
             ids=batch.completion_ids[index],
             finished=batch.finish_reason[index] == "stop",
             opens_think=batch.opens_think[index],
+            conversation=_conversation(batch, index),
+            prompt_id=prompt_id,
         )
         for index, prompt_id in enumerate(batch.prompt_id)
     ]

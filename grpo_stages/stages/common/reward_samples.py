@@ -27,7 +27,7 @@ class SampleSettings(Section):
     @classmethod
     def of(cls, config: Config) -> Self:
         """Take these settings from a config that has a reward model."""
-        groups = GroupSettings.pick(config.sampling)
+        groups = GroupSettings.of(config)
         return cls.pick(config.reward_model, groups=groups, verifier=Verifier.of(config))
 
 
@@ -58,7 +58,7 @@ def gather_samples(
 
     def sample(start: int, stop: int, name: str, tag: str) -> Rollouts:
         chosen = table.shuffled(start, stop) if is_labelled(settings, table) else []
-        batch = sample_groups(context, policy, chosen, settings.groups, tag)
+        batch = sample_groups(context, policy, table, chosen, settings.groups, tag)
         judge(context, batch, table, settings.verifier)
         batch.write(context.draft, name)
         return batch

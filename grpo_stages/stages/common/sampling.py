@@ -1,16 +1,23 @@
 """Making groups of rollouts, by sampling them or from replies that came with the prompts."""
 
+import json
+from collections import Counter
 from collections.abc import Sequence
-from itertools import chain
+from functools import partial
+from typing import Any, Self
 
 from ....storage import Artifact, Row
 from ...algorithms.means import mean
-from ...config import Section
-from ...core.prompts import stored_prompt
+from ...config import Config, Section, added
+from ...core.conversations import transcript
+from ...core.prompts import Messages, stored_prompt
 from ...core.rollouts import Rollouts
 from ...core.seeds import derive_seed
+from ...data.prompt_sets import SOLUTION_TURNS
+from ...data.prompt_table import PromptTable
 from ...engines.protocols import Decoding, Episode, Request
 from ..stage import StageContext, Summary
+from .conversations import TurnSettings, sample_conversations, written_conversation
 
 
 class GroupSettings(Section):
@@ -19,31 +26,70 @@ class GroupSettings(Section):
     group_size: int
     max_new_tokens: int
     temperature: float
+    turns: TurnSettings | None = added(None)
+
+    @classmethod
+    def of(cls, config: Config, **given: Any) -> Self:
+        """Take these settings from a config, except for those that are given."""
+        return cls.pick(config.sampling, turns=TurnSettings.of(config), **given)
 
 
 def _blank_groups(context: StageContext, prompts: Sequence[Row], sizes: Sequence[int], tag: str) -> Rollouts:
     renderer, groups = context.pinned.renderer, Rollouts()
     groups.group_id = [f"{context.address}:{tag}{number}" for number in range(len(prompts))]
     groups.prompt_id = [row["prompt_id"] for row in prompts]
-    groups.prompt_ids = [renderer.ids(stored_prompt(row)) for row in prompts]
-    groups.opens_think = [renderer.text(stored_prompt(row)).rstrip().endswith("<think>") for row in prompts]
+    shown = [
+        (
+            stored_prompt(row),
+            None if renderer.tools is None else renderer.tools_of(json.loads(row["columns"])),
+        )
+        for row in prompts
+    ]
+    groups.prompt_ids = [renderer.ids(*each) for each in shown]
+    groups.opens_think = [renderer.text(*each).rstrip().endswith("<think>") for each in shown]
     members = [(group, member) for group, size in enumerate(sizes) for member in range(size)]
     batch = groups.take(group for group, _ in members)
     batch.rollout_id = [f"{groups.group_id[group]}.{member}" for group, member in members]
     return batch
 
 
-def given_groups(context: StageContext, prompts: Sequence[Row], texts: Sequence[Sequence[str]]) -> Rollouts:
+def solution_of(row: Row) -> str | Messages | None:
+    """Return a stored row's worked solution, which is messages if it calls tools, or else its gold answer."""
+    turns = json.loads(row["columns"]).get(SOLUTION_TURNS) if SOLUTION_TURNS in row["columns"] else None
+    return turns or row["solution"] or row["answer"]
+
+
+def given_groups(
+    context: StageContext, prompts: Sequence[Row], replies: Sequence[Sequence[str | Messages]]
+) -> Rollouts:
     """Make a group of each prompt's given replies. Each ends with an EOS if the context has room for one."""
     model, tokenizer = context.pinned.model.summary, context.pinned.tokenizer
-    batch = _blank_groups(context, prompts, list(map(len, texts)), "g")
-    batch.completion = list(chain.from_iterable(texts))
-    whole = [
-        [*tokenizer(text, add_special_tokens=False).input_ids, *model["eos_ids"][:1]]
-        for text in batch.completion
-    ]
+    batch = _blank_groups(context, prompts, list(map(len, replies)), "g")
+    given = [(row, reply) for row, own in zip(prompts, replies, strict=True) for reply in own]
+    has_turns = bool(context.pinned.renderer.tools) or any(isinstance(reply, list) for _, reply in given)
+    if has_turns:
+        turns = [
+            [{"role": "assistant", "content": each}] if isinstance(each, str) else each for _, each in given
+        ]
+        written = [
+            written_conversation(context, row, own) for (row, _), own in zip(given, turns, strict=True)
+        ]
+        whole = [ids for ids, _ in written]
+        batch.completion, batch.messages = list(map(transcript, turns)), list(map(json.dumps, turns))
+        batch.reply = [
+            "" if "tool_calls" in own[-1] or own[-1]["role"] == "tool" else own[-1]["content"]
+            for own in turns
+        ]
+    else:
+        batch.completion = [str(reply) for _, reply in given]
+        whole = [
+            [*tokenizer(text, add_special_tokens=False).input_ids, *model["eos_ids"][:1]]
+            for text in batch.completion
+        ]
     rooms = [model["context_length"] - len(ids) for ids in batch.prompt_ids]
     batch.completion_ids = [ids[:room] for ids, room in zip(whole, rooms, strict=True)]
+    if has_turns:
+        batch.loss_mask = [mask[:room] for (_, mask), room in zip(written, rooms, strict=True)]
     batch.finish_reason = [
         "stop" if len(ids) <= room else "length" for ids, room in zip(whole, rooms, strict=True)
     ]
@@ -81,13 +127,22 @@ def complete(
 def sample_groups(
     context: StageContext,
     policy: Artifact,
+    table: PromptTable,
     prompts: Sequence[Row],
     groups: GroupSettings,
     tag: str = "g",
     is_frozen: bool = False,
 ) -> Rollouts:
-    """Sample a group for each prompt. The `tag` must be unique in the stage, because it goes into ids."""
+    """Sample a group for each of these rows. The `tag` goes into ids, so a stage uses it once."""
     batch = _blank_groups(context, prompts, [groups.group_size] * len(prompts), tag)
+    if batch and groups.turns:
+        decoding = Decoding(groups.max_new_tokens, groups.temperature, context.pinned.chat.stop_ids)
+        sample = partial(
+            context.sampler.complete, context.address, policy, decoding=decoding, is_frozen=is_frozen
+        )
+        return sample_conversations(
+            context, policy, batch, table, groups.turns, groups.max_new_tokens, sample
+        )
     if batch:
         complete(context, policy, batch, groups, is_frozen=is_frozen)
     return batch
@@ -99,8 +154,13 @@ def episodes(batch: Rollouts) -> list[Episode]:
 
 
 def length_summary(batch: Rollouts) -> Summary:
-    """Return the mean length of the completions, and the share that were cut off."""
-    return {
-        "mean_length": mean(map(len, batch.completion_ids)),
-        "truncated": mean(reason == "length" for reason in batch.finish_reason),
+    """Return the mean number of the policy's tokens, the share that met a limit, and the use of tools."""
+    summary = {
+        "mean_length": mean(batch.trained_lengths),
+        "truncated": mean(reason != "stop" for reason in batch.finish_reason),
     }
+    if not any(batch.tool_calls):
+        return summary
+    statuses = Counter(call["status"] for calls in batch.tool_calls for call in json.loads(calls or "[]"))
+    turns = (sum(each["role"] == "assistant" for each in json.loads(own or "[]")) for own in batch.messages)
+    return summary | {"mean_turns": mean(turns), "tool_calls": dict(sorted(statuses.items()))}

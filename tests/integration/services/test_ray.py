@@ -294,3 +294,15 @@ def test_vllm_as_the_sampler_actor(width, silence, small, tmp_path):
     assert metrics.kl.max() > 1e-3
     assert metrics.logprob_gap_max.max() < 1e-3
     assert audit(tmp_path).sound
+
+
+@pytest.mark.slow
+def test_tools_with_two_ranks_and_two_samplers(silence, with_tools, tmp_path):
+    for name, more in {"alone": [], "spread": TWO}.items():
+        train("tiny", tmp_path / name, [*with_tools, "rounds=1", *more], direct=True)
+    alone, spread = (tables(tmp_path / name, "*/*/sample/rollouts") for name in ("alone", "spread"))
+    assert alone.completion.str.contains("[result]", regex=False).any()
+    assert alone.completion.tolist() == spread.completion.tolist()
+    alone, spread = (tables(tmp_path / name, "*/*/update/metrics") for name in ("alone", "spread"))
+    assert spread.grad_norm.tolist() == pytest.approx(alone.grad_norm.tolist(), rel=1e-3)
+    assert audit(tmp_path / "spread").sound

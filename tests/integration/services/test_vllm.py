@@ -236,3 +236,19 @@ def test_lora_reaches_vllm_merged(small, tmp_path):
     metrics = tables(tmp_path / "run", "*/*/update/metrics")
     assert metrics.kl.max() > 1e-3
     assert metrics.logprob_gap_max.max() < 1e-3
+
+
+def test_the_logprob_gap_holds_across_turns(with_tools, tmp_path):
+    settings = [*with_tools, "sampling.engine=vllm", "rounds=1", "steps_per_round=3", "reward_model=null"]
+    train(
+        "tiny",
+        tmp_path,
+        [*settings, "rewards=[{kind: math_answer}]", "optimizer.learning_rate=1e-3"],
+        direct=True,
+    )
+    summary = manifest(tmp_path, "round-001/step-0003/sample")["summary"]
+    assert (summary["engine"], summary["mean_turns"] > 1) == ("vllm", True)
+    metrics = tables(tmp_path, "*/*/update/metrics")
+    assert metrics.kl.max() > 1e-4
+    assert metrics.logprob_gap_max.max() < 1e-3
+    assert audit(tmp_path, recompute=True).sound

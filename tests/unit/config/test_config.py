@@ -131,7 +131,8 @@ FREE = """rounds
     sampling.vllm.gpu_memory_utilization sampling.vllm.enforce_eager sampling.vllm.tensor_parallel_size
     sampling.vllm.options.a judge.timeout_seconds judge.memory_mb judge.on_error rewards.0.timeout_seconds
     rewards.0.memory_mb rewards.0.on_error max_unscored_steps reward_hacking.kl_rollouts labels.share
-    labels.limit labels.choice"""
+    labels.limit labels.choice tool_calls.timeout_seconds tool_calls.workers tool_calls.memory_mb
+    tool_calls.python.sandbox tool_calls.python.max_concurrency"""
 
 
 def test_only_the_settings_of_how_and_how_long_may_change_on_resume():

@@ -1,0 +1,1 @@
+"""Tools and environments, and the turns of a conversation with them."""
