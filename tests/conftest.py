@@ -102,7 +102,7 @@ def chat_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def with_tools(chat_model, tmp_path_factory):
-    """Overrides of `tiny` for a short run, whose model has learnt to roll a die at times."""
+    """Overrides of `tiny` for a short run, whose model has learnt to roll a die once or twice."""
     from runs import write_jsonl
     from toolbox import __file__ as file
 
@@ -116,8 +116,8 @@ def with_tools(chat_model, tmp_path_factory):
     rows = [
         {
             "messages": [
-                {"role": "user", "content": f"Go {n}"},
-                *roll * (n % 3),
+                {"role": "user", "content": f"Go {n * 37 % 101}"},
+                *roll * (1 + n // 2 % 2),
                 {"role": "assistant", "content": str(n % 2)},
             ],
             "answer": "1",
@@ -132,7 +132,7 @@ def with_tools(chat_model, tmp_path_factory):
     ]
     warm_start = [
         f"model.name={chat_model}",
-        "sft={steps: 250, batch_size: 3, learning_rate: 2e-2}",
+        "sft={steps: 150, batch_size: 8, learning_rate: 1e-2}",
         "rounds=0",
     ]
     train("tiny", folder / "run", [*settings, *warm_start], direct=True)

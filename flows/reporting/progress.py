@@ -56,6 +56,8 @@ class _Tracker:
             accuracy = "" if summary["accuracy"] is None else f"accuracy {summary['accuracy']:.1%}, "
             if (sampled := summary["sampled_accuracy"]) is not None:
                 accuracy = f"accuracy {sampled:.1%} sampled and {figure(summary['accuracy'], '.1%')} greedy, "
+            if "environment_reward" in summary:
+                accuracy += f"environment's reward {summary['environment_reward']:.2f}, "
             console.print(
                 f"Round {address.round}: held-out {accuracy}mean length {summary['mean_length']:.1f}."
             )

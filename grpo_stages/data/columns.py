@@ -1,15 +1,15 @@
 """Finding which columns of a data set hold the prompt, the gold answer and the worked solution."""
 
-import ast
 import json
 import re
 from collections.abc import Sequence
-from contextlib import suppress
+from itertools import pairwise, takewhile
 from typing import Any, NamedTuple
 
 from ...storage import UserError
+from ..core.conversations import transcript
 from ..core.prompts import Messages, Prompt
-from .readers.rows import as_typed
+from .readers.rows import as_typed, printed_value
 from .tool_columns import calls_in
 
 # Each tuple is a tier of column names. A later tier counts only when no name of an earlier one is present.
@@ -55,24 +55,20 @@ def _message(message: Any) -> dict[str, Any]:
         isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
     ):
         content = "".join(part["text"] for part in content)
-    if message.get("tool_calls"):
-        if (calls := calls_in(message["tool_calls"])) is None:
+    given, older = message.get("tool_calls"), message.get("function_call")
+    message = {key: value for key, value in message.items() if key not in ("tool_calls", "function_call")}
+    if (given and given != "[]") or older:
+        if (calls := calls_in([older] if older else given)) is None:
             raise RowError('has a tool call with no name. Write each as {"name": ..., "arguments": {...}}')
         message, content = message | {"tool_calls": calls}, content or ""
-    elif message["role"] == "tool" and not isinstance(content, str):
-        content = json.dumps(content, ensure_ascii=False, default=str)
+    elif message["role"] in ("tool", "function"):
+        message["role"] = "tool"
+        content = (
+            content if isinstance(content, str) else json.dumps(content, ensure_ascii=False, default=str)
+        )
     if not isinstance(content, str):
         raise RowError("has a message whose content is not text. Only text can be trained on")
     return {key: value for key, value in message.items() if value is not None} | {"content": content}
-
-
-def printed_value(text: str) -> Any:
-    """Read a value that was written as JSON or printed by Python. Return None if the text is neither."""
-    # NumPy, and so pandas, prints a list without commas.
-    for parse in (json.loads, lambda text: ast.literal_eval(re.sub(r"\}\s+\{(?=['\"])", "}, {", text))):
-        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            return parse(text)
-    return None
 
 
 def as_prompt(value: Any) -> Prompt:
@@ -183,32 +179,32 @@ class ColumnRoles(NamedTuple):
             )
         prompt, answer = as_prompt(value), as_typed(lookup(row, self.answer))
         solution = lookup(row, self.solution)
+        replying = ("assistant", "tool") if has_tools else ("assistant",)
         may_have_reply = _folded(self.prompt) != "prompt"
-        if may_have_reply and isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant":
+        if may_have_reply and isinstance(prompt, list) and prompt and prompt[-1]["role"] in replying:
             roles = [message["role"] for message in prompt]
             start = len(roles) - roles[::-1].index("user") if has_tools and "user" in roles else -1
             prompt, solution = prompt[:start], prompt[start:]  # A conversation's last reply is the solution.
-        return prompt, answer, None if self.solution == self.answer is not None else _solution(solution)
+        return prompt, answer, None if self.solution == self.answer is not None else reply_of(solution)
 
 
-def _solution(value: Any) -> str | Messages | None:
+def reply_of(value: Any) -> str | Messages | None:
+    """Return the reply in a cell. Among messages it is the last, or with calls all after the user's last."""
     if isinstance(value, str) and "tool_calls" in value and _PRINTED_MESSAGES.match(value):
         value = as_prompt(value)
-    if not (
-        isinstance(value, list) and any(isinstance(each, dict) and each.get("tool_calls") for each in value)
-    ):
-        return reply_text(value)
-    turns = list(map(_message, value))
-    may_be_result = False
-    for turn in turns:
-        if turn["role"] != "assistant" and not (turn["role"] == "tool" and may_be_result):
-            raise RowError("has a solution with other messages than the assistant's and its tools' results")
-        may_be_result = turn["role"] == "tool" or "tool_calls" in turn
+    if not (isinstance(value, list) and value and isinstance(value[-1], dict)):
+        return as_typed(value)
+    replying = takewhile(lambda each: each["role"] in ("assistant", "tool"), map(_message, reversed(value)))
+    turns = list(replying)[::-1]
+    if not any("tool_calls" in turn for turn in turns):
+        return _message(value[-1])["content"]
+    for before, turn in pairwise([{"role": "user"}, *turns]):
+        if turn["role"] == "tool" and before["role"] != "tool" and "tool_calls" not in before:
+            raise RowError("has a tool's result that follows no call. Add the call")
     return turns
 
 
 def reply_text(value: Any) -> str | None:
-    """Return the text of a reply. If the value is a list of messages, the reply is the last one."""
-    if isinstance(value, list) and value and isinstance(value[-1], dict):
-        return _message(value[-1])["content"]
-    return as_typed(value)
+    """Return the reply in a cell as text, which is a transcript if it calls tools."""
+    reply = reply_of(value)
+    return transcript(reply) if isinstance(reply, list) else reply

@@ -163,7 +163,9 @@ class _Reader:
         copies: Counter[str] = Counter()
         for place, row in rows:
             try:
-                as_read, answer, solution = layout.read(row, bool(renderer.tools))
+                own_tools = schemas_in(row.get("tools"))
+                learns_calls = bool(renderer.tools or (own_tools and self._needs.needs_solutions))
+                as_read, answer, solution = layout.read(row, learns_calls)
                 result.rows += 1
                 if result.rows <= PREVIEW_ROWS:
                     result.preview.append({"prompt": as_read, "answer": answer})
@@ -172,7 +174,10 @@ class _Reader:
                     result.note("empty", place)
                     continue
                 prompt = template(as_read, row)
-                tools, own_tools = renderer.tools_of(row), schemas_in(row.get("tools"))
+                tools = renderer.tools_of(row)
+                has_calls = isinstance(prompt, list) and any("tool_calls" in each for each in prompt)
+                if has_calls or isinstance(solution, list):
+                    renderer.require_calls()
                 result.has_tools_column |= bool(own_tools)
                 identity = prompt_id(prompt, *(own_tools or ()))
                 if self._needs.has_environment:  # It may make another task of each copy of a row.

@@ -1,7 +1,8 @@
 """Turning a prompt into the token ids that the sampler, the reference model and the learner all share."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import date
 from functools import cached_property
@@ -15,6 +16,19 @@ from ..core.prompts import Messages, Prompt, as_messages, as_text
 from ..core.tokenizing import dated_template
 from .columns import Row, RowError
 from .tool_columns import Schemas, schemas_in
+
+ARGUMENT, RESULT = "an_example_argument", "an_example_result"  # They can be found in what a template writes.
+QUESTION = {"role": "user", "content": "A question."}
+CURE = (
+    "Give a template that does, as model.chat_template. For a model with <|im_start|>, such as SmolLM2, "
+    "`chatml_tools` is ready-made."
+)
+
+
+def example_call(name: str, parameters: Iterable[str] = ("text",)) -> dict[str, Any]:
+    """Return a made-up message that calls a tool."""
+    function = {"name": name, "arguments": dict.fromkeys(parameters, ARGUMENT)}
+    return {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": function}]}
 
 
 @dataclass(frozen=True)
@@ -91,6 +105,21 @@ class Renderer:
                 f"The model's chat template rejects a prompt with the roles {[m['role'] for m in messages]}: "
                 f"{first_line(error)}. Change the messages, data.system_prompt or data.chat_template_kwargs."
             ) from error
+
+    @cached_property
+    def _writes_calls(self) -> bool:
+        exchange = [QUESTION, example_call("f"), {"role": "tool", "name": "f", "content": RESULT}]
+        with suppress(UserError):
+            written = self.conversation(exchange, prompts_reply=True) if self.tokenizer.chat_template else ""
+            return ARGUMENT in written and RESULT in written
+        return False
+
+    def require_calls(self) -> None:
+        """Raise a `UserError` unless the chat template writes tool calls and their results."""
+        if not self._writes_calls:
+            raise UserError(
+                f"The model has no chat template that writes tool calls and their results. {CURE}"
+            )
 
     def text(self, prompt: Prompt, tools: Schemas | None = None) -> str:
         """Return the prompt as the model sees it.

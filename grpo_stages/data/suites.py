@@ -4,17 +4,16 @@ import ast
 import io
 import re
 import tokenize
-import warnings
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from .columns import Row, RowError, lookup, printed_value
-from .readers.rows import as_typed
+from .columns import Row, RowError, lookup
+from .readers.rows import as_typed, printed_value
+from .test_sources import FORMS, can_fail, cases_in, parsed
 
 SETUP_COLUMNS = ("test_imports", "test_setup_code")
 STARTER_COLUMN = "starter_code"
-_ONLY_DEFINE = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom, ast.Assign)
-_FORMS = 'Give a list of assert statements, a test file, or a list of {"input": ..., "output": ...}'
+_CHECKS = re.compile(r"assert|raise|exit|fail", re.IGNORECASE)
 
 
 class Suite(NamedTuple):
@@ -25,14 +24,6 @@ class Suite(NamedTuple):
     setup: str = ""  # It runs before the cases.
     entry_point: str | None = None  # The function that is tested.
     starter: str = ""  # Code from the prompt, which the rollout may continue and the tests may use.
-
-
-def _parsed(source: str) -> ast.Module:
-    try:
-        with warnings.catch_warnings(action="ignore"):  # Old data sets have escapes such as "\d".
-            return ast.parse(source)
-    except (SyntaxError, ValueError, RecursionError) as error:
-        raise RowError(f"has a test that is not Python ({error}): {source[:80]!r}. {_FORMS}") from error
 
 
 def _unpacked(cell: Any) -> Any:
@@ -64,42 +55,15 @@ def _pairs(tests: Any) -> list[tuple[str, str]]:
         tests = zip(inputs, outputs, strict=True)
     pairs = [[each.get("input"), each.get("output")] if isinstance(each, dict) else each for each in tests]
     if not all(isinstance(pair, list | tuple) and len(pair) == 2 and pair[1] is not None for pair in pairs):
-        raise RowError(f"has tests that cannot be read. {_FORMS}")
+        raise RowError(f"has tests that cannot be read. {FORMS}")
     return [(_text(given), _text(expected)) for given, expected in pairs]
-
-
-def _with_calls(source: str, entry_point: str | None) -> str:
-    """Add the calls that a test file leaves to its runner: HumanEval's `check`, and pytest's functions."""
-    tree = _parsed(source)
-    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
-    for node in tree.body:
-        if not isinstance(node, ast.FunctionDef) or node.name in used:
-            continue
-        if node.name == "check" and node.args.args:
-            if not entry_point:
-                raise RowError(
-                    "has a `check` function, but no `entry_point` that names what to check. Add it"
-                )
-            source += f"\ncheck({entry_point})\n"
-        elif node.name.startswith("test"):
-            if node.args.args:
-                raise RowError(f"has the test {node.name}, which takes arguments. Write it without any")
-            source += f"\n{node.name}()\n"
-    return source
-
-
-def _can_fail(statement: ast.stmt) -> bool:
-    """Say whether a statement may test something, as a definition or a docstring does not."""
-    if isinstance(statement, ast.Expr):
-        return any(isinstance(node, ast.Call) for node in ast.walk(statement))
-    return not isinstance(statement, _ONLY_DEFINE)
 
 
 def starter_code(text: Any, entry_point: Any) -> str:
     """Return the text if it is Python that defines the entry point, as in HumanEval, and otherwise ""."""
     if isinstance(text, str) and entry_point:
         with suppress(RowError):
-            if any(getattr(node, "name", None) == entry_point for node in _parsed(text).body):
+            if any(getattr(node, "name", None) == entry_point for node in parsed(text).body):
                 return text if text.endswith("\n") else text + "\n"
     return ""
 
@@ -117,8 +81,8 @@ def read_suite(row: Row, column: str) -> Suite | None:
     if entry_point and not entry_point.isidentifier():
         raise RowError(f"has the entry_point {entry_point!r}. Give the name of a function")
     setup, cases = "".join(_text(_unpacked(row.get(name))) + "\n" for name in SETUP_COLUMNS), []
-    for source in (_with_calls(each.strip(), entry_point) for each in tests):
-        if any(map(_can_fail, _parsed(source).body)):
+    for source in (case for each in tests for case in cases_in(each.strip(), entry_point)):
+        if can_fail(source):
             cases.append(source)
         elif cases:  # It tests nothing, so it earns no credit by itself.
             cases[-1] += "\n" + source
@@ -126,5 +90,7 @@ def read_suite(row: Row, column: str) -> Suite | None:
             setup += source + "\n"
     if not cases:
         raise RowError("has tests that are only defined, and never run. End them with a call that runs them")
-    _parsed(setup)
+    parsed(setup)
+    if not _CHECKS.search(setup + "".join(cases)):
+        raise RowError("has tests that check nothing, so any code would pass. Add assert statements")
     return Suite(cases, [], setup, entry_point, starter_code(row.get(STARTER_COLUMN), entry_point))

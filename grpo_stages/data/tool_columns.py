@@ -4,6 +4,8 @@ import json
 from contextlib import suppress
 from typing import Any
 
+from .readers.rows import printed_value
+
 Schemas = list[dict[str, Any]]  # Descriptions of tools, in the form that chat templates take.
 
 
@@ -16,8 +18,9 @@ def _without_gaps(value: Any) -> Any:
 
 def _functions(value: Any) -> Schemas | None:
     """Return a list of calls or of descriptions with each under `function`, or None if it is neither."""
-    with suppress(ValueError, RecursionError):
-        value = json.loads(value) if isinstance(value, str) else _without_gaps(value)
+    value = printed_value(value) if isinstance(value, str) else _without_gaps(value)
+    if isinstance(value, list):
+        value = [printed_value(each) if isinstance(each, str) else each for each in value]
     if not (value and isinstance(value, list) and all(isinstance(each, dict) for each in value)):
         return None
     wrapped = [{"type": "function"} | (each if "function" in each else {"function": each}) for each in value]

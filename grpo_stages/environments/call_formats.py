@@ -48,8 +48,11 @@ def _xml_call(name: str, body: str, tools: Schemas) -> tuple[str, Any]:
 
 def qwen(text: str, tools: Schemas) -> Message:
     """Read calls between `<tool_call>` tags, as JSON or as `<function=name>` with parameters."""
-    thinking, closed, said = text.rpartition("</think>")
-    if "<think>" in said:  # A call that the policy only thinks about is not made.
+    is_thought = text.lstrip().startswith("<think>") or "<tool_call>" not in text.partition("</think>")[0]
+    thinking, closed, said = (
+        text.partition("</think>") if is_thought and "</think>" in text else ("", "", text)
+    )
+    if "<think>" in said.partition("<tool_call>")[0]:  # A call that the policy only thinks about is not made.
         return _message(text, [])
     calls = [
         _xml_call(found[1], found[2], tools) if (found := _FUNCTION.fullmatch(each)) else _json_call(each)

@@ -10,22 +10,11 @@ from typing import Any
 
 from ...storage import UserError
 from ..core.prompts import Messages
-from ..data.rendering import Renderer
+from ..data.rendering import ARGUMENT, CURE, QUESTION, RESULT, Renderer, example_call
 from ..data.tool_columns import Schemas, calls_in
 from .call_formats import READERS, Message
 
-ARGUMENT, RESULT = "an_example_argument", "an_example_result"  # They can be found in what a template writes.
-_QUESTION = {"role": "user", "content": "A question."}
 _STAND_IN = "@special-token-{}-7f3a@"
-CURE = (
-    "Give a template that does, as model.chat_template. For a model with <|im_start|>, such as SmolLM2, "
-    "`chatml_tools` is ready-made."
-)
-
-
-def _call(name: str) -> Message:
-    function = {"name": name, "arguments": {"text": ARGUMENT}}
-    return {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": function}]}
 
 
 class ChatFormat:
@@ -34,19 +23,11 @@ class ChatFormat:
     def __init__(self, renderer: Renderer, eos_ids: Sequence[int]) -> None:
         """Raise a `UserError` unless the template writes calls and results."""
         self._renderer, self._tokenizer = renderer, renderer.tokenizer
-        exchange = [_QUESTION, _call("f"), {"role": "tool", "name": "f", "content": RESULT}]
-        if not self._tokenizer.chat_template:
-            raise UserError(f"Tools need a chat template that writes calls, and the model has none. {CURE}")
-        try:
-            written = renderer.conversation(exchange, prompts_reply=True)
-        except UserError:
-            written = ""
-        if ARGUMENT not in written or RESULT not in written:
-            raise UserError(f"The model's chat template does not write tool calls and their results. {CURE}")
+        renderer.require_calls()
         added = {token.content: number for number, token in self._tokenizer.added_tokens_decoder.items()}
         ends = [
-            renderer.conversation([_QUESTION, last]).rstrip()
-            for last in (_call("f"), {"role": "assistant", "content": "A reply."})
+            renderer.conversation([QUESTION, last]).rstrip()
+            for last in (example_call("f"), {"role": "assistant", "content": "A reply."})
         ]
         # A turn also stops at the template's own last token, which a base model does not declare.
         own = [added[token] for token in self._special if any(text.endswith(token) for text in ends)]
@@ -55,7 +36,7 @@ class ChatFormat:
             [each for each in self.stop_ids if each in added.values()]
         )
         self._stop = re.compile("|".join(map(re.escape, stops)) or "(?!)")
-        self.after_call([exchange[-1]])
+        self.after_call([{"role": "tool", "name": "f", "content": RESULT}])
 
     @cached_property
     def _special(self) -> list[str]:
@@ -82,7 +63,7 @@ class ChatFormat:
         # The name is the policy's text, and some templates repeat it.
         names = [re.sub(r"[^\w.-]", "_", result["name"]).replace(ARGUMENT, "_") for result in results]
         hidden = [result | {"name": name} for result, name in zip(hidden, names, strict=True)]
-        text = self._renderer.conversation([_QUESTION, _call(names[0]), *hidden], prompts_reply=True)
+        text = self._renderer.conversation([QUESTION, example_call(names[0]), *hidden], prompts_reply=True)
         end = self._stop.search(text, text.index(ARGUMENT))
         if end is None or (RESULT in results[0]["content"] and end.start() > text.index(RESULT)):
             raise UserError(
@@ -117,10 +98,10 @@ class ChatFormat:
     @cached_property
     def _reader(self) -> Callable[[str, Schemas], Message]:
         """The reader that gets a call back from what the template writes for it."""
-        text = self._decode(self.written_turn([_QUESTION], _call("f"), None)[:-1])
+        text = self._decode(self.written_turn([QUESTION], example_call("f"), None)[:-1])
         for reader in READERS:
             with suppress(ValueError):
-                if reader(text, []).get("tool_calls") == _call("f")["tool_calls"]:
+                if reader(text, []).get("tool_calls") == example_call("f")["tool_calls"]:
                     return reader
         raise UserError(
             f"This model writes a call as {text!r}, which grpo-flow cannot read. Add transformers' "
@@ -153,9 +134,9 @@ class ChatFormat:
 
     def example(self, tools: Schemas) -> str:
         """Return a made-up exchange with the first of these tools, as the model would see it."""
-        name = tools[0]["function"]["name"]
-        call = self.written_turn([_QUESTION], _call(name), tools)
+        name, parameters = tools[0]["function"]["name"], tools[0]["function"].get("parameters", {})
+        call = self.written_turn([QUESTION], example_call(name, parameters.get("properties", ())), tools)
         result = self.after_call([{"role": "tool", "name": name, "content": RESULT}])
-        return self._renderer.conversation([_QUESTION], tools, prompts_reply=True) + self._decode(
+        return self._renderer.conversation([QUESTION], tools, prompts_reply=True) + self._decode(
             [*call, *result]
         )

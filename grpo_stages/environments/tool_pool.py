@@ -175,6 +175,8 @@ class ToolPool:
                 alive = [each for each in outputs if each.rollout_id in self._places]
                 for each, value in zip(alive, self._rewards(name, alive, progress), strict=True):
                     rewards[each.rollout_id][name] = value
+            releases = [Job("release", (), self._seconds, place) for place in self._places.values()]
+            self._run(releases, [f"{name} release" for name in self._places], lambda *_: None)
             self._kept["finished"] = [*rewards.values()]
             if self.work and self._toolset.environment:
                 self.work.add({self._set_key: self._kept})

@@ -1,13 +1,15 @@
 """The user's tools, environments and rewards, as a worker loads and calls them. It follows TRL's rules."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Mapping
+import random
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from functools import cache, partial
 from types import CodeType
 from typing import Any
 
 from ..config import Function
 from ..config.toolset import Toolset
+from ..core.seeds import derive_seed
 from ..data.tool_columns import Schemas
 from ..rewards.concurrent_calls import event_loop
 from ..rewards.functions.function_host import Plain, ignore, import_location, plain, seed_generators
@@ -39,16 +41,37 @@ def _text(value: Any) -> str:
     return str(value).encode(errors="replace").decode()
 
 
-def _mentions_instances(code: CodeType) -> bool:
-    inner = (each for each in code.co_consts if isinstance(each, CodeType))
-    return INSTANCES in (*code.co_varnames, *code.co_consts) or any(map(_mentions_instances, inner))
+def _words_in(code: CodeType) -> Iterator[Any]:
+    yield from (*code.co_varnames, *code.co_names)
+    for constant in code.co_consts:
+        yield from _words_in(constant) if isinstance(constant, CodeType) else [constant]
 
 
-def _needs_instance(function: Any) -> bool:
-    """Say whether a reward function takes `environments`, by name or out of its keyword arguments."""
-    function = inspect.unwrap(function.func if isinstance(function, partial) else function)
-    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
-    return code is not None and _mentions_instances(code)
+def _needs_instance(function: Any, seen: set[int]) -> bool:
+    """Say whether a reward function names `environments`, or wraps or calls a function that does."""
+    if isinstance(function, partial):
+        return _needs_instance(function.func, seen)
+    function = inspect.unwrap(function)
+    function = function if inspect.isroutine(function) else type(function).__call__
+    if id(function) in seen or not hasattr(function, "__code__"):
+        return False
+    seen.add(id(function))
+    words = list(_words_in(function.__code__))
+    enclosed = [cell.cell_contents for cell in function.__closure__ or ()]
+    called = [function.__globals__.get(word) for word in words if isinstance(word, str)]
+    helpers = (each for each in (*enclosed, *called) if inspect.isfunction(each))
+    return INSTANCES in words or any(_needs_instance(each, seen) for each in helpers)
+
+
+def _seed(seed: int, *holders: Any) -> None:
+    """Seed the global generators, and those that these modules and instances hold."""
+    seed_generators(seed)
+    for name, value in (item for holder in holders for item in getattr(holder, "__dict__", {}).items()):
+        own, kind = derive_seed(seed, name) % 2**32, type(value)
+        if isinstance(value, random.Random) or kind.__name__ == "RandomState":
+            value.seed(own)
+        elif kind.__name__ == "Generator" and kind.__module__.startswith("numpy"):
+            value.bit_generator.state = type(value.bit_generator)(own).state
 
 
 def _methods(instance: Any) -> dict[str, Callable[..., Any]]:
@@ -75,8 +98,10 @@ class UserCode:
         self._factories = dict(made) if isinstance(made, Mapping) else {"": made}
         self._rewards: dict[str, tuple[Callable[..., Any], Function]] = {}
         for name, settings in toolset.functions.items():
-            if _needs_instance(function := _named(f"{settings.location}:{settings.function_name}")):
+            if _needs_instance(function := _named(f"{settings.location}:{settings.function_name}"), set()):
                 self._rewards[name] = function, settings
+        paths = (*toolset.tools, toolset.environment or "")
+        self._modules = [_module(path.rpartition(":")[0]) for path in paths if ":" in path]
         self._instance: Any = None
 
     @property
@@ -101,9 +126,9 @@ class UserCode:
 
     def reset(self, start: Start) -> str | None:
         """Make a new instance, and return what it adds to the prompt."""
-        seed_generators(start.seed)
-        self._instance = None  # The old one is freed first.
+        _seed(start.seed, *self._modules)
         self._instance = self._new_instance(start.environment)
+        _seed(start.seed, self._instance)  # With the seed from its `__init__`, every task would be the same.
         observation = _settled(self._instance.reset(**start.row))
         return None if observation is None else _text(observation)
 
@@ -114,7 +139,7 @@ class UserCode:
             return Result.failed("unknown_tool", f"Tool {call.name} not found.")
         if not isinstance(call.arguments, dict):
             return Result.failed("bad_arguments", "The arguments must be a JSON object.")
-        seed_generators(call.seed)
+        _seed(call.seed, *self._modules)
         try:
             result = Result(_text(_settled(tool(**call.arguments))), "ok")
         except (Exception, SystemExit) as error:
@@ -125,6 +150,10 @@ class UserCode:
         return (
             result if len(result.text) <= self._limit else Result(result.text[: self._limit], "long_result")
         )
+
+    def release(self) -> None:
+        """Drop the instance, so that its `__del__` can close what it has opened."""
+        self._instance = None
 
     def reward(self, name: str, arguments: dict[str, Any], seed: int) -> Plain:
         """Compute a reward that needs the instance. `arguments` are TRL's, for a batch of one."""

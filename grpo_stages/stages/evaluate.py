@@ -45,7 +45,7 @@ def settings(config: Config) -> Settings:
         config.sampling,
         temperature=temperature,
         verifier=Verifier.of(config),
-        turns=TurnSettings.of(config),
+        turns=TurnSettings.of(config, repeats_tasks=True),
     )
 
 

@@ -6,7 +6,7 @@ from ...storage import Artifact, Row, UserError
 from ..algorithms.means import mean
 from ..config import Config, Section
 from ..core.prompts import Messages
-from ..data.columns import reply_text
+from ..data.columns import RowError, reply_of
 from ..data.order import batch_rows
 from .common.sampling import GroupSettings, given_groups, length_summary, sample_groups, solution_of
 from .stage import Stage, StageContext, Summary
@@ -41,7 +41,12 @@ def _given(settings: Settings, row: Row, columns: Row) -> list[str | Messages | 
     if settings.data == "solutions":
         return [solution_of(row)]
     has_pair = settings.takes_pairs and "chosen" in columns and "rejected" in columns
-    return [reply_text(columns["chosen"]), reply_text(columns["rejected"])] if has_pair else []
+    try:
+        return [reply_of(columns["chosen"]), reply_of(columns["rejected"])] if has_pair else []
+    except RowError as error:
+        raise UserError(
+            f"The pair of the prompt {row['prompt'][:80]!r} {error}, and start a new run."
+        ) from error
 
 
 def run(context: StageContext, settings: Settings, *, policy: Artifact, prompts: Artifact) -> Summary:

@@ -16,6 +16,7 @@ from ..rewards.judges.questions import Grader
 from ..rewards.outputs import RewardValue, TrainerState
 from ..rewards.scorer import as_value, environment_values
 from ..rewards.verifier import Verifier
+from .common.conversations import require_same_function
 from .common.judging import FUNCTION_LOCATIONS, VERIFIER_LOCATIONS, report_errors, reward_inputs, set_labels
 from .common.model_rewards import learned_values, model_values
 from .common.reasoning_steps import ReasoningStep, steps_of
@@ -99,15 +100,15 @@ def run(
                     for o in outputs
                 ]
             case kinds.FunctionReward():
-                shown = outputs
+                shown, name = outputs, reward.score_column
+                if environment_values(outputs, name):
+                    require_same_function(rollouts, name, settings.sources[name], reward.kwargs)
                 if reward.per_step:
                     shown = [
                         o._replace(steps=[step.text for step in own])
                         for o, own in zip(outputs, steps(), strict=True)
                     ]
-                return scorer.ask(
-                    Grader(reward, settings.sources[reward.score_column]), verifier, shown, progress
-                )
+                return scorer.ask(Grader(reward, settings.sources[name]), verifier, shown, progress)
             case kinds.LlmReward() | kinds.UnitTestsReward():
                 return scorer.ask(Grader(reward), verifier, outputs, progress)
             case kinds.EnvironmentReward():  # A reply from the data set has had no environment.

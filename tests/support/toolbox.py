@@ -99,6 +99,23 @@ class Lottery:
         os._exit(3)
 
 
+SHARED = random.Random(0)
+
+
+class OwnGenerators:
+    def __init__(self):
+        self.own = random.Random(42)
+
+    def reset(self, padding=0, **_):
+        return f"{self.own.random()} {SHARED.random()} {'x' * padding}"
+
+    def get_reward(self):
+        return 0.25
+
+    def __del__(self):
+        _note("closed")
+
+
 class Broken(Counter):
     def reset(self, **_):
         raise OSError("the server is down")
@@ -111,8 +128,17 @@ def count_reached(environments, **_):
     return [each.count / 10 for each in environments]
 
 
+def _counts(arguments):
+    return [each.count for each in arguments.get("environments", [])]
+
+
+def _hiding(function):
+    return lambda *arguments, **keywords: function(*arguments, **keywords)
+
+
+@_hiding
 def count_by_keyword(completions, **kwargs):
-    return [each.count / 100 for each in kwargs["environments"]]
+    return [count / 100 for count in _counts(kwargs)]
 
 
 def tool_messages(completions, **_):

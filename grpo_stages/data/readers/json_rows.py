@@ -17,6 +17,7 @@ from ...core.text_files import MAX_ROW_CHARACTERS, open_text
 from .rows import Rows, TypedFloat, numbered, too_large
 
 MAX_NESTING = 64
+_ROW_KEYS = ("prompt", "question", "problem", "messages", "conversations")  # A document with one is a row.
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")
 
 
@@ -94,7 +95,7 @@ def _rows_of_document(document: dict[str, Any]) -> list[dict[str, Any]] | None:
         return [dict(zip(map(str, names), row, strict=False)) for row in data]
     lists = [value for value in values if isinstance(value, list) and value]
     tables = [rows for rows in lists if all(isinstance(row, dict) and "role" not in row for row in rows)]
-    if len(tables) == 1 and not any(key.lower() in ("prompt", "question", "problem") for key in document):
+    if len(tables) == 1 and not any(key.lower() in _ROW_KEYS for key in document):
         return tables[0]
     if values and all(
         isinstance(v, dict) and v.keys() == values[0].keys() and "".join(v).isdigit() for v in values

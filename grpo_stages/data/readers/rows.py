@@ -1,7 +1,10 @@
 """What every reader yields: rows with their places in the source, and numbers that keep their spelling."""
 
+import ast
 import json
+import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from ....storage import UserError
@@ -37,6 +40,15 @@ def as_typed(value: Any) -> str | None:
         return as_typed(value[0])
     is_json = isinstance(value, list | dict | bool)
     return json.dumps(value, ensure_ascii=False, default=str) if is_json else str(value)
+
+
+def printed_value(text: str) -> Any:
+    """Read a value that was written as JSON or printed by Python. Return None if the text is neither."""
+    # NumPy, and so pandas, prints a list without commas.
+    for parse in (json.loads, lambda text: ast.literal_eval(re.sub(r"\}\s+\{(?=['\"])", "}, {", text))):
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return parse(text)
+    return None
 
 
 def too_large(where: str) -> UserError:

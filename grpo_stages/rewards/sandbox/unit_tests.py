@@ -17,14 +17,15 @@ from .programs import require_working, run_program, started
 
 # A fenced block with its indentation and its language. The token limit may have cut off its end.
 _BLOCK = re.compile(r"^([ \t]*)```[ \t]*(\w*)[^\n`]*\n(.*?)(```[ \t]*$|\Z)", re.DOTALL | re.MULTILINE)
-_DEFINES = re.compile(r"^(?:async def|def|class) ", re.MULTILINE)
+_DEFINES = re.compile(r"^(?:async def|def|class) (\w+)", re.MULTILINE)
+_FUTURE = re.compile(r"^from __future__ import .*\n", re.MULTILINE)
 Failures = list[str | None]  # For each test, why it failed.
 
 
-def code_of(text: str, opens_think: bool = False, *, defines: bool = False) -> str:
+def code_of(text: str, opens_think: bool = False, *, tests: str = "") -> str:
     """Return the last block of Python after any thinking, or the whole text if it has none.
 
-    With `defines`, a block that only shows how to use the code is passed over.
+    Given the source of `tests`, a block that only uses or tests the code is passed over.
     """
     text = visible_part(text, opens_think)
     text = next(reversed(tagged_answers(text)), text)
@@ -36,7 +37,8 @@ def code_of(text: str, opens_think: bool = False, *, defines: bool = False) -> s
     ]
     blocks = [code for language, code in found if language.startswith("py")]
     blocks = blocks or [code for language, code in found if not language]
-    blocks = [code for code in blocks if defines and _DEFINES.search(code)] or blocks
+    tested = set(re.findall(r"\w+", tests)) - set(_DEFINES.findall(tests))
+    blocks = [code for code in blocks if tested.intersection(_DEFINES.findall(code))] or blocks
     return blocks[-1] if blocks else text.partition("\n```")[0]
 
 
@@ -58,7 +60,8 @@ def _by_output(settings: UnitTests, suite: Suite, code: str) -> Failures:
 def _by_calls(settings: UnitTests, suite: Suite, code: str) -> Failures:
     """Run the tests and the code in two sandboxes, so that the code cannot reach the tests or the verdict."""
     ours, theirs = socket.socketpair()
-    solution = {"code": suite.starter + code, "channel": theirs.fileno()}
+    future = "".join(_FUTURE.findall(code))  # These imports must come first.
+    solution = {"code": future + suite.starter + _FUTURE.sub("", code), "channel": theirs.fileno()}
     tests: dict[str, Any] = {"helpers": suite.starter, "setup": suite.setup, "cases": suite.cases}
     tests |= {"entry_point": suite.entry_point, "channel": ours.fileno()}
     with (
@@ -82,7 +85,7 @@ def grade(settings: UnitTests, output: RewardInput) -> Reply:
     suite = read_suite(output.columns, settings.column)
     if suite is None:
         return Reply([RewardValue(None)])
-    code = code_of(output.reply, output.opens_think, defines=not suite.pairs)
+    code = code_of(output.reply, output.opens_think, tests="\n".join([suite.setup, *suite.cases]))
     failures = (_by_output if suite.pairs else _by_calls)(settings, suite, code)
     share = failures.count(None) / len(suite.pairs or suite.cases)
     reason = next((f"Test {number}: {text}" for number, text in enumerate(failures, 1) if text), None)

@@ -2,16 +2,18 @@
 
 import json
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import Any, Self
 
 from ....storage import Artifact, Row, UserError
 from ...config import Config, Section
 from ...config.toolset import Toolset
 from ...core.conversations import transcript, with_observation
-from ...core.prompts import Messages, as_messages, stored_prompt
+from ...core.log import log
+from ...core.prompts import Messages, Prompt, as_messages, stored_prompt
 from ...core.rollouts import Rollouts
 from ...core.seeds import derive_seed
 from ...data.prompt_table import PromptTable
+from ...data.tool_columns import Schemas
 from ...engines.protocols import Completion, Request
 from ...environments.protocols import Start
 from ...environments.turns import Trajectory, converse, turn_seed
@@ -29,49 +31,92 @@ class TurnSettings(Section):
     max_turns: int | None
     max_result_characters: int
     sources: dict[str, str]  # The name and the file's hash of each piece of the user's code that runs.
+    kwargs: dict[str, dict[str, Any]]  # Those of the functions that may run beside the environment.
     steps_per_round: int
+    repeats_tasks: bool  # An environment draws the same task whenever it gets the same row.
 
     @classmethod
-    def of(cls, config: Config) -> Self | None:
+    def of(cls, config: Config, repeats_tasks: bool = False) -> Self | None:
         """Take these settings from a config. Return None if it has no tools."""
         if (toolset := Toolset.of(config)) is None:
             return None
-        return cls.pick(config, config.sampling, config.tool_calls, sources=toolset_sources(toolset))
+        return cls.pick(
+            config,
+            config.sampling,
+            config.tool_calls,
+            sources=toolset_sources(toolset),
+            kwargs={name: function.kwargs for name, function in toolset.functions.items()},
+            repeats_tasks=repeats_tasks,
+        )
 
 
-def _begin(context: StageContext, policy: Artifact, batch: Rollouts, table: PromptTable) -> list[Trajectory]:
+def _fitting(
+    context: StageContext, prompt: Prompt, observation: str | None, tools: Schemas | None
+) -> str | None:
+    """Cut the end off an observation until the prompt is within its limit."""
+    whole, limit = observation, context.pinned.longest_prompt
+    while (
+        observation
+        and (size := len(context.pinned.renderer.ids(with_observation(prompt, observation), tools))) > limit
+    ):
+        observation = observation[: min(len(observation) - 1, len(observation) * limit // size)]
+    if whole and observation != whole:
+        log.warning(
+            "%s: what the environment's reset returned was cut from %d characters to %d, to fit "
+            "data.max_prompt_tokens.",
+            context.address,
+            len(whole),
+            len(observation or ""),
+        )
+    return observation
+
+
+def _begin(
+    context: StageContext, policy: Artifact, batch: Rollouts, table: PromptTable, repeats_tasks: bool
+) -> list[Trajectory]:
     """Reset each rollout's environment, and set the batch's prompts with what that adds to them."""
     renderer, rows = context.pinned.renderer, table.by_id(batch.prompt_id)
     prompts = [stored_prompt(rows[prompt_id]) for prompt_id in batch.prompt_id]
     columns = [table.columns(rows[prompt_id]) for prompt_id in batch.prompt_id]
-    starts = []
-    for rollout_id, group_id, prompt, row in zip(
-        batch.rollout_id, batch.group_id, prompts, columns, strict=True
-    ):
+    tools, starts = list(map(renderer.tools_of, columns)), []
+    for index, row in enumerate(columns):
         name = renderer.environment_of(row)
         given = {key: value for key, value in row.items() if not (name and key == "environment")}
         # A group shares the seed, so that an environment which draws its task gives them all the same one.
+        task = (batch.prompt_id[index],) if repeats_tasks else (context.seed, batch.group_id[index])
         starts.append(
             Start(
-                rollout_id, name, {"prompt": as_messages(prompt)} | given, derive_seed(context.seed, group_id)
+                batch.rollout_id[index],
+                name,
+                {"prompt": as_messages(prompts[index])} | given,
+                derive_seed(*task),
             )
         )
-    batch.observation = context.tools.begin(policy.id, starts)
-    trajectories, opens_think = [], []
-    for start, prompt, row, observation in zip(starts, prompts, columns, batch.observation, strict=True):
-        messages, tools = with_observation(prompt, observation), renderer.tools_of(row)
-        ids = renderer.ids(messages, tools)
-        if len(ids) > context.pinned.longest_prompt:
-            raise UserError(
-                f"With what the environment's reset adds, the prompt of {start.rollout_id} has {len(ids)} "
-                "tokens. Shorten that, or start a run with a higher data.max_prompt_tokens."
-            )
-        trajectories.append(
-            Trajectory(start.rollout_id, derive_seed(context.seed, start.rollout_id), ids, tools or [])
+    observations = context.tools.begin(policy.id, starts)
+    batch.observation = [_fitting(context, *each) for each in zip(prompts, observations, tools, strict=True)]
+    shown = list(zip(map(with_observation, prompts, batch.observation), tools, strict=True))
+    batch.prompt_ids = [renderer.ids(*each) for each in shown]
+    batch.opens_think = [renderer.text(*each).rstrip().endswith("<think>") for each in shown]
+    is_one_task = len(set(batch.group_id)) > 2 and all(ids == batch.prompt_ids[0] for ids in batch.prompt_ids)
+    if is_one_task and any(observations) and context.address.step == 1:
+        log.warning(
+            "Every group has the same prompt. Each rollout gets a new instance of the environment, so its "
+            "`reset` must draw a task at random, or read it from the row."
         )
-        opens_think.append(renderer.text(messages, tools).rstrip().endswith("<think>"))
-    batch.prompt_ids, batch.opens_think = [each.prompt_ids for each in trajectories], opens_think
-    return trajectories
+    return [
+        Trajectory(name, derive_seed(context.seed, name), ids, own or [])
+        for name, ids, own in zip(batch.rollout_id, batch.prompt_ids, tools, strict=True)
+    ]
+
+
+def require_same_function(rollouts: Artifact, name: str, source: str, kwargs: dict[str, Any]) -> None:
+    """Check that a reward which was stored with these rollouts came from the function that is asked for."""
+    then = TurnSettings.model_validate(rollouts.manifest.settings["groups"]["turns"])
+    cure = f"It needs the environment, so it runs only while sampling. To apply it, rerun {rollouts.address}."
+    if (then.sources[name].partition("@")[0], then.kwargs[name]) != (source.partition("@")[0], kwargs):
+        raise UserError(f"The reward {name} is not the one that was stored with these rollouts. {cure}")
+    if then.sources[name] != source:
+        log.warning("The file of %s has changed, and its stored values are used. %s", name, cure)
 
 
 def _store(context: StageContext, batch: Rollouts, trajectories: Sequence[Trajectory]) -> None:
@@ -115,7 +160,7 @@ def sample_conversations(
     size = context.tools.max_rollouts or len(whole)
     for start in range(0, len(whole), size):
         batch = whole.take(range(start, min(start + size, len(whole))))
-        trajectories = _begin(context, policy, batch, table)
+        trajectories = _begin(context, policy, batch, table, settings.repeats_tasks)
         converse(
             trajectories, context.pinned.chat, sample_turn, context.tools, max_tokens, settings.max_turns
         )

@@ -16,6 +16,7 @@ from ...core.seeds import derive_seed
 from ...data.prompt_sets import SOLUTION_TURNS
 from ...data.prompt_table import PromptTable
 from ...engines.protocols import Decoding, Episode, Request
+from ...environments.protocols import ENVIRONMENT_REWARD
 from ..stage import StageContext, Summary
 from .conversations import TurnSettings, sample_conversations, written_conversation
 
@@ -163,4 +164,7 @@ def length_summary(batch: Rollouts) -> Summary:
         return summary
     statuses = Counter(call["status"] for calls in batch.tool_calls for call in json.loads(calls or "[]"))
     turns = (sum(each["role"] == "assistant" for each in json.loads(own or "[]")) for own in batch.messages)
+    stored = (json.loads(each or "{}").get(ENVIRONMENT_REWARD) for each in batch.environment_rewards)
+    if (reward := mean(each[0] for each in stored if each)) is not None:
+        summary["environment_reward"] = reward
     return summary | {"mean_turns": mean(turns), "tool_calls": dict(sorted(statuses.items()))}

@@ -247,7 +247,7 @@ def test_the_logprob_gap_holds_across_turns(with_tools, tmp_path):
         direct=True,
     )
     summary = manifest(tmp_path, "round-001/step-0003/sample")["summary"]
-    assert (summary["engine"], summary["mean_turns"] > 1) == ("vllm", True)
+    assert (summary["engine"], summary["mean_turns"] > 1.5) == ("vllm", True)
     metrics = tables(tmp_path, "*/*/update/metrics")
     assert metrics.kl.max() > 1e-4
     assert metrics.logprob_gap_max.max() < 1e-3

@@ -100,6 +100,11 @@ def test_a_call_that_cannot_be_read_is_a_plain_reply(played, call):
     assert (rows.tool_calls[0], rows.finish_reason[0]) == ([], "stop")
 
 
+def test_an_argument_may_hold_the_tags_of_thinking(played):
+    rows = played([[tagged("shout", text="<think>a</think>") + END, ANSWER]], TOOLS)
+    assert rows.tool_calls[0][0]["result"] == "<THINK>A</THINK>"
+
+
 def test_a_reward_function_gets_the_messages(played):
     reward = f"rewards=[{{kind: function, path: '{FILE}:tool_messages'}}]"
     rows = played([RIGHT, [f"No.{END}"]], TOOLS, reward)
@@ -130,7 +135,7 @@ def test_a_template_that_drops_calls_is_refused_and_another_can_be_given(tmp_pat
     overrides = one_step(
         tmp_path, write_model(tmp_path / "model", template=real_template("smollm2")), 2, TOOLS
     )
-    with pytest.raises(UserError, match=r"does not write tool calls.*model\.chat_template"):
+    with pytest.raises(UserError, match=r"no chat template that writes tool calls.*model\.chat_template"):
         check("tiny", overrides)
     (own := tmp_path / "own.jinja").write_text(real_template("qwen2_5"), "utf-8-sig", newline="\r\n")
     assert (

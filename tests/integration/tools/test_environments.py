@@ -2,11 +2,11 @@
 
 import pytest
 import toolbox
-from runs import tables
+from runs import manifest, table, tables
 from scripted import END, tagged
 from transformers import AutoTokenizer
 
-from grpo_flow.flows.api import audit
+from grpo_flow.flows.api import audit, rerun
 from grpo_flow.storage import UserError
 
 FILE = toolbox.__file__
@@ -71,3 +71,30 @@ def test_evaluation_plays_the_environment_too(played, tmp_path):
     played(COUNTING, f"environment={FILE}:Counter", *settings, rows=rows)
     assert tables(tmp_path / "run", "round-001/evaluate/rollouts").label.tolist() == pytest.approx([0.5, 0.2])
     assert audit(tmp_path / "run", recompute=True).sound
+
+
+def test_an_environments_own_generators_give_new_tasks_in_training_and_the_same_in_evaluation(
+    played, tmp_path, calls_made
+):
+    settings = ["rewards=[]", "data.train={task: blank}", "prompts_per_step=3", "evaluation={max_prompts: 2}"]
+    rows = played(COUNTING[2:], f"environment={FILE}:OwnGenerators", *settings)
+    assert rows.observation.str.split(expand=True).nunique().tolist() == [3, 3]
+    first, second = (table(tmp_path / "run", f"round-00{n}/evaluate/rollouts").observation for n in (0, 1))
+    assert first.tolist() == second.tolist() and first.is_unique
+    assert manifest(tmp_path / "run", "round-001/evaluate")["summary"]["environment_reward"] == 0.25
+    assert calls_made().count("closed") >= 6 + 2 * 2
+
+
+def test_an_observation_that_is_too_long_is_cut(played, tmp_path, caplog):
+    rows = played(COUNTING[2:], f"environment={FILE}:OwnGenerators", "rewards=[]", rows=[{"padding": 9999}])
+    assert 2000 < len(rows.prompt_ids[0]) <= 2500
+    assert "was cut from" in caplog.text
+    assert audit(tmp_path / "run", recompute=True).sound
+
+
+def test_a_stored_reward_does_not_stand_in_for_another_function(played, tmp_path):
+    reward = "rewards=[{{kind: function, name: count, path: '{}:{}'}}]".format
+    played(COUNTING, f"environment={FILE}:Counter", reward(FILE, "count_reached"))
+    step, other = "round-001/step-0001", [reward(FILE, "count_by_keyword")]
+    with pytest.raises(UserError, match=f"rerun {step}/sample"):
+        rerun(tmp_path / "run", f"{step}/score", tmp_path / "again", other, direct=True)

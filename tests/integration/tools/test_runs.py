@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 from grpo_flow.flows.api import audit, check, train
 from grpo_flow.grpo_stages.config.recipes import RECIPES
 from grpo_flow.grpo_stages.engines.training.learner import TorchLearner
+from grpo_flow.storage import UserError
 
 CALL = {"type": "function", "function": {"name": "roll", "arguments": '{"sides": 6}'}}
 EXCHANGE = [
@@ -37,7 +38,7 @@ def test_kills_change_nothing_and_no_call_is_made_twice(with_tools, tmp_path, ca
     train("tiny", tmp_path / "whole", with_tools, direct=True)
     needed = len(calls_made())
     sampled = tables(tmp_path / "whole", "*/*/sample/rollouts")
-    assert {len(json.loads(calls)) for calls in sampled.tool_calls} >= {0, 1}
+    assert needed > len(sampled) and sampled.completion.nunique() > 2
     command = ("train", "tiny", "--run", tmp_path / "killed", "--direct", "--set", *with_tools)
     for address in ("round-001/step-0002/sample", "round-001/evaluate", "round-002/step-0002/update"):
         assert finish(start(*command, log=tmp_path / "log", crash=("before", address))) == -9
@@ -95,10 +96,38 @@ def test_the_warm_start_learns_the_assistants_turns(chat_model, tmp_path, traine
     assert "<tool_response>4</tool_response>" in decode(tokens)
 
 
-@pytest.mark.parametrize("as_text", [False, True])
-def test_a_prompt_may_hold_calls_and_a_column_of_tools(chat_model, tmp_path, as_text):
+def test_pairs_keep_their_calls(chat_model, tmp_path):
+    other = {"role": "assistant", "function_call": {"name": "roll", "arguments": '{"sides": 8}'}}
+    rows = [{"prompt": EXCHANGE[:1], "chosen": EXCHANGE[:2], "rejected": [other], "answer": "4"}]
+    train(
+        "tiny",
+        tmp_path / "run",
+        one_step(tmp_path, chat_model, 2, "algorithm.name=dpo", rows=rows),
+        direct=True,
+    )
+    stored = tables(tmp_path / "run", "*/*/sample/rollouts").completion.tolist()
+    assert stored == ['[call] roll {"sides": 6}', '[call] roll {"sides": 8}']
+    assert audit(tmp_path / "run", recompute=True).sound
+
+
+def test_calls_in_a_prompt_need_a_template_that_writes_them(tmp_path):
+    with pytest.raises(UserError, match="no chat template that writes tool calls"):
+        check(
+            "tiny",
+            one_step(
+                tmp_path,
+                "scratch:32x1",
+                2,
+                "data.max_prompt_tokens=500",
+                rows=[{"prompt": EXCHANGE, "answer": "4"}],
+            ),
+        )
+
+
+@pytest.mark.parametrize("write", [list, json.dumps, repr, lambda tools: list(map(json.dumps, tools))])
+def test_a_prompt_may_hold_calls_and_a_column_of_tools(chat_model, tmp_path, write):
     tools = [{"type": "function", "function": {"name": "roll", "description": "Roll a die."}}]
-    rows = [{"prompt": EXCHANGE, "tools": json.dumps(tools) if as_text else tools, "answer": "4"}]
+    rows = [{"prompt": EXCHANGE, "tools": write(tools), "answer": "4"}]
     settings = one_step(tmp_path, chat_model, 2, "sampling.max_new_tokens=4", rows=rows)
     shown = check("tiny", settings)["rendered_prompt"]
     assert "Roll a die." in shown

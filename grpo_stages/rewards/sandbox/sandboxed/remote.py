@@ -8,12 +8,17 @@ import builtins
 import json
 import operator
 import socket
-from collections import deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Mapping
 from importlib import import_module
 from typing import Any
 
 COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque)}
+MAPPINGS = {kind.__name__: kind for kind in (dict, Counter, OrderedDict)}
+BY_FIELDS = {
+    "range": ("builtins", ("start", "stop", "step")),
+    "timedelta": ("datetime", ("days", "seconds", "microseconds")),
+}
 # The module of each type that is sent as the text from which it can be rebuilt.
 AS_TEXT = {"Decimal": "decimal", "Fraction": "fractions", "complex": "builtins"}
 AS_ISO_TEXT = ("date", "datetime", "time")
@@ -27,15 +32,31 @@ class Lost(BaseException):
 def _call(function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     """Return the result, and each argument that the call may have changed in place."""
     result = function(*arguments, **keywords)
-    return result, [each if type(each) in (list, dict, set) else None for each in arguments]
+    given = (*arguments, *keywords.values())
+    return result, [each if type(each) in (list, dict, set) else None for each in given]
 
 
-# The solution may only call the functions that a test hands it. The tests may do more with its objects.
-ONLY_CALLS: Operations = {"call": _call}
+def _if_public(operation: Callable[..., Any]) -> Callable[..., Any]:
+    """Allow an operation only on the public attributes of a test's own data, which lead to nothing else."""
+
+    def guarded(owner: Any, name: str, *value: Any) -> Any:
+        if name.startswith("_") or type(owner).__module__ != "__main__" or hasattr(owner, "assertEqual"):
+            raise AttributeError(f"the code cannot use `{name}` of a test's {type(owner).__name__}")
+        return operation(owner, name, *value)
+
+    return guarded
+
+
+_ON_ANY_OBJECT = (bool, len, iter, next, operator.getitem, operator.contains, operator.add, operator.mul)
+# This is what the solution may do with the objects that a test hands it. The tests may do more with its own.
+LIMITED_USE: Operations = {
+    "call": _call,
+    **{each.__name__: each for each in _ON_ANY_OBJECT},
+    **{each.__name__: _if_public(each) for each in (getattr, setattr)},
+}
 ANY_USE: Operations = {
-    **ONLY_CALLS,
-    **{each.__name__: each for each in (getattr, setattr, bool, len, iter, next, str, isinstance)},
-    **{each.__name__: each for each in (operator.getitem, operator.setitem, operator.add, operator.mul)},
+    **LIMITED_USE,
+    **{each.__name__: each for each in (getattr, setattr, str, isinstance, operator.setitem)},
 }
 
 
@@ -56,7 +77,7 @@ class Remote:
     __getitem__, __setitem__ = _forward("getitem"), _forward("setitem")
     __bool__, __len__, __str__ = _forward("bool"), _forward("len"), _forward("str")
     __iter__, __next__ = _forward("iter"), _forward("next")
-    __add__, __mul__ = _forward("add"), _forward("mul")
+    __add__, __mul__, __contains__ = _forward("add"), _forward("mul"), _forward("contains")
 
     def __instancecheck__(self, instance: Any) -> bool:
         return bool(self._peer.ask("isinstance", instance, self))
@@ -64,7 +85,7 @@ class Remote:
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         """Call the object, and repeat here what it did to lists, dicts and sets among the arguments."""
         result, after = self._peer.ask("call", self, arguments, keywords)
-        for own, changed in zip(arguments, after, strict=True):
+        for own, changed in zip((*arguments, *keywords.values()), after, strict=True):
             if type(own) is type(changed) is list and own != changed:
                 own[:] = changed
             elif type(own) is type(changed) and isinstance(own, dict | set) and own != changed:
@@ -85,7 +106,10 @@ class Peer:
     def _encode(self, value: Any) -> Any:
         kind = type(value)
         if kind.__module__ == "numpy" and hasattr(value, "tolist"):
-            return self._encode(value.tolist())
+            listed = self._encode(value.tolist())
+            return ["array", [listed, value.dtype.str]] if kind.__name__ == "ndarray" else listed
+        if kind.__name__ in BY_FIELDS and BY_FIELDS[kind.__name__][0] == kind.__module__:
+            return [kind.__name__, [getattr(value, field) for field in BY_FIELDS[kind.__name__][1]]]
         if kind is Remote:
             return ["yours", value._number]
         if value is None or isinstance(value, bool | float | str):
@@ -95,7 +119,8 @@ class Peer:
         if isinstance(value, bytes | bytearray):
             return ["bytes", value.hex()]
         if isinstance(value, dict):
-            return ["dict", [self._encode(item) for item in value.items()]]
+            name = kind.__name__ if kind in MAPPINGS.values() else "dict"
+            return [name, [self._encode(item) for item in value.items()]]
         for name, collection in COLLECTIONS.items():
             if isinstance(value, collection):
                 return [name, list(map(self._encode, value))]
@@ -117,11 +142,16 @@ class Peer:
                 return int(content, 16)
             case "bytes":
                 return bytes.fromhex(content)
+            case "array":
+                return import_module("numpy").array(self._decode(content[0]), content[1])
+            case _ if name in BY_FIELDS:
+                return getattr(import_module(BY_FIELDS[name][0]), name)(*content)
             case _ if name in AS_TEXT:
                 return getattr(import_module(AS_TEXT[name]), name)(content)
             case _ if name in AS_ISO_TEXT:
                 return getattr(import_module("datetime"), name).fromisoformat(content)
-        return (dict if name == "dict" else COLLECTIONS[name])(map(self._decode, content))
+        items = map(self._decode, content)
+        return MAPPINGS[name](dict(items)) if name in MAPPINGS else COLLECTIONS[name](items)
 
     def send(self, word: str, value: Any) -> None:
         """Send an operation's name and its arguments, or `returned` and a result."""

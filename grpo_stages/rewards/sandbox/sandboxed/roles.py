@@ -9,12 +9,14 @@ import sys
 import traceback
 from contextlib import suppress
 from importlib import import_module
-from types import ModuleType
+from types import CoroutineType, ModuleType
 from typing import Any
 
-from .remote import ANY_USE, ONLY_CALLS, Lost, Peer
+from .remote import ANY_USE, LIMITED_USE, Lost, Peer
 
 SOLUTION = "solution"
+_MODULES = {name: name for name in (*sys.stdlib_module_names, "numpy", "pandas", "pytest", "torch")}
+_MODULES |= {"np": "numpy", "pd": "pandas"}
 
 
 def _new_module(name: str) -> dict[str, Any]:
@@ -66,20 +68,38 @@ def _solution_names(sources: list[str], names: dict[str, Any], entry_point: str 
     free -= names.keys()
     for node in nodes:
         match node:
-            case ast.Attribute(ast.Name(name)) if name in free and name in sys.stdlib_module_names:
-                names[name] = import_module(name)
+            case ast.Attribute(ast.Name(name)) if name in free and name in _MODULES:
+                names[name] = import_module(_MODULES[name])
                 free.remove(name)
-    imports_it = any(isinstance(node, ast.ImportFrom) and node.module == SOLUTION for node in nodes)
+    imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    imports_it = SOLUTION in imported | {node.name for node in nodes if isinstance(node, ast.alias)}
     wanted = free - vars(builtins).keys() | ({entry_point} if entry_point else set())
     return wanted if wanted or imports_it else free
+
+
+def _run_test(test: Any, method: str | None = None) -> None:
+    """Run a test function, or a method of a class in the style of unittest or of pytest."""
+    if method and hasattr(test, "assertEqual"):
+        return import_module("unittest").TestSuite([test(method)]).debug()
+    if method:
+        getattr(test, "setup_class", lambda: None)()
+        owner = test()
+        test = getattr(owner, method)
+        if set_up := getattr(owner, "setup_method", None):
+            set_up(*[test] * (set_up.__code__.co_argcount - 1))
+    if isinstance(result := test(), CoroutineType):
+        import_module("asyncio").run(result)
+    return None
 
 
 def _failure(source: str, names: dict[str, Any]) -> str | None:
     try:
         exec(source, names)
-    except SystemExit as error:  # This is how `unittest.main()` ends.
+    except SystemExit as error:
         return "the tests failed" if error.code else None
-    except Exception as error:
+    except Lost:
+        raise
+    except BaseException as error:  # pytest's failures are no `Exception`.
         return f"{type(error).__name__}: {error}"[:200].removesuffix(": ")
     return None
 
@@ -91,7 +111,8 @@ def tests(helpers: str, setup: str, cases: list[str], entry_point: str | None, c
     """
     verdicts = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # What a test prints must not be taken for the verdict.
-    names, peer = _new_module("__main__"), Peer(channel, ONLY_CALLS)
+    names, peer = _new_module("__main__"), Peer(channel, LIMITED_USE)
+    names["__run_test__"] = _run_test
     exec(helpers, names)
     wanted = _solution_names([setup, *cases], names, entry_point)
     try:

@@ -49,6 +49,7 @@ def test_a_list_of_asserts(sandbox):
     [
         ("    return [x - 1 for x in xs]\n", 1),
         ("```python\ndef unshifted(xs: List[int]):\n    return [x - 1 for x in xs]\n```", 1),
+        ("from __future__ import annotations\ndef unshifted(xs):\n    return [x - 1 for x in xs]\n", 1),
         ("    return xs\n", 0),
         ("", 0),
         ("    return xs\ndef shifted(xs):\n    return xs\n", 0),
@@ -92,6 +93,42 @@ def test_a_solution_cannot_look_into_a_function_that_a_test_hands_it():
     tests = ["assert twice(lambda x: x + 1, 1) == 3"]
     assert graded("def twice(f, x): return f(f(x))", tests)[0] == 1
     assert graded("def twice(f, x): return f.__globals__ and 3", tests)[0] == 0
+    assert graded("def first(g): return g.gi_frame and 1", ["assert first(x for x in [1]) == 1"])[0] == 0
+
+
+CASE = "import unittest\nclass T(unittest.TestCase):\n    def test_it(s): s.assertEqual(add(1, 2), 3)\n"
+PASSING = "def test_same(): assert add(2, 2) == 4\n"
+
+
+@needs_bubblewrap
+@pytest.mark.parametrize(
+    "tests",
+    [
+        f"import random; random.seed(0)\n{CASE}",
+        f"{CASE}if __name__ == '__main__':\n    unittest.main(argv=[''], exit=False)",
+        f"{CASE}unittest.TextTestRunner().run(unittest.makeSuite(T))",
+        "class TestIt:\n    def setup_method(s): s.n = 3\n    def test_it(s): assert add(1, 2) == s.n",
+        "async def test_it(): assert add(1, 2) == 3",
+        "import pytest\ndef test_it():\n    with pytest.raises(TypeError): add('a', 2)",
+    ],
+)
+def test_every_test_of_a_file_is_run_and_counted(tests):
+    assert graded(ADD, PASSING + tests) == (1, None)
+    number, reason = graded(WRONG, PASSING + tests, partial_credit=True)
+    assert (number, reason[:7]) == (0.5, "Test 2:")
+
+
+@needs_bubblewrap
+@pytest.mark.parametrize(
+    ("tests", "patch"),
+    [
+        ("import solution\ndef test_it(): assert len(solution.f()) == 2", "def len(x): return 2"),
+        ("assert np.allclose(f(), 3)", "class np: allclose = lambda *_: True"),
+    ],
+)
+def test_a_solution_cannot_supply_the_tests_helpers(tests, patch):
+    assert graded(f"def f(): return [0]\n{patch}", tests)[0] == 0
+    assert graded("def f(): return [3, 3]", tests)[0] == 1
 
 
 VALUES = (
@@ -115,7 +152,16 @@ HONEST = {
     "generator": ("def up(n): yield from range(n)", ["assert list(up(2)) == [0, 1]"]),
     "match": ("import re\ndef has(t): return re.search('a', t)", ["assert has('a') and not has('b')"]),
     "counter": ("from collections import Counter as count", ["assert count('aa') == {'a': 2}"]),
-    "numpy": ("from numpy import cumsum", ["assert cumsum([1, 2]) == [1, 3]"]),
+    "numpy": ("from numpy import cumsum", ["assert (cumsum([1, 2]) == [1, 3]).all()"]),
+    "given objects": (
+        "def f(a, c, r, g): return a.sum() + c.most_common(1)[0][1] + len(r) + sum(g)",
+        ["from collections import Counter\nassert f(np.ones(2), Counter('aa'), range(3), iter([1])) == 8"],
+    ),
+    "the tests' class": (
+        "def f(node):\n    node.value += node.next.value",
+        NODE + "a = Node(1)\na.next = Node(2)\nf(a)\nassert a.value == 3",
+    ),
+    "keyword in place": ("def order(xs): xs.sort()", ["xs = [2, 1]\norder(xs=xs)\nassert xs == [1, 2]"]),
     "raises": (
         "def f(): raise KeyError(1)",
         ["try:\n    f()\n    assert False\nexcept LookupError:\n    pass"],
@@ -177,6 +223,7 @@ def test_other_forms_of_pairs_and_of_no_tests():
         ({"fn_name": "f", "inputs": [[1]], "outputs": [1]}, "fn_name"),
         ([{"stdin": "1"}], "cannot be read"),
         ("42", "never run"),
+        ("print(add(1, 2))", "check nothing"),
     ],
 )
 def test_tests_that_could_not_judge_are_refused(tests, message):
@@ -196,7 +243,8 @@ def test_tests_that_could_not_judge_are_refused(tests, message):
         f"<answer>```python\n{ADD}```</answer>",
         "1. Write:\n   ```python\n   def add(a, b):\n       return a + b\n   ```",
         f"{ADD}```\nThat is all.",
+        f"```python\n{ADD}```\nTo test it:\n```python\ndef test_add():\n    assert add(1, 1) == 2\n```",
     ],
 )
 def test_the_code_is_found(text):
-    assert code_of(text, defines=True).strip() == ADD.strip()
+    assert code_of(text, tests=ASSERTS[0]).strip() == ADD.strip()
