@@ -33,7 +33,10 @@ def grade_lines(path: Path) -> Iterator[str]:
                 problems.setdefault(
                     f"the checker {error}" if error else "the gold answer cannot be read", []
                 ).append(place)
-            yield json.dumps(row | {"correct": bool(correct)})
+            line = json.dumps(row | {"correct": bool(correct)}, ensure_ascii=False)
+            yield line.encode(
+                errors="backslashreplace"
+            ).decode()  # Half of a surrogate pair cannot be printed.
     for problem, places in problems.items():
         log.warning(
             "%d row(s) are graded wrong because %s. The first is %s.", len(places), problem, places[0]

@@ -96,6 +96,7 @@ class _Recomputation:
 
     def _differences(self, stage: Stage, artifact: Artifact) -> list[Difference]:
         self.scorer.begin(None)
+        self.scorer.has_other_rules = False
         self.scorer.artifact, self._pinned.manifest = artifact, artifact.manifest
         settings = stage.recorded_settings(artifact)
         for _, value in settings:
@@ -118,6 +119,8 @@ class _Recomputation:
             summary = stage.run(context, settings, **_inputs(self._folder, artifact))
             found = list(differences(artifact, draft.path, draft.files()))
         self._services.committed(artifact)
+        if self.scorer.has_other_rules:
+            found = [each for each in found if each.file not in stage.files_of_answers]
         return found or list(_summary_differences(artifact.summary, summary))
 
     def _check_checkpoint(self, checkpoint: Artifact) -> None:

@@ -18,8 +18,8 @@ from ..environments.turns import turn_seed
 from ..rewards.functions.function_source import source_id
 from ..rewards.judges.questions import Grader
 from ..rewards.outputs import NAN, RewardInput, RewardValue, TrainerState
-from ..rewards.scorer import Scorer
-from ..rewards.verifier import Verifier
+from ..rewards.scorer import GoldRule, Scorer
+from ..rewards.verifier import RULES_VERSION, Verifier
 from ..stages.pinned import PinnedInputs
 
 
@@ -114,6 +114,7 @@ class RecordedScorer(Scorer):
         self._trust_code = trust_code
         self.artifact: Artifact | None = None  # The one being recomputed.
         self.not_run: dict[str, str] = {}  # Each function or judge that was not asked, and the reason.
+        self.has_other_rules = False  # Whether that artifact's answers were read by other rules.
 
     def _obstacle(self, grader: Grader, verifier: Verifier) -> str | None:
         settings, source = grader
@@ -132,17 +133,23 @@ class RecordedScorer(Scorer):
         except UserError:
             return "its file is not here"
 
-    def _recorded(self, settings: Judge) -> dict[str, RewardValue]:
+    def _recorded(self, settings: Judge | GoldRule) -> dict[str, RewardValue]:
         assert self.artifact is not None
         if "scores" not in self.artifact.table_names:
             is_chosen = self.artifact.address.stage == "label"
             batch = Rollouts.read(self.artifact, "labels") if is_chosen else _rollouts(self.artifact)
             return dict(zip(batch.rollout_id, map(RewardValue, batch.label, batch.label_error), strict=True))
-        column, source = (
-            (settings.score_column,) * 2 if isinstance(settings, RewardSource) else ("label", "judge")
-        )
+        column, sources = "label", ["judge"]
+        if isinstance(settings, RewardSource):
+            column, sources = settings.score_column, [settings.score_column]
+        elif isinstance(settings, Verifier):  # A reward of its kind reports the errors of both.
+            rewards = self.artifact.manifest.settings["rewards"]
+            names = [each.get("name") for each in rewards if each["kind"] == settings.kind]
+            sources = [settings.kind, *names]
         errors = {
-            row["rollout_id"]: row["error"] for row in self.artifact.rows("errors") if row["source"] == source
+            row["rollout_id"]: row["error"]
+            for row in self.artifact.rows("errors")
+            if row["source"] in sources
         }
         steps: dict[str, tuple[float | None, ...]] = {}
         if getattr(settings, "per_step", False) and "steps" in self.artifact.table_names:
@@ -164,4 +171,16 @@ class RecordedScorer(Scorer):
         name = settings.model if isinstance(settings, LlmJudge) else getattr(settings, "path", other)
         self.not_run[name] = obstacle
         values = self._recorded(settings)
+        return [values[output.rollout_id] for output in outputs]
+
+    def by_gold(
+        self, rule: GoldRule, verifier: Verifier, outputs: Sequence[RewardInput]
+    ) -> list[RewardValue]:
+        """Check the answers again, unless another version of the rules gave the stored verdicts."""
+        if verifier.rules_version == RULES_VERSION:
+            return super().by_gold(rule, verifier, outputs)
+        values = self._recorded(rule)
+        if any(value.number is not None for value in values.values()):
+            self.not_run[rule.kind] = "another version of grpo-flow checked the answers"
+            self.has_other_rules = True
         return [values[output.rollout_id] for output in outputs]

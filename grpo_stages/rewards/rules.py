@@ -2,7 +2,8 @@
 
 import re
 
-from .math.extraction import reference_answer, tagged_answers, visible_part
+from .math.references import accepted, reference_answers
+from .math.thinking import tagged_answers, visible_part
 from .outputs import RewardInput
 
 _INSIDE = r"(?:(?!</?(?:think|answer)>).)*+"
@@ -17,11 +18,11 @@ def has_exact_answer(gold: str | None) -> bool:
 
 
 # For each answer reward, the check of whether it can read a gold answer.
-ANSWER_CHECKS = {"math_answer": reference_answer, "exact_match": has_exact_answer}
+ANSWER_CHECKS = {"math_answer": reference_answers, "exact_match": has_exact_answer}
 
 
 def exact_match(output: RewardInput, ignore_case: bool) -> bool | None:
-    """Whether the rollout's answer is the gold answer, apart from runs of white space.
+    """Whether the rollout's answer is one that the gold answer accepts, apart from runs of white space.
 
     The answer is the text after any thinking. If that text has `<answer>` tags, it is their content, and they
     must agree. A rollout that was cut off counts only with tags. None means that there is no gold
@@ -33,9 +34,9 @@ def exact_match(output: RewardInput, ignore_case: bool) -> bool | None:
     answers = tagged_answers(visible) or ([visible] if output.finished else [])
     given, gold = (
         {" ".join((t.casefold() if ignore_case else t).split()) for t in side}
-        for side in (answers, [output.answer])
+        for side in (answers, accepted(output.answer))
     )
-    return given == gold
+    return len(given) == 1 and given <= gold
 
 
 def has_format(output: RewardInput) -> bool:

@@ -9,6 +9,7 @@ from ...storage.labelling import Question
 from ...storage.unfinished import UnfinishedWork
 from ...storage.verdicts import VerdictStore
 from ..config import Function, HumanJudge, LlmJudge, UnitTests
+from ..config.sections.rewards import ExactMatchReward, MathAnswerReward
 from ..config.toolset import JUDGE_KEY
 from ..core.prompts import prompt_columns
 from .caller import Call, Caller, Reply, Request
@@ -22,6 +23,8 @@ from .retries import values_from
 from .rules import exact_match
 from .sandbox.unit_tests import grade_all
 from .verifier import Verifier
+
+GoldRule = MathAnswerReward | ExactMatchReward | Verifier
 
 
 def as_value(flag: bool | None, error: str | None = None) -> RewardValue:
@@ -135,11 +138,15 @@ class Scorer:
         self._answered = known
         return [known[key] for key in keys]
 
-    def math_answer(self, outputs: Sequence[RewardInput]) -> list[RewardValue]:
-        """Give each rollout 1 if its final answer equals the gold answer, and otherwise 0.
+    def by_gold(
+        self, rule: GoldRule, verifier: Verifier, outputs: Sequence[RewardInput]
+    ) -> list[RewardValue]:
+        """Give each rollout 1 if its answer is the gold answer, and otherwise 0.
 
-        A rollout gets no number if its gold answer cannot be read.
+        `rule` is the reward or the verifier that asks. A gold answer that cannot be read gives no number.
         """
+        if rule.kind == "exact_match":
+            return [as_value(exact_match(output, rule.ignore_case)) for output in outputs]
         return [as_value(*self._checker.check(o.answer, o.reply, o.finished, o.opens_think)) for o in outputs]
 
     def labels(
@@ -148,9 +155,7 @@ class Scorer:
         """Return the verifier's label for each rollout: a judge's grade, or 1 or 0 from an answer check."""
         if verifier.grader:
             return self.ask(verifier.grader, verifier, outputs, progress)
-        if verifier.kind == "exact_match":
-            return [as_value(exact_match(output, verifier.ignore_case)) for output in outputs]
-        return self.math_answer(outputs)
+        return self.by_gold(verifier, verifier, outputs)
 
     def close(self) -> None:
         """Stop every worker process. A later call starts the one that it needs."""

@@ -1,11 +1,16 @@
 """The verifier, which says whether a rollout is right. It labels reward-model data and measures accuracy."""
 
+from functools import partial
 from typing import Literal, Self
 
 from ..config import Config, Function, Judge, Section, added
 from ..config.sections.rewards import ExactMatchReward, MathAnswerReward
 from .functions.function_source import source_id
 from .judges.questions import Grader
+
+# Increase it when `math_answer` or `exact_match` would give another verdict. An audit takes the verdicts of
+# earlier versions as they were stored.
+RULES_VERSION = 2
 
 
 class Verifier(Section):
@@ -17,6 +22,7 @@ class Verifier(Section):
     judge: Judge | None = None
     judge_source: str | None = None
     has_budget: bool = added(False)  # The config has `labels`.
+    rules_version: int = added(1)
 
     @classmethod
     def of(cls, config: Config) -> Self:
@@ -25,14 +31,15 @@ class Verifier(Section):
         It is the judge if there is one, else exact match if that is the only answer reward, and else the
         answer checker.
         """
-        judge, has_budget = config.acting_judge, config.labels is not None
+        judge = config.acting_judge
+        pick = partial(cls.pick, config, has_budget=config.labels is not None, rules_version=RULES_VERSION)
         if judge is not None:
             source = source_id(judge) if isinstance(judge, Function) else None
-            return cls.pick(config, kind="judge", judge=judge, judge_source=source, has_budget=has_budget)
+            return pick(kind="judge", judge=judge, judge_source=source)
         exact = [reward for reward in config.rewards if isinstance(reward, ExactMatchReward)]
         if exact and not any(isinstance(reward, MathAnswerReward) for reward in config.rewards):
-            return cls.pick(config, exact[0], kind="exact_match", has_budget=has_budget)
-        return cls.pick(config, kind="math_answer", has_budget=has_budget)
+            return pick(exact[0], kind="exact_match")
+        return pick(kind="math_answer")
 
     @property
     def grader(self) -> Grader | None:

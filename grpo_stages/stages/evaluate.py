@@ -12,8 +12,10 @@ from ..config import Config, LlmJudge, Section, added
 from ..core.log import log
 from ..core.rollouts import Rollouts
 from ..data.prompt_table import PromptTable
-from ..rewards.math.extraction import comparable, final_answer, visible_part
+from ..rewards.math.extraction import final_answer
+from ..rewards.math.forms import comparable
 from ..rewards.math.numbers import plain_number
+from ..rewards.math.thinking import visible_part
 from ..rewards.verifier import Verifier
 from .common.conversations import TurnSettings
 from .common.judging import VERIFIER_LOCATIONS, judge, reward_inputs
@@ -165,5 +167,6 @@ EVALUATE = Stage(
     locations=VERIFIER_LOCATIONS,
     is_optional=True,
     may_round=_may_round,
+    files_of_answers=("rates.parquet",),  # The majority vote.
     trims_memory=True,
 )

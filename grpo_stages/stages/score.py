@@ -89,9 +89,9 @@ def run(
         match reward:
             case kinds.MathAnswerReward():
                 is_known = verifier.kind == reward.kind and not verifier.has_budget
-                return labels if is_known else scorer.math_answer(outputs)
+                return labels if is_known else scorer.by_gold(reward, verifier, outputs)
             case kinds.ExactMatchReward():
-                return [as_value(rules.exact_match(output, reward.ignore_case)) for output in outputs]
+                return scorer.by_gold(reward, verifier, outputs)
             case kinds.FormatReward():
                 return [as_value(rules.has_format(output)) for output in outputs]
             case kinds.LengthReward():

@@ -62,6 +62,7 @@ class Stage:
     can_be_recomputed: bool = True  # If not, an audit takes its result as stored.
     # Says whether a model's rounding on other hardware could explain a difference in its result.
     may_round: Callable[[Artifact, Difference], bool] = lambda *_: False
+    files_of_answers: tuple[str, ...] = ()  # They depend on how answers are read, and not only on verdicts.
     trims_memory: bool = False  # Free memory is released first, as its tensors have new shapes.
 
     def recorded_settings(self, artifact: Artifact) -> Section:

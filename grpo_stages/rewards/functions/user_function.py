@@ -11,7 +11,7 @@ from ...config import Function
 from ...core.conversations import with_observation
 from ...core.prompts import Prompt
 from ..caller import Call, Caller, Reply, Request
-from ..math.extraction import reference_answer
+from ..math.references import reference_answer
 from ..outputs import NAN, RewardInput, RewardValue, TrainerState, by_group
 from ..problems import Problem
 from ..worker import WorkerError

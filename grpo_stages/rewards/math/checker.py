@@ -8,19 +8,41 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from ..worker import Worker, WorkerError
-from .extraction import comparable, final_answer, is_words, reference_answer
+from .extraction import final_answer
+from .forms import Parts, choice_in, comparable, is_words, parts_of, time_in
+from .languages.merged import HAN, WORDS
 from .numbers import plain_number, without_text_commands
+from .references import reference_answers, wanted_by
 
 CHECK_SECONDS = 5.0
 CHECK_MEMORY_MB = 1024
 _SYMBOLIC = "grpo_flow.grpo_stages.rewards.math.symbolic"
 _SEVERAL = re.compile(r"(?<!\\)[,;]|\b(?:or|and|not)\b|\\(?:pm|mp|neq?|lor|vee|[lg]eq?)\b|[<>]")
 _TOWER = re.compile(r"\^[{(\s]*\d+\s*\^[{(\s]*\d+\s*\^")
+_COUNTER = re.compile(rf"(?:\\text\{{ ?{WORDS.counter}\}}|{WORDS.counter})$")
+_SURELY_A_TIME = re.compile(r":0\d|\d [ap]m\b")
 
 
 def _variables(text: str) -> set[str]:
     """Return the runs of letters just after a digit, as in `2ab`. A plain number with units has none."""
     return set() if plain_number(text) else set(re.findall(r"(?<=\d)[a-z]{2,}(?![a-z(])", text))
+
+
+def _is_no_maths(text: str) -> bool:
+    """Whether a text is words. As maths, a word is a product of its letters, and equals its anagrams."""
+    is_word = not re.search(r"\d", text) and is_words(without_text_commands(text))
+    return is_word or re.search(HAN, text) is not None
+
+
+def _by_the_clock(expected: str, answer: str) -> bool | None:
+    """Compare two answers as times of day. Return None unless one is a time, since 4:20 is also a ratio."""
+    wanted, given = time_in(expected), time_in(answer)
+    if _SURELY_A_TIME.search(f"{expected} {answer}") and (wanted or given):
+        return bool(wanted and given and wanted.matches(given))
+    if not (wanted and ":" in expected):
+        return None
+    as_fraction = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", comparable(answer))
+    return wanted.matches(given) if given else as_fraction == f"{wanted.hour}/{wanted.minute}"
 
 
 class Verdict(NamedTuple):
@@ -47,6 +69,53 @@ class AnswerChecker:
         except WorkerError as error:
             return Verdict(False, str(error))
 
+    def _compare_parts(self, expected: Parts, given: Parts) -> Verdict:
+        """Pair each expected part with a given one: by its variable, by its place, or else with any."""
+        if expected.is_ordered and all(expected.names) and set(given.names) == set(expected.names):
+            given = given._replace(texts=[given.texts[given.names.index(name)] for name in expected.names])
+        left = list(given.texts)
+        for part in expected.texts:
+            verdicts = [self._compare(part, each) for each in (left[:1] if expected.is_ordered else left)]
+            if Verdict(True) not in verdicts:
+                return max(verdicts, key=lambda verdict: bool(verdict.error))
+            del left[verdicts.index(Verdict(True))]
+        return Verdict(True)
+
+    def _compare(self, expected: str, answer: str) -> Verdict:
+        is_spaced = re.search(r"\d\s+\d|\d,\s+\d{3}", expected + "|" + answer)  # There a space has a meaning.
+        if expected == answer or (comparable(expected) == comparable(answer) and not is_spaced):
+            return Verdict(True)
+        expected_number, number = plain_number(expected), plain_number(answer)
+        if expected_number and number:
+            return Verdict(expected_number.matches(number))
+        wanted, chosen = choice_in(expected), choice_in(answer)
+        if wanted and chosen and (wanted.letter != chosen.letter or not (wanted.value and chosen.value)):
+            return Verdict(wanted.letter == chosen.letter)
+        if (wanted and wanted.value) or (chosen and chosen.value):
+            return self._compare(wanted.value if wanted else expected, chosen.value if chosen else answer)
+        if (is_on_time := _by_the_clock(expected, answer)) is not None:
+            return Verdict(is_on_time)
+        parts, given = parts_of(expected), parts_of(answer)
+        if len(parts.texts) == len(given.texts) > 1:
+            return self._compare_parts(parts, given)
+        if len(parts.texts) > 1 and (parts.is_ordered or number or len(given.texts) > 1):
+            return Verdict(False)
+        return self._compare_maths(*(_COUNTER.sub("", each) or each for each in (expected, answer)))
+
+    def _compare_maths(self, expected: str, answer: str) -> Verdict:
+        if _is_no_maths(expected) or re.search(HAN, answer):
+            return Verdict(comparable(expected).casefold() == comparable(answer).casefold())
+        expected_number, number = plain_number(expected), plain_number(answer)
+        # If the reference is one number, math-verify would accept an equation or a list that contains it.
+        sides = [side for side in map(plain_number, answer.split("=")) if side]
+        if expected_number and (_SEVERAL.search(answer) or not all(map(expected_number.matches, sides))):
+            return Verdict(False)
+        if _variables(expected) != _variables(answer) and (expected_number or number):
+            return Verdict(False)  # math-verify would take the `ab` of `2ab` for a unit.
+        if _TOWER.search(answer):
+            return Verdict(False)
+        return self._symbolic(expected, answer)
+
     def check(
         self, gold: str | None, completion: str, finished: bool = True, opens_think: bool = False
     ) -> Verdict:
@@ -55,29 +124,28 @@ class AnswerChecker:
         `finished` is False if the token limit cut the completion off. `opens_think` says that the prompt
         ended inside a `<think>`.
         """
-        expected = reference_answer(gold)
-        if expected is None:
-            return Verdict(None)
-        answer = final_answer(completion, finished, opens_think)
-        if answer is None:
-            return Verdict(False)
-        if comparable(expected) == comparable(answer) and not re.search(r"\d\s+\d", expected + "|" + answer):
-            return Verdict(True)
-        expected_number, number = plain_number(expected), plain_number(answer)
-        if expected_number and number:
-            return Verdict(expected_number.matches(number))
-        if _TOWER.search(answer):
-            return Verdict(False)
-        # As maths, a word is a product of its letters, and equals its anagrams.
-        if not re.search(r"\d", expected) and is_words(without_text_commands(expected)):
-            return Verdict(comparable(expected).casefold() == comparable(answer).casefold())
-        # If the reference is one number, math-verify would accept an equation or a list that contains it.
-        sides = [side for side in map(plain_number, answer.split("=")) if side]
-        if expected_number and (_SEVERAL.search(answer) or not all(map(expected_number.matches, sides))):
-            return Verdict(False)
-        if _variables(expected) != _variables(answer) and (expected_number or number):
-            return Verdict(False)  # math-verify would take the `ab` of `2ab` for a unit.
-        return self._symbolic(expected, answer)
+        verdict = Verdict(None)
+        for expected in reference_answers(gold):
+            answer = final_answer(completion, finished, opens_think, wanted_by(expected))
+            verdict = Verdict(False) if answer is None else self._compare(expected, answer)
+            if verdict.correct:
+                break
+        return verdict
+
+    def can_read(self, gold: str) -> bool:
+        """Say whether the checker understands a gold answer, so that any spelling of it would be accepted."""
+
+        def is_known(part: str) -> bool:
+            if (choice := choice_in(part)) is not None:
+                return not choice.value or is_known(choice.value)
+            part = _COUNTER.sub("", part) or part
+            is_plain = plain_number(part) or time_in(part) or _is_no_maths(part)
+            return bool(is_plain) or self._symbolic(part, "0").error is None
+
+        references = reference_answers(gold)
+        return bool(references) and all(
+            is_known(part) for each in references for part in parts_of(each).texts
+        )
 
     def close(self) -> None:
         """Stop the worker process. A later check starts a new one if it needs to."""

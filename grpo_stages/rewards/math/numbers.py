@@ -1,61 +1,43 @@
-"""Plain numbers as people and models write them, read exactly."""
+"""Plain numbers as people and models write them, read exactly. Texts have been through `normalise`."""
 
 import re
-import unicodedata
 from fractions import Fraction
 from typing import NamedTuple
 
-_CHARACTERS = {
-    **{code: chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)},  # Full-width ASCII.
-    **dict.fromkeys(map(ord, "\u2212\u2010\u2011\u2012\u2013\ufe63"), "-"),
-    **dict.fromkeys(map(ord, "\u00a0\u2009\u202f\u3000"), " "),
-    **{
-        ord(fraction): " " + unicodedata.normalize("NFKC", fraction).replace("\u2044", "/")
-        for fraction in "½⅓⅔¼¾⅕⅖⅗⅘⅙⅚⅛⅜⅝⅞"
-    },
-    ord("\u2019"): "'",
-    ord("\u2044"): "/",
-    ord("\u3002"): ". ",
-    ord("\u00d7"): r"\times ",
-    ord("π"): r"\pi ",
-    ord("√"): r"\sqrt ",
-}
-_SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
-_DECORATION = re.compile(r"`|__|\b_([^_\n]{1,40})_\b|\b(?:USD?|EUR|GBP|Rs\.?) ?(?=\$?\d)")
-_MINUS = re.compile(r"\b(?:[Nn]egative |((?:is|was|be|equals|of) )(?:minus|-) )(?=\d)")
-_GROUPING = re.compile(r"(?<=\d)(?:,\\! ?|\{,\}|\\[,;! ] ?)(?=\d{3}(?!\d))")
+from .languages.english import SCALES
+from .languages.merged import HAN, WORDS
 
 _INTEGER = r"(?:\d{1,3}(?:,\d{3}){1,300}(?!,?\d)|\d{1,3}(?:[ ]\d{3}){1,300}(?!\d)|\d{1,1000}(?!\d))"
 _DECIMAL = rf"(?:{_INTEGER}(?:\.\d{{1,1000}}(?!\d))?|\.\d{{1,1000}}(?!\d))"
-_SCALES = {"dozen": 12, "hundred": 100, "thousand": 1000}
-_SCALES |= {"million": 10**6, "billion": 10**9, "trillion": 10**12}
+# A time or a ratio is matched whole, so that neither of its numbers is taken for the answer.
 NUMBER = re.compile(
-    rf"""(?<![A-Za-z\d_^])(?<![^.]\.)(?<!^\.)(?<!\^\{{)(?<!\^-)(?<!\^\{{-)
+    rf"""(?=[-\d.\\$€£¥₹])(?<![A-Za-z\d_^])(?<![^.]\.)(?<!^\.)(?<!\^\{{)(?<!\^-)(?<!\^\{{-)
+    (?: (?P<time>\d{{1,30}}(?::\d\d?(?!\d)){{1,9}}(?:\ [ap]m\b)?|\d\d?\ [ap]m\b) |
     (?P<sign>(?<![)\]}}])-)?(?:\\?[$€£¥₹]\ ?)?(?P<late_sign>(?<=[$€£¥₹])-)?
     (?: (?P<whole>\d{{1,30}}\ ?)?\\[dt]?frac\{{(?P<top>-?{_DECIMAL})\}}\{{(?P<bottom>{_DECIMAL})\}}
       | (?P<mixed>\d{{1,30}})\ +(?P<part>\d{{1,30}})/(?P<parts>\d{{1,30}})(?!\d)
       | (?P<value>{_DECIMAL})
         (?: \ ?/\ ?(?P<divisor>{_DECIMAL})
           | (?:[eE]|\ *(?:\\times|\\cdot|[x*])\ *10\^\{{?)(?P<exponent>[-+]?\d{{1,3}})(?!\d)\}}? )? )
-    (?:\ (?P<scale>(?i:{"|".join(_SCALES)}))\b)?
-    (?P<percent>\ ?(?:\\?%|percent\b))?""",
+    (?:\ (?P<scale>(?i:{"|".join(SCALES)}))\b)?
+    (?P<percent>\ ?(?:\\?%|{WORDS.percent}))? )""",
     re.VERBOSE,
 )
 _TEXT_COMMAND = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox|textrm)\s*\{([^{}]*)\}")
-_ASSIGNMENT = re.compile(r"^[A-Za-z]\w{0,20} ?= ?")
+_LEAD = re.compile(rf"(?:[A-Za-z]\w{{0,20}} ?= ?)?{WORDS.roughly}?\+?")
 # Words of two letters or more, a degree mark, or a one-letter unit that no one takes for a variable.
 _UNITS = re.compile(
-    r"(?:\^\{?\\circ\}?[CF]?|°[CF]?|[ /]*+(?!(?:or|not)\b)[^\W\d_]{2,}+|[ /]*+[mgslLhCFNVWJK](?![A-Za-z])"
-    r"|(?<=[a-z])\^?\{?[23]\}?|[ .$€£])*+"
+    rf"(?:\^\{{?\\circ\}}?[CF]?|°[CF]?|[ /]*+(?!(?:or|not)\b)(?:{HAN}|[^\W\d_]{{2,}}+)"
+    r"|[ /]*+[mgslLhCFNVWJK](?![A-Za-z])|(?<=[a-z])\^?\{?[23]\}?|[ .$€£()])*+"
 )
 # This matches what makes a number only the start of a value: a variable, a power or a function directly after
 # it, or words such as "squared" and "and a half".
 GOES_ON = re.compile(
-    r"(?!(?:[kmc]?[mglL][23]?|mph|kph|ft|in|yd|mi|lbs?|oz|hrs?|mins?|sec|s|h|[ap]m|st|nd|rd|th)\b)[A-Za-z]"
-    r"|\^(?!\{?\\circ)| ?\\(?:pi|sqrt)"
-    r"| +(?:pi|sqrt|squared|cubed|factorial|and a (?:half|third|quarter)"
-    r"|halves|thirds|fourths|fifths|tenths)\b"
+    r"(?!(?:[kmcd]?[mglL][23]?|mph|kph|ft|in|yd|mi|lbs?|oz|hrs?|mins?|sec|s|h|st|nd|rd|th)(?![A-Za-z\d]))[A-Za-z]"
+    rf"|\^(?!\{{?\\circ)| ?\\(?:pi|sqrt)|{WORDS.goes_on}"
 )
+DENIED_AFTER = re.compile(rf"[ $*)\\]*(?:{WORDS.denial_after}|\?)")
+_UNIT = re.compile(rf"[ $}}]*(?:\\[,; )] *)?(?:\\(?:text|mathrm)\{{ ?)?\(?({WORDS.counter}|[^\W\d_]+)")
 
 
 class Number(NamedTuple):
@@ -72,28 +54,30 @@ class Number(NamedTuple):
         return percent.value == 100 * plain.value
 
 
-def normalise(text: str) -> str:
-    """Give signs, digits and digit groups one spelling each, and remove markdown."""
-    if not text.isascii():
-        text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+", lambda power: f"^{{{power[0].translate(_SUPERSCRIPTS)}}}", text)
-        text = text.translate(_CHARACTERS)
-    if "**" in text:
-        text = re.sub(r"(?<=\d)\*\*(?=\d)", "^", text).replace("**", "")
-    text = _MINUS.sub(r"\1-", _DECORATION.sub(r"\1", text))
-    return _GROUPING.sub(",", text)
-
-
 def without_text_commands(text: str) -> str:
     r"""Replace each LaTeX text command, such as `\text{cm}`, with a space and its content."""
     return _TEXT_COMMAND.sub(r" \1", text)
 
 
+def as_plain_text(text: str) -> str:
+    """Remove LaTeX's text commands, and turn its kinds of space into single spaces."""
+    return re.sub(r"(?:(?<!\\)\\[,;! ]|\\q?quad\b|[\s~])+", " ", without_text_commands(text)).strip()
+
+
+def unit_at(text: str, position: int) -> str | None:
+    """Return the word that follows a number which ends here, without the ending of a plural."""
+    found = _UNIT.match(text, position)
+    return re.sub(r"(?<=\w\w)(?:e?s|e)$", "", found[1].lower()) if found else None
+
+
 def value_of(match: re.Match[str]) -> Number | None:
-    """Return the value of a match of `NUMBER`, or None if it divides by zero."""
+    """Return the value of a match of `NUMBER`, or None if it is a time or a ratio, or divides by zero."""
 
     def part(name: str, default: str = "0") -> Fraction:
         return Fraction((match[name] or default).replace(",", "").replace(" ", ""))
 
+    if match["time"]:
+        return None
     try:
         if match["value"]:
             value = part("value") / part("divisor", "1") * Fraction(10) ** int(match["exponent"] or 0)
@@ -103,7 +87,7 @@ def value_of(match: re.Match[str]) -> Number | None:
             value = part("mixed") + part("part") / part("parts")
     except ZeroDivisionError:
         return None
-    value *= _SCALES.get((match["scale"] or "").lower(), 1)
+    value *= SCALES.get((match["scale"] or "").lower(), 1)
     return Number(-value if match["sign"] or match["late_sign"] else value, bool(match["percent"]))
 
 
@@ -111,9 +95,11 @@ def plain_number(text: str) -> Number | None:
     """Return the value of a text that is one number, apart from `x =`, a currency and units, or else None."""
     if text.isascii() and text.isdigit() and len(text) <= 1000:
         return Number(Fraction(int(text)), False)
-    text = re.sub(r"(?:\\[,;! ]|[\s~])+", " ", without_text_commands(text)).strip()
-    text = _ASSIGNMENT.sub("", text).removeprefix("+")
-    match = NUMBER.match(text)
-    if not match or not _UNITS.fullmatch(text, match.end()) or GOES_ON.match(text, match.end()):
+    text = as_plain_text(text)
+    lead = _LEAD.match(text)
+    match = NUMBER.match(text := text[lead.end() if lead else 0 :])
+    if not match or not _UNITS.fullmatch(text, match.end()):
         return None
-    return value_of(match)
+    return (
+        None if GOES_ON.match(text, match.end()) or DENIED_AFTER.match(text, match.end()) else value_of(match)
+    )

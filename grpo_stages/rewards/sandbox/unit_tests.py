@@ -11,7 +11,7 @@ from typing import Any
 from ...config import UnitTests
 from ...data.suites import Suite, read_suite
 from ..caller import Call, Reply
-from ..math.extraction import tagged_answers, visible_part
+from ..math.thinking import tagged_answers, visible_part
 from ..outputs import RewardInput, RewardValue
 from .programs import require_working, run_program, started
 

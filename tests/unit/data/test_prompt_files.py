@@ -21,7 +21,7 @@ from grpo_flow.grpo_stages.data.prompt_table import PromptTable
 from grpo_flow.grpo_stages.data.readers.json_rows import MAX_NESTING
 from grpo_flow.grpo_stages.data.rendering import Renderer
 from grpo_flow.grpo_stages.engines.models.scratch_model import make_tokenizer
-from grpo_flow.grpo_stages.rewards.math.extraction import reference_answer
+from grpo_flow.grpo_stages.rewards.math.references import reference_answer
 from grpo_flow.storage import UserError
 
 PROMPTS = CASES / "prompts"

@@ -12,8 +12,9 @@ from runs import GSM8K, needs_gsm8k, write_jsonl
 
 from grpo_flow.grpo_stages.rewards.math import checker as checker_module
 from grpo_flow.grpo_stages.rewards.math.checker import AnswerChecker
-from grpo_flow.grpo_stages.rewards.math.extraction import final_answer, reference_answer
+from grpo_flow.grpo_stages.rewards.math.extraction import final_answer
 from grpo_flow.grpo_stages.rewards.math.numbers import plain_number
+from grpo_flow.grpo_stages.rewards.math.references import reference_answer
 
 ANSWERS_FILE = CASES / "answers.jsonl"
 ANSWERS = [json.loads(line) for line in ANSWERS_FILE.read_text().splitlines()]
@@ -240,6 +241,24 @@ pieces = [
     "$",
     "\\",
 ]
+pieces += [
+    "万",
+    "億",
+    "三",
+    "十",
+    "点",
+    "分の",
+    "時",
+    "割",
+    "答えは",
+    "か",
+    "seven",
+    " hundred",
+    " pm",
+    ":",
+    ";",
+    "(B)",
+]
 pieces += ["1", "0", ",", ".", "/", "e", "-", "^", "%", " ", "\n", "or", "²", "٣", r"\frac", "=", "wrong"]
 
 
@@ -251,7 +270,23 @@ def test_no_text_breaks_the_extractor(text):
 
 
 @pytest.mark.parametrize(
-    "piece", [r"\boxed{", r"\boxed{1} ", "<answer>", "#### 1 ", "answer is ", "9", "1,", "$", " "]
+    "piece",
+    [
+        r"\boxed{",
+        r"\boxed{1} ",
+        "<answer>",
+        "#### 1 ",
+        "answer is ",
+        "9",
+        "1,",
+        "$",
+        " ",
+        "万",
+        "1万",
+        "one ",
+        "(",
+        "答",
+    ],
 )
 def test_a_degenerate_repetition_is_graded_without_an_error(checker, piece):
     assert checker.check("7", piece * 20_000) == (False, None)

@@ -1,0 +1,1 @@
+"""The words that the answer checker knows, with one table for each language. The rules are elsewhere."""
