@@ -9,6 +9,7 @@ from typing import Any
 
 from ..grpo_stages.config import load_config
 from ..grpo_stages.operations.check import check_config
+from ..grpo_stages.operations.convert.converting import convert
 from ..grpo_stages.operations.export import export
 from ..grpo_stages.operations.forking import compare_with_parent, open_fork
 from ..grpo_stages.operations.labels import importing
@@ -25,6 +26,7 @@ __all__ = [
     "advance",
     "audit",
     "check",
+    "convert",
     "export",
     "export_labels",
     "fork",
@@ -36,9 +38,9 @@ __all__ = [
 ]
 
 
-def check(config: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
+def check(config: str | Path, overrides: Sequence[str] = (), *, call: bool = False) -> dict[str, Any]:
     """Return what `grpo-flow check --json` prints. It loads no weights and writes nothing."""
-    return check_config(load_config(config, overrides))
+    return check_config(load_config(config, overrides), call)
 
 
 def _finish(opened: OpenRun, direct: bool, flow: str, *parameters: Any) -> None:

@@ -67,10 +67,10 @@ def iterative_grpo(config: Config, rounds: int, run: Run) -> None:
         history.append(run(REWARD_DATA, *at, policy=policy, prompts=prompts, history=[*history], **new))
         return run(REWARD_TRAIN, *at, reward_model=previous, examples=history[-1], prompts=prompts)
 
-    def evaluate(round: int) -> None:
+    def evaluate(round: int, step: int | None = None) -> None:
         if config.evaluation.max_prompts:
             ranker = reward_model if config.evaluation.samples else None
-            run(EVALUATE, round, policy=policy, prompts=prompts, reward_model=ranker)
+            run(EVALUATE, round, step, policy=policy, prompts=prompts, reward_model=ranker)
 
     policy = model = run(MODEL, 0)
     prompts = run(PROMPTS, 0, model=model)
@@ -114,6 +114,8 @@ def iterative_grpo(config: Config, rounds: int, run: Run) -> None:
                 unlearnt["chosen"].append(labels)
             if config.retrains_after(step) and step < config.steps_per_round:
                 reward_model = train_reward_model(reward_model, *at, **_emptied(unlearnt))
+            if config.evaluates_after(step):
+                evaluate(*at)
 
         policy = run(CHECKPOINT, round, policy=policy)
         new = _emptied(unlearnt)

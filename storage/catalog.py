@@ -73,6 +73,7 @@ STAGES = {
             "scores": _columns(rollout_id=TEXT, reward=NUMBER, correct=FLAG, label=NUMBER),
             "steps": _columns(rollout_id=TEXT, step=INTEGER, end_token=INTEGER, text=TEXT, reward=NUMBER),
             "errors": _columns(rollout_id=TEXT, source=TEXT, error=TEXT),
+            "logged": _columns(rollout_id=TEXT, source=TEXT, name=TEXT, number=NUMBER, text=TEXT),
         }
     ),
     "logprobs": StoredStage(

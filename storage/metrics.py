@@ -20,6 +20,16 @@ ROUND_FIGURES = {
 _PREFIXES = {"evaluate": "heldout_", "reward_train": "reward_model_"}
 
 
+def _named(artifact: Artifact) -> Row:
+    stage = artifact.address.stage
+    return {_PREFIXES[stage] + key: artifact.summary[key] for key in ROUND_FIGURES[stage]}
+
+
+def heldout_row(evaluation: Artifact, steps_per_round: int) -> Row:
+    """Return the figures of an evaluation, with the number of steps before it."""
+    return {"global_step": evaluation.address.steps_done(steps_per_round)} | _named(evaluation)
+
+
 def step_rows(artifacts: Iterable[Artifact], steps_per_round: int) -> list[Row]:
     """Return a row of figures for each step whose update is committed."""
     blank = dict.fromkeys(key for keys in STEP_FIGURES.values() for key in keys)
@@ -34,6 +44,11 @@ def step_rows(artifacts: Iterable[Artifact], steps_per_round: int) -> list[Row]:
         row = rows.setdefault(address.position, place | blank | {"seconds": 0.0})
         row |= {key: summary.get(key) for key in STEP_FIGURES.get(address.stage, ())}
         row |= {f"reward/{name}": value for name, value in summary.get("sources", {}).items()}
+        for source, figures in summary.get("by_source", {}).items():
+            row |= {f"source/{source}/{name}": value for name, value in figures.items()}
+        row |= {f"logged/{name}": value for name, value in summary.get("logged", {}).items()}
+        if address.facts.is_evaluation:
+            row |= _named(artifact)
         row["seconds"] += artifact.manifest.seconds
         if address.facts.is_update:
             done.append(row)
@@ -48,5 +63,5 @@ def round_rows(artifacts: Iterable[Artifact], steps_per_round: int) -> list[Row]
         round, stage = artifact.address.round, artifact.address.stage
         if stage in ROUND_FIGURES and artifact.address.step is None:
             row = rows.setdefault(round, {"round": round, "global_step": round * steps_per_round} | blank)
-            row |= {_PREFIXES[stage] + key: artifact.summary[key] for key in ROUND_FIGURES[stage]}
+            row |= _named(artifact)
     return list(rows.values())

@@ -79,7 +79,7 @@ def _summarise(number: int, artifacts: list[Artifact]) -> RoundSummary:
         train_accuracy=mean("score", "accuracy"),
         kl=mean("update", "kl"),
         unverified_signal=mean("advantage", "unverified_signal"),
-        heldout_accuracy=mean("evaluate", "accuracy"),
+        heldout_accuracy=last("evaluate", "accuracy"),
         reward_model_trained=last("reward_train", "trained"),
         auc_before=last("reward_train", "auc_before"),
         auc_after=last("reward_train", "auc_after"),

@@ -4,6 +4,7 @@ Each command imports what it needs when it runs, so that `status`, `audit` and `
 """
 
 import json
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Literal
@@ -259,12 +260,36 @@ def schedule(
     print(printable(f"{'Removed' if remove else 'Set'} the schedule of {name}."))
 
 
-def check(config: ConfigName, /, *, overrides: Overrides = (), as_json: AsJson = False) -> None:
-    """Read a config and its data, and train nothing."""
+def check(
+    config: ConfigName, /, *, overrides: Overrides = (), call: bool = False, as_json: AsJson = False
+) -> None:
+    """Read a config and its data, and train nothing.
+
+    Args:
+        call: Also call each of your reward functions, and your judge's, once on a made-up rollout.
+    """
     from .. import api
 
-    result = api.check(config, overrides)
+    result = api.check(config, overrides, call=call)
     print(json.dumps(result, indent=2) if as_json else display.describe_check(result))
+
+
+def convert(*source: str, out: str | None = None) -> None:
+    """Turn a TRL or a verl job into a config, and list what could not be carried over.
+
+    Args:
+        source: TRL's settings as a YAML or JSON file, or verl's shell script, or verl's KEY=VALUE arguments.
+        out: The file to write. By default the config is printed.
+    """
+    from ...grpo_stages.core.log import log
+    from .. import api
+
+    result = api.convert(source[0] if len(source) == 1 else shlex.join(source), out)
+    print(f"Wrote {out}. Try `grpo-flow check {out} --call`.\n" if out else result.config, end="")
+    for line in result.not_carried:
+        log.warning("Not carried over: %s.", line)
+    if result.without_effect:
+        log.info("Left out, as they do not change what is learnt: %s.", ", ".join(result.without_effect))
 
 
 def grade(file: str, /) -> None:
@@ -288,6 +313,6 @@ def schema() -> None:
 
 COMMANDS: list[Callable[..., int | None]] = [
     *(train, advance, status, export, rerun, fork, audit, trace),
-    *(report, prune, serve, schedule, check, grade, schema),
+    *(report, prune, serve, schedule, check, convert, grade, schema),
 ]
 LABEL_COMMANDS: dict[str, Callable[..., None]] = {"export": export_labels, "import": import_labels}

@@ -135,6 +135,10 @@ def describe_check(report: dict[str, Any]) -> str:
         if report["rendered_exchange"]:
             lines += ["A made-up call and its result, as the model would see them:", rule]
             lines += [report["rendered_exchange"], rule]
+    lines += [
+        f"On a made-up rollout, {path} gives {value}."
+        for path, value in (report["trial_values"] or {}).items()
+    ]
     if report["judge_calls"]:
         uses = ", ".join(
             f"{count:,} for {use}" for use, count in report["judge_calls_by_use"].items() if count

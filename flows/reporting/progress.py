@@ -58,9 +58,8 @@ class _Tracker:
                 accuracy = f"accuracy {sampled:.1%} sampled and {figure(summary['accuracy'], '.1%')} greedy, "
             if "environment_reward" in summary:
                 accuracy += f"environment's reward {summary['environment_reward']:.2f}, "
-            console.print(
-                f"Round {address.round}: held-out {accuracy}mean length {summary['mean_length']:.1f}."
-            )
+            when = f"Round {address.round}" + (f", step {address.step}" if address.step else "")
+            console.print(f"{when}: held-out {accuracy}mean length {summary['mean_length']:.1f}.")
             if warning := thinning_of(artifact):
                 log.warning("%s", warning)
 

@@ -1,6 +1,7 @@
 """A method's loss for one batch. Only the tokens that the loss mask counts become entries of its tensors."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -15,11 +16,25 @@ def per_token(batch: Rollouts, column: Sequence[list[float] | None]) -> Tensor:
     return torch.tensor([value for values in batch.trained(column) for value in values], dtype=torch.float32)
 
 
+def mini_batches(batch: Rollouts, count: int) -> list[Rollouts]:
+    """Divide a batch's groups, in their order, into at most `count` parts of about equal size."""
+    groups = batch.groups()
+    ends = sorted({len(groups) * part // count for part in range(count + 1)})
+    return [Rollouts.concat(groups[start:end]) for start, end in pairwise(ends)]
+
+
+def without_cut_off(batch: Rollouts) -> Rollouts:
+    """Leave out the rollouts that a limit cut off, and the other half of any pair that they are in."""
+    reasons = list(zip(batch.pair_id, batch.finish_reason, strict=True))
+    broken = {pair for pair, reason in reasons if pair and reason != "stop"}
+    return batch.where(reason == "stop" and pair not in broken for pair, reason in reasons)
+
+
 def with_gradient(batch: Rollouts, algorithm: Algorithm) -> Rollouts:
     """Leave out the rollouts whose advantages are all 0, if that does not change the method's gradient."""
     recipe = algorithm.recipe
     is_sum = LOSSES[recipe.loss].by_token and recipe.denominator != "batch"
-    if algorithm.kl_coef or recipe.has_critic or not is_sum:
+    if algorithm.kl_coef or algorithm.entropy_coef or recipe.has_critic or not is_sum:
         return batch
     return batch.where(map(any, batch.advantages)) or batch.take([0])  # One stays, so that AdamW steps.
 
@@ -44,6 +59,7 @@ def loss_of(batch: Rollouts, algorithm: Algorithm, count: int, max_new_tokens: i
         penalty=penalty,
         beta=algorithm.beta,
         lengths=lengths,
+        entropy_weight=algorithm.entropy_coef / sum(lengths),
         groups=[numbers.setdefault(group, len(numbers)) for group in groups],
     )
 

@@ -9,8 +9,8 @@ that gradient is sent back through the model.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -70,9 +70,14 @@ ALL = slice(None)
 
 @dataclass(frozen=True)
 class _Loss:
+    # The model adds the gradient of minus this times each token's entropy, since only it has the logits.
+    entropy_weight: float = field(default=0.0, kw_only=True)
+
     def to(self, device: torch.device) -> Self:
         """Return the same loss, with its tensors on that device."""
-        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        tensors: dict[str, Any] = {
+            name: value for name, value in vars(self).items() if isinstance(value, Tensor)
+        }
         return replace(self, **{name: value.to(device, non_blocking=True) for name, value in tensors.items()})
 
 
@@ -94,6 +99,7 @@ class GrpoLoss(_Loss):
     beta: float = 0.1
     lengths: Sequence[int] = ()  # The number of tokens in each rollout.
     groups: Sequence[int] = ()  # For each rollout, the index of its group or pair.
+    is_truncated: bool = False  # The sampler drew from only the likeliest tokens.
 
     def _old(self, logprobs: Tensor, tokens: Tokens = ALL) -> Tensor:
         return logprobs.detach() if self.old_logprobs is None else self.old_logprobs[tokens]
@@ -151,7 +157,9 @@ class GrpoLoss(_Loss):
         The KL is None without a reference, and the gap is None without the sampler's log-probs.
         """
         kl = None if self.reference_logprobs is None else kl_estimate(logprobs, self.reference_logprobs)
-        gap = None if self.sampler_logprobs is None else (self._old(logprobs) - self.sampler_logprobs).abs()
+        gap = None if self.sampler_logprobs is None else self._old(logprobs) - self.sampler_logprobs
+        if gap is not None:  # Truncation can only raise a token's probability, so only a fall is a fault.
+            gap = gap.clamp(min=0) if self.is_truncated else gap.abs()
         return {
             "loss": self(logprobs).item(),
             "kl": None if kl is None else (self.weights * kl).sum().item() / self.weights.sum().item(),

@@ -18,6 +18,7 @@ from .runtime import Runtime
 from .yaml_text import parse_yaml
 
 _BUNDLED = resources.files("grpo_flow.configs")
+MAX_CHARACTERS = 2**20
 
 
 def bundled_names() -> list[str]:
@@ -25,6 +26,15 @@ def bundled_names() -> list[str]:
     return sorted(
         file.name.removesuffix(".yaml") for file in _BUNDLED.iterdir() if file.name.endswith(".yaml")
     )
+
+
+def read_small_text(path: Path) -> str:
+    """Return the text of a file of settings. One that is far too large for that is refused unread."""
+    if path.stat().st_size <= MAX_CHARACTERS:
+        with open_text(path) as file:
+            if len(text := file.read(MAX_CHARACTERS + 1)) <= MAX_CHARACTERS:
+                return text
+    raise UserError(f"{path} has more than 1 MB, so it is no config. To train on it, name it as data.train.")
 
 
 def _read(config: str | Path) -> dict[str, Any]:
@@ -36,21 +46,20 @@ def _read(config: str | Path) -> dict[str, Any]:
             f"There is no config file {str(config)!r}. "
             f"Give a YAML file, or one of: {', '.join(bundled_names())}."
         )
-    with open_text(path) as file:
-        settings = parse_yaml(file.read(), str(path))
+    settings = parse_yaml(read_small_text(path), str(path))
     if not isinstance(settings, dict):
         raise UserError(
             f"{path} must hold YAML keys, at least `model: {{name: ...}}` and `data: {{train: ...}}`."
         )
-    return _anchor(settings, path.absolute().parent)
+    return anchored(settings, path.absolute().parent)
 
 
-def _anchor(value: Any, base: Path, key: str = "") -> Any:
+def anchored(value: Any, base: Path, key: str = "") -> Any:
     """Make the paths under `key` absolute."""
     if isinstance(value, dict):
-        return {name: _anchor(inner, base, f"{key}.{name}".lstrip(".")) for name, inner in value.items()}
+        return {name: anchored(inner, base, f"{key}.{name}".lstrip(".")) for name, inner in value.items()}
     if isinstance(value, list):
-        return [_anchor(inner, base, f"{key}.{index}") for index, inner in enumerate(value)]
+        return [anchored(inner, base, f"{key}.{index}") for index, inner in enumerate(value)]
     locations = marks(fields_at(key), Location) if isinstance(value, str) and value else []
     return locations[0].resolve(value, base) if locations else value
 
@@ -66,7 +75,7 @@ def _override(settings: dict[str, Any], override: str) -> None:
     key = key.strip()
     if not equals or not re.fullmatch(r"\w+(\.\w+)*", key):
         raise UserError(f"--set takes KEY=VALUE, as in sampling.group_size=16, not {override!r}.")
-    value = _anchor(parse_yaml(text, f"--set {key}"), Path.cwd(), key)
+    value = anchored(parse_yaml(text, f"--set {key}"), Path.cwd(), key)
     *parents, last = key.split(".")
     section: Any = settings
     try:

@@ -27,7 +27,7 @@ def _fields_along(key: str) -> Iterator[list[FieldInfo]]:
     """
     fields, is_entry = [FieldInfo.from_annotation(Config)], False
     for part in key.split("."):
-        if not is_entry:
+        if not (is_entry or part.isdigit()):
             sections = (section for field in fields for section in sections_of(field))
             fields = [section.model_fields[part] for section in sections if part in section.model_fields]
         is_entry = not is_entry and any(get_origin(field.annotation) in (dict, tuple) for field in fields)

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from .fields import Count, CountOrZero, MayChange, Section, SettledAt
+from .fields import Count, CountOrZero, MayChange, Positive, Section, SettledAt, added
 from .sections.algorithm import Algorithm
 from .sections.data import Data
 from .sections.hardware import Learner, Ray
@@ -18,6 +18,8 @@ from .sections.safeguards import Checkpoint, RewardHacking
 from .sections.sampling import Evaluation, Sampling
 from .sections.sandbox import UnitTests
 from .sections.tools import EnvironmentPath, ToolCalls, ToolPath
+
+MAX_BATCH = 2**20
 
 
 class Config(Section):
@@ -33,6 +35,9 @@ class Config(Section):
     """How many rounds are trained. With 0 there is only round 0, which measures the baseline."""
     steps_per_round: Count = 8
     """How many batches are sampled and trained on in each round."""
+    epochs: Positive | None = added(None)
+    """The run's length, in passes over the training prompts. It replaces `steps_per_round` with as many steps
+    as that takes in `rounds` rounds."""
     prompts_per_step: Count = 4
     """How many prompts each step takes. A batch has this many times `sampling.group_size` rollouts."""
     sampling: Sampling = Sampling()
@@ -128,6 +133,13 @@ class Config(Section):
         own = reward.model_dump(include=keys, exclude_defaults=True)
         return bool(self.judge and own and own == self.judge.model_dump(include=keys, exclude_defaults=True))
 
+    def evaluates_after(self, step: int) -> bool:
+        """Say whether the policy is evaluated after this step of a round, besides at the round's end."""
+        every = self.evaluation.every_steps
+        return bool(
+            self.evaluation.max_prompts and every and step % every == 0 and step < self.steps_per_round
+        )
+
     def retrains_after(self, step: int) -> bool:
         """Say whether the reward model is retrained after this step of a round."""
         model = self.reward_model
@@ -162,13 +174,31 @@ class Config(Section):
         )
 
     @model_validator(mode="after")
+    def _batches_can_be_held(self) -> Self:
+        sizes = {
+            "prompts_per_step times sampling.group_size": self.rollouts_per_step,
+            "evaluation.samples": self.evaluation.samples,
+            "sft.batch_size": self.sft.batch_size if self.sft else 0,
+        }
+        for name, size in sizes.items():
+            if size > MAX_BATCH:
+                raise ValueError(f"{name} is {size:,}, and a batch can hold {MAX_BATCH:,} rollouts; lower it")
+        if self.algorithm.mini_batches > self.prompts_per_step:
+            raise ValueError(
+                f"a step's {self.prompts_per_step} groups cannot fill {self.algorithm.mini_batches} "
+                "mini-batches; lower algorithm.mini_batches, or raise prompts_per_step"
+            )
+        return self
+
+    @model_validator(mode="after")
     def _tools_can_be_used(self) -> Self:
-        if self.has_tools and (
-            self.has_process_model or any(getattr(r, "per_step", False) for r in self.rewards)
-        ):
+        has_steps = self.has_process_model or any(getattr(r, "per_step", False) for r in self.rewards)
+        if self.has_tools and has_steps:
             raise ValueError(
                 "reasoning steps cannot span tool calls; use outcome supervision, without `per_step`"
             )
+        if self.sampling.stop and (self.has_tools or has_steps):
+            raise ValueError("sampling.stop works neither with tools nor with process supervision; remove it")
         if self.has_tools and not self.data.chat_template:
             raise ValueError("tools are shown through the chat template; remove data.chat_template=false")
         if self.environment is None and any(reward.kind == "environment" for reward in self.rewards):

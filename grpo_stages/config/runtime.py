@@ -23,6 +23,7 @@ class Runtime(Section):
     sampler_devices: Literal["auto", "shared", "own"] = "auto"
     ray: Ray = Ray()
     max_temperature: float = 1.0  # The highest that training or evaluation samples with.
+    prompts_per_step: int = 0
 
     @classmethod
     def of(cls, config: Config, rounds: int = 0) -> Self:
@@ -40,6 +41,7 @@ class Runtime(Section):
             sampler_devices=sampling.devices,
             ray=config.ray,
             max_temperature=max(sampling.temperature, evaluated or 0),
+            prompts_per_step=config.rollouts_per_step // sampling.group_size,
         )
 
     @property
@@ -88,7 +90,13 @@ class Runtime(Section):
         }
         return type(self)(
             **self.model_dump(
-                include={"max_logprob_gap", "planned_steps", "max_new_tokens", "max_temperature"}
+                include={
+                    "max_logprob_gap",
+                    "planned_steps",
+                    "max_new_tokens",
+                    "max_temperature",
+                    "prompts_per_step",
+                }
             ),
             learner=self.learner.model_copy(update=learner),
             engine="torch",

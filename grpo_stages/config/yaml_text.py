@@ -1,16 +1,30 @@
 """Reading YAML as people mean it: 1e-6 is a number, 010 is ten, and no key may be repeated."""
 
-import json
 import re
+from itertools import islice
 from typing import Any
 
 import yaml
 
 from ...storage import UserError
 
+MAX_VALUES = 100_000
+
 
 class _Loader(yaml.SafeLoader):
     """A loader that refuses a repeated key. PyYAML would silently keep the last value."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        """Count the values that aliases would expand to, before they are expanded."""
+        level, count = [node], 0
+        while level:
+            children = (each.value for each in level if not isinstance(each, yaml.ScalarNode))
+            inner = (item[1] if isinstance(item, tuple) else item for items in children for item in items)
+            level = list(islice(inner, MAX_VALUES + 1))
+            if (count := count + len(level)) > MAX_VALUES:
+                problem = f"with its aliases it has more than {MAX_VALUES:,} values"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+        return super().construct_document(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -43,9 +57,7 @@ def parse_yaml(text: str, origin: str) -> Any:
     # Text copied from a web page has no-break spaces where YAML needs plain ones.
     text = re.sub(r"(?m)^[ \xa0-]+|:\xa0", lambda found: found[0].replace("\xa0", " "), text)
     try:
-        value = yaml.load(text, _Loader)
-        json.dumps(value, default=str, skipkeys=True)  # Refuses an alias that contains itself.
-        return value
+        return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{origin}{line}: {error.problem}. Correct the YAML there.") from error

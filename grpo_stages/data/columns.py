@@ -14,15 +14,24 @@ from .tool_columns import calls_in
 
 # Each tuple is a tier of column names. A later tier counts only when no name of an earlier one is present.
 # If two names of one tier are present, the choice is ambiguous.
-PROMPT_NAMES = [("prompt", "question", "problem"), ("messages", "query", "instruction", "input", "text")]
+PROMPT_NAMES = [
+    ("prompt", "question", "problem"),
+    ("messages", "query", "instruction", "input", "text"),
+    ("conversations", "conversation"),
+]
 ANSWER_NAMES = [
     ("reward_model.ground_truth",),
     ("answer", "ground_truth", "gold", "final_answer", "expected_answer", "gold_answer"),
     ("solution", "target"),
+    ("answers", "golden_answers", "accepted_answers"),
 ]
 SOLUTION_NAMES = [("solution",), ("completion",), ("response",), ("output",)]
 _USUAL = {name for tiers in (PROMPT_NAMES, ANSWER_NAMES, SOLUTION_NAMES) for tier in tiers for name in tier}
-_PRINTED_MESSAGES = re.compile(r"""\[\s*\{\s*['"](role|content)['"].*\]\s*$""", re.DOTALL)
+_PRINTED_MESSAGES = re.compile(r"""\[\s*\{\s*['"](role|content|from|value)['"].*\]\s*$""", re.DOTALL)
+_SHAREGPT_ROLES = {"human": "user", "observation": "tool"} | dict.fromkeys(
+    ("gpt", "model", "bot", "function_call"), "assistant"
+)
+_ANSWER_LISTS = ("target", "targets", "answers", "aliases", "golden_answers", "text")
 Row = dict[str, Any]
 
 
@@ -30,13 +39,14 @@ class RowError(Exception):
     """A row cannot be used. The message continues a sentence that begins with the row's place."""
 
 
-def _folded(name: str) -> str:
+def folded(name: str) -> str:
+    """Return a column's name in lower case, with `_` between its words."""
     return re.sub(r"[\s-]+", "_", name.strip("\ufeff \t\u00a0").casefold())
 
 
 def is_column_name(text: str, *chosen: str | None) -> bool:
     """Whether a text is a usual column name or one of `chosen`, ignoring case and the style of spacing."""
-    return _folded(text) in _USUAL or _folded(text) in [_folded(name) for name in chosen if name]
+    return folded(text) in _USUAL or folded(text) in [folded(name) for name in chosen if name]
 
 
 def lookup(row: Row, column: str | None) -> Any:
@@ -48,6 +58,13 @@ def lookup(row: Row, column: str | None) -> Any:
 
 
 def _message(message: Any) -> dict[str, Any]:
+    if (
+        isinstance(message, dict)
+        and not message.get("role")
+        and isinstance(speaker := message.get("from"), str)
+    ):
+        key = "function_call" if speaker == "function_call" else "content"
+        message = {"role": _SHAREGPT_ROLES.get(speaker.lower(), speaker.lower()), key: message.get("value")}
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise RowError('has a message with no role. Write each as {"role": "user", "content": "..."}')
     content = message.get("content")
@@ -97,7 +114,7 @@ class Columns:
         self.names = list(dict.fromkeys(name for row in rows for name in row))
         nested = ((name, value) for row in rows for name, value in row.items() if isinstance(value, dict))
         fields = (f"{name}.{field}" for name, value in nested for field in value)
-        self._folded = {name: _folded(name) for name in (*self.names, *fields)}
+        self._folded = {name: folded(name) for name in (*self.names, *fields)}
 
     def __str__(self) -> str:
         return f"{self.where} has the columns {', '.join(map(repr, self.names))}"
@@ -123,8 +140,8 @@ class Columns:
         """
         if chosen in self._folded:
             return chosen
-        for tier in [[_folded(chosen)]] if chosen else tiers:
-            found = [name for name, folded in self._folded.items() if folded in tier]
+        for tier in [[folded(chosen)]] if chosen else tiers:
+            found = [name for name, plain in self._folded.items() if plain in tier]
             if len(found) > 1 and "prompt" in found and self._is_made_from_the_others(found):
                 return "prompt"
             if len(found) > 1 and setting:
@@ -177,15 +194,29 @@ class ColumnRoles(NamedTuple):
             raise RowError(
                 f"has no {self.prompt!r}, only {', '.join(map(repr, row))}. Give every row the same keys"
             )
-        prompt, answer = as_prompt(value), as_typed(lookup(row, self.answer))
+        prompt, answer = as_prompt(value), _gold(lookup(row, self.answer))
+        system = row.get("system") if self.prompt == "conversations" else None  # This is ShareGPT's.
+        if isinstance(prompt, list) and isinstance(system, str) and system.strip():
+            prompt = [{"role": "system", "content": system}, *prompt]
         solution = lookup(row, self.solution)
         replying = ("assistant", "tool") if has_tools else ("assistant",)
-        may_have_reply = _folded(self.prompt) != "prompt"
+        may_have_reply = folded(self.prompt) != "prompt"
         if may_have_reply and isinstance(prompt, list) and prompt and prompt[-1]["role"] in replying:
             roles = [message["role"] for message in prompt]
             start = len(roles) - roles[::-1].index("user") if has_tools and "user" in roles else -1
             prompt, solution = prompt[:start], prompt[start:]  # A conversation's last reply is the solution.
         return prompt, answer, None if self.solution == self.answer is not None else reply_of(solution)
+
+
+def _gold(value: Any) -> str | None:
+    """Return a gold answer as text. Several accepted answers become a JSON list of texts."""
+    if isinstance(value, str) and re.match(r"""\[['"]|\{['"]\w+['"]: """, value):
+        # NumPy, and so pandas, prints a list without commas.
+        listed = printed_value(re.sub(r"""(?<=['"])\s+(?=['"])""", ", ", value))
+        return _gold(listed) if isinstance(listed, list | dict) else value
+    if isinstance(value, dict):
+        value = next((value[key] for key in _ANSWER_LISTS if value.get(key)), value)
+    return as_typed(value)
 
 
 def reply_of(value: Any) -> str | Messages | None:

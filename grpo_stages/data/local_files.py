@@ -3,12 +3,15 @@
 from pathlib import Path
 
 from ...storage.files import hash_file, hash_value
+from .readers.shards import data_files, is_pattern, is_saved_dataset
 
 
 def contents_digest(path: Path) -> str:
-    """Return a hash of a file, or of the files in a model's or a saved data set's folder."""
-    if not path.is_dir():
+    """Return a hash of a file, of the folder of a model or a saved data set, or of a set of shards."""
+    if not (path.is_dir() or is_pattern(path)):
         return hash_file(path)
+    if not (is_saved_dataset(path) or (path / "config.json").exists()):
+        return hash_value([hash_file(file) for file in data_files(path)])
     # A model's subfolders are skipped, since they hold other checkpoints. So are the cache files that
     # `datasets` writes beside the data.
     found = path.rglob("*") if (path / "dataset_dict.json").exists() else path.iterdir()

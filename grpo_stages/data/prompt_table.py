@@ -9,23 +9,46 @@ import pyarrow.compute as pc
 
 from ...storage import Row
 from ..core.prompts import stored_prompt
+from .order import batch_rows, mixed_rows
 
 
 class PromptTable:
-    """A stored table of prompts. `layout` gives the source's column for each role, such as `answer`."""
+    """A stored table of prompts, with its summary from the `prompts` stage."""
 
-    def __init__(self, table: pa.Table, layout: Mapping[str, str | None]) -> None:
+    def __init__(self, table: pa.Table, summary: Mapping[str, Any]) -> None:
         self._table = table
-        self._layout = layout
+        self._sources: Mapping[str | None, Any] = summary.get("by_source") or {None: summary}
 
     @property
     def has_answers(self) -> bool:
-        """Whether the source had a column of gold answers."""
-        return self._layout["answer"] is not None
+        """Whether a source had a column of gold answers."""
+        return any(each["layout"]["answer"] is not None for each in self._sources.values())
+
+    def batch(self, size: int, batches_before: int, seed: int) -> list[Row]:
+        """Return the rows of one batch of training. They follow from its number."""
+        weighted = [
+            (each["kept"], each["weight"])
+            for each in self._sources.values()
+            if each.get("weight") and each["kept"]
+        ]
+        if weighted:
+            return self.take(mixed_rows(weighted, size, batches_before, seed))
+        return self.take(batch_rows(len(self), size, batches_before, seed))
+
+    def sources(self, prompt_ids: Sequence[str]) -> dict[str, list[int]]:
+        """Return the places among these ids of each source's prompts. With only one source it is empty."""
+        rows = self.by_id(prompt_ids) if None not in self._sources else {}
+        places = {
+            name: [at for at, each in enumerate(prompt_ids) if rows[each]["source"] == name]
+            for name in self._sources
+            if name
+        }
+        return {name: own for name, own in places.items() if own}
 
     def columns(self, row: Row) -> dict[str, Any]:
         """Rebuild the source's row from a stored row, without any column named `prompt`."""
-        apart = {self._layout["prompt"]: stored_prompt(row), self._layout["answer"]: row["answer"]}
+        layout = self._sources[row.get("source")]["layout"]
+        apart = {layout["prompt"]: stored_prompt(row), layout["answer"]: row["answer"]}
         restored = {
             name: value for name, value in apart.items() if name and name != "prompt" and "." not in name
         }

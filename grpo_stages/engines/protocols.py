@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
@@ -17,6 +17,10 @@ if TYPE_CHECKING:
 
 class TokenLoss(Protocol):
     """A loss that is a sum over tokens, so that it can be computed for a few tokens at a time."""
+
+    @property
+    def entropy_weight(self) -> float:
+        """The loss also has minus this times the entropy at each token, which `__call__` leaves out."""
 
     def __call__(self, logprobs: "Tensor", tokens: "Tensor", /) -> "Tensor":
         """Return some tokens' part of the loss. `tokens` holds their indices among the batch's tokens."""
@@ -61,6 +65,14 @@ class Request(NamedTuple):
     max_new_tokens: int | None = None  # This rollout's own limit. None uses that of `Decoding`.
 
 
+class Truncation(NamedTuple):
+    """Which of the likeliest tokens may be sampled. The limits apply in this order, as they do in vLLM."""
+
+    min_p: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+
+
 @dataclass(frozen=True)
 class Decoding:
     """The sampling settings that all requests of a batch share."""
@@ -68,6 +80,21 @@ class Decoding:
     max_new_tokens: int
     temperature: float  # 0 is greedy.
     eos_ids: tuple[int, ...]
+    truncation: Truncation | None = None  # A completion's log-probs are those of the truncated distribution.
+    stop: tuple[str, ...] = ()
+    decode: Callable[[Sequence[int]], str] | None = field(default=None, repr=False)  # `stop` needs it.
+
+    def is_ended(self, ids: Sequence[int]) -> bool:
+        """Say whether the last of these sampled tokens is an EOS, or completes a stop string."""
+        if ids[-1] in self.eos_ids or not (self.stop and self.decode):
+            return ids[-1] in self.eos_ids
+        # A token has at least one byte. One more is decoded, as a tokenizer may drop a space at the start.
+        recent = self.decode(ids[-1 - max(len(text.encode()) for text in self.stop) :])
+        return any(text in recent for text in self.stop)
+
+    def completion(self, ids: list[int], logprobs: list[float]) -> "Completion":
+        """Return these sampled tokens as a completion, with the reason for which it ended."""
+        return Completion(ids, logprobs, "stop" if self.is_ended(ids) else "length")
 
 
 class Completion(NamedTuple):
@@ -94,7 +121,13 @@ class Sampler(Protocol):
 class Reference(Protocol):
     """A model that gives log-probs, which is all that the reference policy has to do."""
 
-    def logprobs(self, episodes: Sequence[Episode], temperature: float, token_budget: int) -> "Tensor":
+    def logprobs(
+        self,
+        episodes: Sequence[Episode],
+        temperature: float,
+        token_budget: int,
+        truncation: Truncation | None = None,
+    ) -> "Tensor":
         """Return a flat CPU tensor with a log-prob for each counted token, episode after episode."""
 
 

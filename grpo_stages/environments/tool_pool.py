@@ -12,7 +12,7 @@ from ..config.toolset import Toolset
 from ..data.tool_columns import Schemas
 from ..rewards.functions.function_source import toolset_sources
 from ..rewards.functions.user_function import checked_value, trl_arguments
-from ..rewards.outputs import NAN, RewardInput, RewardValue, TrainerState
+from ..rewards.outputs import RewardInput, RewardValue, TrainerState
 from ..rewards.problems import Problem
 from ..rewards.sandbox.programs import require_working
 from ..rewards.worker import START_SECONDS, Worker, WorkerError
@@ -146,7 +146,7 @@ class ToolPool:
             if isinstance(reply, Ended):
                 del self._places[output.rollout_id]
             found = RewardValue(None, problem.text) if problem else checked_value(reply, output)
-            if found.error and found != NAN and (function is None or function.on_error == "stop"):
+            if found.has_failed and (function is None or function.on_error == "stop"):
                 raise UserError(
                     f"{function.path if function else name} {found.error} on {output.rollout_id}. {_AGAIN}"
                 )

@@ -7,12 +7,12 @@ from functools import cache, partial
 from types import CodeType
 from typing import Any
 
-from ..config import Function
 from ..config.toolset import Toolset
 from ..core.seeds import derive_seed
 from ..data.tool_columns import Schemas
 from ..rewards.concurrent_calls import event_loop
 from ..rewards.functions.function_host import Plain, ignore, import_location, plain, seed_generators
+from ..rewards.functions.signatures import accepted_arguments, made, parameters_of
 from .protocols import ENVIRONMENT_REWARD, Result, Start, ToolCall
 from .python_tool import python_tool
 
@@ -94,12 +94,15 @@ class UserCode:
                     raise TypeError(f"{path} is no function, and no list of functions")
                 if self._tools.setdefault(tool.__name__, tool) is not tool:
                     raise ValueError(f"two tools are named `{tool.__name__}`")
-        made = _named(toolset.environment) if toolset.environment else {}
-        self._factories = dict(made) if isinstance(made, Mapping) else {"": made}
-        self._rewards: dict[str, tuple[Callable[..., Any], Function]] = {}
+        named = _named(toolset.environment) if toolset.environment else {}
+        self._factories = dict(named) if isinstance(named, Mapping) else {"": named}
+        self._rewards: dict[str, tuple[Callable[..., Any], dict[str, Any]]] = {}
         for name, settings in toolset.functions.items():
-            if _needs_instance(function := _named(f"{settings.location}:{settings.function_name}"), set()):
-                self._rewards[name] = function, settings
+            function, constants = made(
+                _named(f"{settings.location}:{settings.function_name}"), settings.kwargs
+            )
+            if _needs_instance(function, set()):
+                self._rewards[name] = function, constants
         paths = (*toolset.tools, toolset.environment or "")
         self._modules = [_module(path.rpartition(":")[0]) for path in paths if ":" in path]
         self._instance: Any = None
@@ -160,10 +163,7 @@ class UserCode:
         seed_generators(seed)
         if name == ENVIRONMENT_REWARD:
             return plain(_settled(getattr(self._instance, "get_reward", lambda: None)()))
-        function, settings = self._rewards[name]
+        function, constants = self._rewards[name]
         given = arguments | {INSTANCES: [self._instance], "log_extra": ignore, "log_metric": ignore}
-        parameters = inspect.signature(function).parameters
-        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-        given = {key: value for key, value in given.items() if takes_any or key in parameters}
-        (value,) = _settled(function(**given | settings.kwargs))
+        (value,) = _settled(function(**accepted_arguments(given, parameters_of(function)) | constants))
         return plain(value)

@@ -1,6 +1,5 @@
 """Sampling from the run's policies, with a check that the sampler really holds their weights."""
 
-from dataclasses import astuple
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -22,7 +21,8 @@ class CheckedSampler:
     """The `PolicySampler` service, which compares the sampler's log-probs with the policy's.
 
     The `update` stage makes that check on every step's batch. This class makes it where that would be too
-    late: on the sampler's first use, and for the stages at a round's end.
+    late: on the sampler's first use, and for the stages at a round's end. It also makes it for a truncated
+    distribution, whose log-probs `update` does not compute.
     """
 
     def __init__(self, hosting: Hosting, pinned: PinnedInputs, policies: PolicyCache) -> None:
@@ -55,7 +55,7 @@ class CheckedSampler:
         self, address: Address, policy: Artifact, requests: list[Request], decoding: Decoding, is_frozen: bool
     ) -> tuple[list[Completion], str | None]:
         """Return the completions and the digest of their weights, from an earlier attempt if it kept them."""
-        key = self.work and hash_value([policy.id, requests, astuple(decoding), is_frozen])
+        key = self.work and hash_value([policy.id, requests, repr(decoding), is_frozen])
         if self.work and key and (kept := self.work.find(key)):
             completions, digest = [Completion(*each) for each in kept[0]], kept[1]
         else:
@@ -81,11 +81,17 @@ class CheckedSampler:
         sampler = host.sampler(model, self._spec)
         sampler.sync(wanted)
         completions, digest = sampler.sample(requests, decoding), sampler.weights_digest()
-        is_due = self.checked_digest is None or (address.step is None and self.checked_digest != digest)
+        is_unchecked_later = address.step is None or decoding.truncation is not None
+        is_due = self.checked_digest is None or (is_unchecked_later and self.checked_digest != digest)
         if requests and is_due:
             host.make_room()
             gap = sampled_gap(
-                model, requests, completions, decoding.temperature, runtime.learner.token_budget
+                model,
+                requests,
+                completions,
+                decoding.temperature,
+                runtime.learner.token_budget,
+                decoding.truncation,
             )
             if gap > (limit := max_gap(runtime.max_logprob_gap, self._hosting.precision)):
                 raise GrpoFlowError(describe_gap(gap, limit, f"{address} was not committed."))

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from ...storage import Artifact, Row, RunFolder, UserError, first_line, flatten
 from ...storage.catalog import STAGES
 from ...storage.files import hash_value
-from ...storage.metrics import STEP_FIGURES, round_rows, step_rows
+from ...storage.metrics import STEP_FIGURES, heldout_row, round_rows, step_rows
 from ..config import Config
 from ..core.log import log
 from ..execution.job import Job, JobWrapper, RunJob
@@ -161,8 +161,14 @@ class _Tracking:
         address = artifact.address
         rows: list[Row] = round_rows([artifact], self._steps_per_round)
         if address.facts.is_update:
-            step = (self._folder.find(address._replace(stage=stage)) for stage in STAGES if stage != "label")
+            step = (
+                self._folder.find(address._replace(stage=stage))
+                for stage in STAGES
+                if stage not in ("label", "evaluate")
+            )
             rows = step_rows(filter(None, step), self._steps_per_round)
+        elif address.facts.is_evaluation:
+            rows = [heldout_row(artifact, self._steps_per_round)]
         elif address.stage == "label":  # It follows its step's update.
             step_count = address.steps_done(self._steps_per_round)
             rows = [

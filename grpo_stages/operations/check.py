@@ -2,32 +2,31 @@
 
 import json
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import closing
-from datetime import date
-from pathlib import Path
 from typing import Any
 
 from ...storage import UserError
 from ..config import Config, Function, LlmJudge, Runtime
-from ..core.context_length import context_length, longrope_limit
+from ..core.context_length import longrope_limit
 from ..core.prompts import stored_prompt
 from ..data.preference_pairs import read_pairs
-from ..data.prompt_sets import PromptNeeds, PromptSet, PromptSets, load_prompt_sets
-from ..data.rendering import Renderer
+from ..data.prompt_set import PromptSet
+from ..data.prompt_sets import PromptSets
 from ..engines.options import HostOptions
 from ..engines.sampling.engine_choice import check_temperature, engine_for
 from ..environments.chat_format import ChatFormat
-from ..environments.checking import with_tools
 from ..rewards.functions.function_source import functions_of, source_id
 from ..rewards.functions.plugins import Plugin
 from ..rewards.functions.user_function import UserFunction
-from ..rewards.rules import ANSWER_CHECKS
+from ..rewards.math.checker import AnswerChecker
+from ..rewards.math.references import reference_answers
 from ..rewards.sandbox.programs import require_working
+from ..rewards.verifier import Verifier
 from ..scaling.cluster import address_of, require_ray
-from ..stages import model, prompts
 from .planned_calls import planned_calls
+from .starting import preview, refuse_huge_rows, with_length
+from .trial_calls import trial_calls
 
 
 def _describe(found: PromptSet | None) -> dict[str, Any] | None:
@@ -43,10 +42,29 @@ def _required_columns(config: Config) -> dict[str, set[str]]:
     return required
 
 
+def _unknown_golds(sets: PromptSets) -> Iterator[str]:
+    """Yield a warning for each set with gold answers that look like maths, but cannot be parsed."""
+    with closing(AnswerChecker()) as checker:
+        for found in sets.all:
+            chunks = (chunk.unique().to_pylist() for chunk in found.table["answer"].chunks)
+            golds = dict.fromkeys(gold for chunk in chunks for gold in chunk if gold and not gold.isdigit())
+            if unknown := [gold for gold in golds if reference_answers(gold) and not checker.can_read(gold)]:
+                examples = ", ".join(repr(gold[-60:]) for gold in unknown[:10])
+                yield (
+                    f"The checker cannot read {len(unknown):,} gold answer(s) of {found.source}, so it "
+                    f"accepts only the same spelling: {examples}. Correct them."
+                )
+
+
 def _warnings(config: Config, sets: PromptSets, required: dict[str, set[str]]) -> Iterator[str]:
     from ..engines.devices.compute import Compute
 
     kept, runtime = sets.train.table.num_rows, Runtime.of(config)
+    yield from sets.warnings
+    if Verifier.of(config).kind == "math_answer" or any(
+        each.kind == "math_answer" for each in config.rewards
+    ):
+        yield from _unknown_golds(sets)
     if sets.shortage:
         yield sets.shortage
     elif kept < config.prompts_per_step:
@@ -73,12 +91,13 @@ def _warnings(config: Config, sets: PromptSets, required: dict[str, set[str]]) -
         yield str(error)
 
 
-def check_config(config: Config) -> dict[str, Any]:
+def check_config(config: Config, call: bool = False) -> dict[str, Any]:
     """Check the config's functions, models and data, and return the report that `grpo-flow check` shows.
 
     The report describes the prompt sets, estimates memory and disk, and lists warnings. A mistake such as a
-    missing file or an unfit model raises a `UserError`.
+    missing file or an unfit model raises a `UserError`. With `call`, each of the user's functions is tried.
     """
+    refuse_huge_rows(config)
     check_temperature(config.sampling.engine, Runtime.of(config).max_temperature)
     required = _required_columns(config)
     for limits in config.unit_tests:
@@ -89,22 +108,10 @@ def check_config(config: Config) -> dict[str, Any]:
         read_pairs(config.reward_model.pairs) if config.reward_model and config.reward_model.pairs else None
     )
 
-    from ..engines.models.loading import load_generation_config
     from .estimate import estimate, memory_warnings
 
-    settings = model.settings(config)
-    with tempfile.TemporaryDirectory() as scratch:
-        sources = {role: model.locate(pin, 0, Path(scratch, role)) for role, pin in settings.models.items()}
-        configs, _ = model.check_roles(settings, sources)
-        tokenizer = model.policy_tokenizer(settings, sources["policy"])
-        declared = configs["policy"].get_text_config(), load_generation_config(sources["policy"])
-    eos_ids, shown = model.eos_ids(tokenizer, *declared), prompts.settings(config)
-    renderer = Renderer.of(tokenizer, config.data, date.today())
-    renderer = with_tools(renderer, shown.toolset, eos_ids, shown.needs_environment_reward)
-    wanted = PromptNeeds.of(config)
-    sets = load_prompt_sets(
-        config.data, wanted, renderer, context_length(configs["policy"]), ANSWER_CHECKS[wanted.gold]
-    )
+    configs, renderer, eos_ids, sets = preview(config)
+    config = with_length(config, sets.train.table.num_rows)
     rows = sets.train.table.slice(0, 1).to_pylist()
     first = next(((stored_prompt(row), renderer.tools_of(json.loads(row["columns"]))) for row in rows), None)
     tools = first[1] if first and config.has_tools else None
@@ -126,14 +133,21 @@ def check_config(config: Config) -> dict[str, Any]:
         warnings.append(
             "The judge is also asked about the completions that label steps. Those are not counted."
         )
+    summary = [*sets.describe(), *([f"Preference pairs: {len(pairs):,}."] if pairs else [])]
+    if config.epochs:
+        summary.append(
+            f"{config.epochs:g} epoch(s) are {config.rounds} round(s) of {config.steps_per_round} steps."
+        )
     return {
-        "summary": [*sets.describe(), *([f"Preference pairs: {len(pairs):,}."] if pairs else [])],
+        "summary": summary,
         "train": _describe(sets.train),
         "test": _describe(sets.test),
         "rewards": [reward.score_column for reward in config.rewards],
         "rendered_prompt": first and renderer.text(*first),
         "rendered_prompt_tokens": first and len(renderer.ids(*first)),
         "rendered_exchange": tools and ChatFormat(renderer, eos_ids).example(tools),
+        "steps": config.rounds * config.steps_per_round,
+        "trial_values": trial_calls(config, sets.train, renderer) if call and not sets.shortage else None,
         "estimate": needs,
         "judge_calls": sum(calls.values()),
         "judge_calls_by_use": calls,

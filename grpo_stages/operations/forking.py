@@ -18,6 +18,7 @@ from ..execution.job import Job, StopWalk, walk
 from ..rewards.functions.function_source import functions_of, source_id
 from ..stages import model
 from .opening import OpenRun, adopt, changed_settings, new_record
+from .starting import settled
 
 
 def _too_late(what: str, at: Address, earlier: Address | str) -> UserError:
@@ -144,6 +145,7 @@ def open_fork(
         old, config = _config_as_run(parent, at, overrides)
     else:
         old, config = stored_config(parent), stored_config(parent, overrides)
+    config = settled(config, parent)
     sets_rounds = any(override.partition("=")[0].strip() == "rounds" for override in overrides)
     rounds = config.rounds if sets_rounds else planned
     _check_settings(parent, at, old, config)

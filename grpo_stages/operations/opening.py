@@ -20,8 +20,10 @@ from ..config.fields import FreeOnResume
 from ..config.lookup import marks_along
 from ..core.log import log
 from ..data.local_files import contents_digest
+from ..data.readers.shards import data_files, is_pattern
 from ..execution.job import last_stage_of_round
 from ..rewards.functions.function_source import functions_of
+from .starting import settled
 
 Changes = dict[str, tuple[Any, Any]]
 
@@ -63,7 +65,7 @@ def _check_resumable(folder: RunFolder, stored: Config, config: Config, changes:
             path = Path(dict(flatten(config.model_dump(mode="json"))).get(key) or "")
             if key in changes and changes[key][0] == str(path.absolute()):
                 refused.pop(key, None)  # The folder is gone, so its bare name now reads as a hub id.
-            elif path.is_absolute() and path.exists():
+            elif path.is_absolute() and (path.exists() or (is_pattern(path) and data_files(path))):
                 refused.pop(key, None)
                 if contents_digest(path) != pinned:
                     refused[key] = f"{path} does not hold what the run began with"
@@ -127,6 +129,7 @@ def open_to_train(run: str | Path, config: Config) -> Iterator[OpenRun]:
     """Create the run, or resume it with this config, and hold its lock during the `with` block."""
     folder = RunFolder(run)
     with folder.locked():
+        config = settled(config, folder)
         # Until its prompts are pinned a run has done no work, so a corrected config replaces the old one.
         if not folder.inheritance and set(folder.addresses()) <= {PINNED_MODELS}:
             for address in folder.addresses():
@@ -157,6 +160,7 @@ def open_to_advance(
     with folder.locked():
         config = stored_config(folder, overrides)
         if overrides:
+            config = settled(config, folder)
             adopt(folder, config)
         else:
             folder.check_lineage()

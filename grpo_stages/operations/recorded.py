@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from datetime import date
 from itertools import groupby
+from typing import Any
 
 from ...storage import Address, Artifact, Manifest, UserError
 from ...storage.catalog import ROLLOUT_TABLES
@@ -17,7 +18,7 @@ from ..environments.protocols import Result, Start, StoredRewards, ToolCall
 from ..environments.turns import turn_seed
 from ..rewards.functions.function_source import source_id
 from ..rewards.judges.questions import Grader
-from ..rewards.outputs import NAN, RewardInput, RewardValue, TrainerState
+from ..rewards.outputs import RewardInput, RewardValue, TrainerState
 from ..rewards.scorer import GoldRule, Scorer
 from ..rewards.verifier import RULES_VERSION, Verifier
 from ..stages.pinned import PinnedInputs
@@ -70,9 +71,7 @@ class RecordedSampler:
         self, address: Address, policy: Artifact, requests: list[Request], decoding: Decoding, is_frozen: bool
     ) -> tuple[list[Completion], str | None]:
         """Return the stored completions, and the policy's digest if the run recorded one."""
-        completions = []
-        for ids, logprobs in (self._turns[request.seed] for request in requests):
-            completions.append(Completion(ids, logprobs, "stop" if ids[-1] in decoding.eos_ids else "length"))
+        completions = [decoding.completion(*self._turns[request.seed]) for request in requests]
         digest = policy.summary.get("weights_digest") if self._trusts_digests else None
         return completions, digest or next(iter(self._batch.policy_digest), None)
 
@@ -126,7 +125,7 @@ class RecordedScorer(Scorer):
             return "it is code, which runs only with --trust-code"
         if isinstance(settings, UnitTests):
             return None
-        if any(value.error not in (None, NAN.error) for value in self._recorded(settings).values()):
+        if any(value.has_failed for value in self._recorded(settings).values()):
             return "in some stages it failed, which need not repeat"
         try:
             return None if source_id(settings) == source else "its file has changed"
@@ -165,13 +164,28 @@ class RecordedScorer(Scorer):
     ) -> list[RewardValue]:
         """Call a function if it may run. Otherwise return the stored values, and note the reason."""
         if (obstacle := self._obstacle(grader, verifier)) is None:
-            return super().ask(grader, verifier, outputs, progress)
+            return self._with_logged(
+                grader.settings, outputs, super().ask(grader, verifier, outputs, progress)
+            )
         settings = grader.settings
         other = "unit_tests" if isinstance(settings, UnitTests) else "people"
         name = settings.model if isinstance(settings, LlmJudge) else getattr(settings, "path", other)
         self.not_run[name] = obstacle
         values = self._recorded(settings)
-        return [values[output.rollout_id] for output in outputs]
+        return self._with_logged(settings, outputs, [values[output.rollout_id] for output in outputs])
+
+    def _with_logged(
+        self, settings: Judge, outputs: Sequence[RewardInput], values: list[RewardValue]
+    ) -> list[RewardValue]:
+        """Give the values what was logged with them. It may be a time, say, so it is never recomputed."""
+        assert self.artifact is not None
+        logged: dict[str, dict[str, Any]] = {output.rollout_id: {} for output in outputs}
+        for row in self.artifact.rows("logged") if "logged" in self.artifact.table_names else ():
+            if row["source"] == getattr(settings, "score_column", None):
+                logged[row["rollout_id"]][row["name"]] = row["number"] if row["text"] is None else row["text"]
+        return [
+            value._replace(logged=own or None) for value, own in zip(values, logged.values(), strict=True)
+        ]
 
     def by_gold(
         self, rule: GoldRule, verifier: Verifier, outputs: Sequence[RewardInput]

@@ -14,7 +14,8 @@ def reason_to_stop(folder: RunFolder, max_rounds: int | None, patience: int | No
         return f"The run has reached its limit of {max_rounds} rounds."
     if patience is None:
         return None
-    accuracies = {each.address.round: each.summary["accuracy"] for each in folder.artifacts("evaluate")}
+    at_ends = (each for each in folder.artifacts("evaluate") if each.address.step is None)
+    accuracies = {each.address.round: each.summary["accuracy"] for each in at_ends}
     if not folder.record().config["evaluation"]["max_prompts"] or set(accuracies.values()) == {None}:
         raise UserError(
             f"{folder.path} measures no held-out accuracy, which patience goes by. Limit the rounds instead."

@@ -40,6 +40,7 @@ class TrainerState(NamedTuple):
     seed: int
     global_step: int
     max_steps: int
+    epochs_per_step: float = 0.0
 
 
 class RewardValue(NamedTuple):
@@ -48,6 +49,12 @@ class RewardValue(NamedTuple):
     number: float | None  # None where the function does not apply, or failed.
     error: str | None = None
     steps: tuple[float | None, ...] | None = None  # Each reasoning step's reward, if the source has them.
+    logged: dict[str, float | str | None] | None = None  # What a function reported besides.
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether it has an error, other than that the function returned NaN."""
+        return self.error not in (None, NAN.error)
 
     @classmethod
     def of_steps(cls, steps: Sequence[float | None]) -> "RewardValue":

@@ -12,7 +12,7 @@ from contextlib import closing
 from ...storage import UserError
 from ..core.log import log
 from .caller import Call, Caller, Reply, Request
-from .outputs import NAN, RewardInput, RewardValue, by_group
+from .outputs import RewardInput, RewardValue, by_group
 from .problems import Problem
 
 FIRST_PAUSE_SECONDS = 0.5
@@ -87,7 +87,7 @@ class _Batch:
         self._request.keep(call, reply)
         if not isinstance(reply.values, Problem):
             for output, value in zip(call, reply.values, strict=True):
-                if value.error and value != NAN and self._stops:
+                if value.error and value.has_failed and self._stops:
                     raise self._stop([output], value.error)
                 self._values[output.rollout_id] = value
 

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator
 from ...storage import Artifact, Difference
 from ..algorithms import pass_rates
 from ..algorithms.means import mean
-from ..config import Config, LlmJudge, Section, added
+from ..config import Config, LlmJudge, added
 from ..core.log import log
 from ..core.rollouts import Rollouts
 from ..data.prompt_table import PromptTable
@@ -20,13 +20,13 @@ from ..rewards.verifier import Verifier
 from .common.conversations import TurnSettings
 from .common.judging import VERIFIER_LOCATIONS, judge, reward_inputs
 from .common.model_rewards import learned_values
-from .common.sampling import GroupSettings, length_summary, sample_groups
+from .common.sampling import DecodingSettings, GroupSettings, length_summary, sample_groups
 from .stage import Stage, StageContext, Summary
 
 MIN_JUDGED_SHARE = 0.5  # With verdicts on fewer of the prompts, no accuracy is given.
 
 
-class Settings(Section):
+class Settings(DecodingSettings):
     """The settings of the `evaluate` stage."""
 
     max_prompts: int
@@ -121,10 +121,17 @@ def run(
     splits = {"test": "test"} | {name: f"test_{name}" for name in prompts.summary["named_tests"]}
     tables = {name: context.pinned.prompts(prompts, split) for name, split in splits.items()}
     results = {name: _test(context, settings, policy, tables[name], name, reward_model) for name in tables}
+    parts = dict(results)  # Prompts that were held out of several sources are also measured source by source.
+    places = [tables["test"].sources(batch.prompt_id) for batch in results["test"]]
+    for source in places[0]:
+        greedy, samples = (
+            batch.take(own.get(source, [])) for batch, own in zip(results["test"], places, strict=True)
+        )
+        parts[f"test/{source}"] = greedy, samples
     rates = [
         {"test_set": name, "metric": metric, "k": k, "value": mean(values), "prompts": len(values)}
         | dict(zip(("low", "high"), pass_rates.wilson_interval(values), strict=True))
-        for name, result in results.items()
+        for name, result in parts.items()
         for metric, k, values in _rates(*result, settings)
         if values
     ]

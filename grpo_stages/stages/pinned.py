@@ -36,6 +36,11 @@ class PinnedInputs:
         """The most tokens that any of the prompts has."""
         return self._prompts.summary["longest_prompt"]
 
+    @property
+    def train_size(self) -> int:
+        """The number of training prompts."""
+        return self._prompts.summary["train"]["kept"]
+
     @cached_property
     def tokenizer(self) -> Any:
         """The policy's tokenizer."""
@@ -66,7 +71,5 @@ class PinnedInputs:
     def prompts(self, artifact: Artifact, split: str = "train") -> PromptTable:
         """Return one of the prompt sets, which is read only once."""
         if (artifact.id, split) not in self._tables:
-            self._tables[artifact.id, split] = PromptTable(
-                artifact.table(split), artifact.summary[split]["layout"]
-            )
+            self._tables[artifact.id, split] = PromptTable(artifact.table(split), artifact.summary[split])
         return self._tables[artifact.id, split]

@@ -10,7 +10,8 @@ from ..config.toolset import Toolset
 from ..core.log import log
 from ..data.local_files import contents_digest
 from ..data.preference_pairs import read_pairs
-from ..data.prompt_sets import PromptNeeds, load_prompt_sets
+from ..data.prompt_needs import PromptNeeds
+from ..data.prompt_sets import load_prompt_sets
 from ..data.rendering import Renderer
 from ..environments.checking import with_tools
 from ..rewards.rules import ANSWER_CHECKS
@@ -51,7 +52,7 @@ def run(context: StageContext, settings: Settings, *, model: Artifact) -> Summar
     )
     if sets.shortage:
         raise UserError(sets.shortage)
-    for warning in renderer.unread_variables():
+    for warning in (*renderer.unread_variables(), *sets.warnings):
         log.warning("%s", warning)
     for line in sets.describe():
         log.info("%s", line)
@@ -62,14 +63,8 @@ def run(context: StageContext, settings: Settings, *, model: Artifact) -> Summar
         context.draft.write_arrow(f"test_{name}", prompts.table)
     if settings.pairs:
         context.draft.write_table("pairs", read_pairs(settings.pairs))
-    sources = {
-        "data.train.path": data.train,
-        "data.test.path": data.test,
-        "reward_model.pairs.path": settings.pairs,
-        **{f"data.test_sets.{name}.path": source for name, source in data.test_sets.items()},
-    }
-    all_sets = (sets.train, sets.test, *sets.test_sets.values())
-    shows_tools = renderer.tools or any(each.has_tools_column for each in all_sets if each)
+    sources = data.by_key | ({"reward_model.pairs": settings.pairs} if settings.pairs else {})
+    shows_tools = renderer.tools or any(each.has_tools_column for each in sets.all)
     return {
         **({"tools": json.dumps(renderer.tools)} if shows_tools else {}),
         "train": sets.train.summary(),
@@ -79,16 +74,16 @@ def run(context: StageContext, settings: Settings, *, model: Artifact) -> Summar
         "date": renderer.today.isoformat(),
         "longest_prompt": sets.longest_prompt,
         "local_sources": {
-            key: contents_digest(Path(source.path))
+            f"{key}.path": contents_digest(Path(source.path))
             for key, source in sources.items()
-            if source and source.path
+            if source.path
         },
     }
 
 
 _PATH = {"path"}
 _LOCATIONS = {
-    "data": {"train": _PATH, "test": _PATH, "test_sets": {"__all__": _PATH}},
+    "data": {"train": {"path": True, "__all__": _PATH}, "test": _PATH, "test_sets": {"__all__": _PATH}},
     "pairs": _PATH,
     "toolset": True,
 }

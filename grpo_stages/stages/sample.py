@@ -7,7 +7,6 @@ from ..algorithms.means import mean
 from ..config import Config, Section
 from ..core.prompts import Messages
 from ..data.columns import RowError, reply_of
-from ..data.order import batch_rows
 from .common.sampling import GroupSettings, given_groups, length_summary, sample_groups, solution_of
 from .stage import Stage, StageContext, Summary
 
@@ -53,7 +52,7 @@ def run(context: StageContext, settings: Settings, *, policy: Artifact, prompts:
     """Choose the step's prompts by its position in the run, and write a group of rollouts for each."""
     table = context.pinned.prompts(prompts)
     steps_before = context.address.steps_before(settings.steps_per_round)
-    rows = table.take(batch_rows(len(table), settings.prompts_per_step, steps_before, settings.order_seed))
+    rows = table.batch(settings.prompts_per_step, steps_before, settings.order_seed)
     given = [_given(settings, row, table.columns(row)) for row in rows]
     if not any(given):
         batch = sample_groups(

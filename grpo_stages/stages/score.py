@@ -1,9 +1,10 @@
 """Give each rollout the verifier's verdict and a reward: the weighted sum of the reward sources."""
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import cache
 
-from ...storage import Artifact, Difference, Row
+from ...storage import Artifact, Difference, Draft, Row
 from ..algorithms.means import mean
 from ..config import Config, Reward, Section
 from ..config.sections import rewards as kinds
@@ -13,14 +14,21 @@ from ..environments.protocols import ENVIRONMENT_REWARD
 from ..rewards import rules
 from ..rewards.functions.function_source import source_id
 from ..rewards.judges.questions import Grader
-from ..rewards.outputs import RewardValue, TrainerState
+from ..rewards.outputs import RewardValue
 from ..rewards.scorer import as_value, environment_values
 from ..rewards.verifier import Verifier
 from .common.conversations import require_same_function
-from .common.judging import FUNCTION_LOCATIONS, VERIFIER_LOCATIONS, report_errors, reward_inputs, set_labels
+from .common.judging import (
+    FUNCTION_LOCATIONS,
+    VERIFIER_LOCATIONS,
+    report_errors,
+    reward_inputs,
+    set_labels,
+    trainer_state,
+)
 from .common.model_rewards import learned_values, model_values
 from .common.reasoning_steps import ReasoningStep, steps_of
-from .common.scores import learned_reward, total_reward, weighted_sum
+from .common.scores import MAX_REWARD, learned_reward, total_reward, weighted_sum
 from .stage import Stage, StageContext, Summary
 
 
@@ -60,6 +68,25 @@ def _step_rows(
         yield place | {"text": step.text, "reward": total} | sources
 
 
+def _write_logged(draft: Draft, rollout_ids: Sequence[str], columns: dict[str, list[RewardValue]]) -> Summary:
+    """Write what the functions reported besides their rewards, and return the mean of each number."""
+    rows: list[Row] = []
+    numbers: dict[str, list[float]] = {}
+    for source, values in columns.items():
+        for rollout_id, value in zip(rollout_ids, values, strict=True):
+            for name, said in (value.logged or {}).items():
+                number, text = (None, said) if isinstance(said, str) else (said, None)
+                number = number if number is not None and math.isfinite(number) else None
+                rows.append(
+                    {"rollout_id": rollout_id, "source": source, "name": name, "number": number, "text": text}
+                )
+                if number is not None:
+                    numbers.setdefault(f"{source}/{name}", []).append(number)
+    if rows:
+        draft.write_table("logged", rows)
+    return {name: mean(values) for name, values in numbers.items()}
+
+
 def run(
     context: StageContext,
     settings: Settings,
@@ -70,9 +97,10 @@ def run(
 ) -> Summary:
     """Write each reward source's value for each rollout, their weighted sum, and the verifier's verdict."""
     scorer, verifier, batch = context.scorer, settings.verifier, Rollouts.read(rollouts)
-    outputs = reward_inputs(batch, context.pinned.prompts(prompts))
+    table = context.pinned.prompts(prompts)
+    outputs = reward_inputs(batch, table)
     steps_before = context.address.steps_before(verifier.steps_per_round)
-    progress = TrainerState(context.seed, steps_before, context.runtime.planned_steps)
+    progress = trainer_state(context, steps_before)
     # With a budget, the `label` stage asks the verifier about a few rollouts instead.
     labels = (
         [RewardValue(None)] * len(batch)
@@ -128,7 +156,7 @@ def run(
         errors += report_errors(verifier.kind, outputs, labels)
     scores: list[Row] = [
         {"rollout_id": batch.rollout_id[index], "label": batch.label[index], "correct": batch.correct[index]}
-        | {"reward": total_reward(settings.rewards, values)}
+        | {"reward": total_reward(settings.rewards, values, MAX_REWARD if context.version > 2 else math.inf)}
         | {name: value.number for name, value in zip(columns, values, strict=True)}
         for index, values in enumerate(zip(*columns.values(), strict=True))
     ]
@@ -140,10 +168,20 @@ def run(
         ]
         context.draft.write_table("steps", by_step, list(columns))
     context.draft.write_table("errors", errors)
+    logged = _write_logged(context.draft, batch.rollout_id, columns)
     reward = mean(row["reward"] for row in scores)
     if reward is None:
         log.warning("%s: no rollout got a reward, so this step has nothing to learn from.", context.address)
+    by_source = {
+        name: {
+            "reward": mean(scores[at]["reward"] for at in own),
+            "accuracy": mean(batch.correct[at] for at in own),
+        }
+        for name, own in table.sources(batch.prompt_id).items()
+    }
     return {
+        **({"logged": logged} if logged else {}),
+        **({"by_source": by_source} if by_source else {}),
         "reward": reward,
         "learned_reward": mean(learned_reward(settings.rewards, row) for row in scores),
         "sources": {name: mean(row[name] for row in scores) for name in columns},
@@ -164,5 +202,5 @@ def _may_round(artifact: Artifact, difference: Difference) -> bool:
 
 
 SCORE = Stage(
-    "score", run, settings, ("scorer", "reward_models"), version=2, locations=_LOCATIONS, may_round=_may_round
+    "score", run, settings, ("scorer", "reward_models"), version=3, locations=_LOCATIONS, may_round=_may_round
 )

@@ -3,7 +3,6 @@
 from ...storage import Artifact
 from ..algorithms.schedule import learning_rate
 from ..config import Optimizer, Sft
-from ..data.order import batch_rows
 from ..engines.options import AdamWOptions
 from .common.sampling import episodes, given_groups, solution_of
 from .stage import Stage, StageContext, Summary, require_finite
@@ -21,7 +20,7 @@ def run(context: StageContext, settings: Sft, *, policy: Artifact, prompts: Arti
     learner = context.policies.learner(policy, to_train=True)
     metrics = []
     for step in range(settings.steps):
-        rows = table.take(batch_rows(len(table), settings.batch_size, step, context.seed))
+        rows = table.batch(settings.batch_size, step, context.seed)
         batch = episodes(given_groups(context, rows, [[solution_of(row) or ""] for row in rows]))
         loss = SftLoss(per_output_mean_weights([episode.length for episode in batch]))
         logprobs = learner.backward(batch, loss, 1.0, context.runtime.learner.token_budget)

@@ -1,12 +1,14 @@
 """Update the policy on one batch with the method's loss."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from ...storage import Address, Artifact, Row, UserError
 from ..algorithms.means import mean
 from ..algorithms.schedule import learning_rate
-from ..config import Algorithm, Config, Optimizer, Section
+from ..config import Algorithm, Config, Optimizer, Section, added
 from ..core.errors import UnusableArtifactError
 from ..core.log import log
 from ..core.rollouts import Rollouts
@@ -14,8 +16,11 @@ from ..engines.options import AdamWOptions
 from ..engines.protocols import Learner
 from ..engines.sampling.sampler_check import describe_gap, max_gap
 from ..rewards.functions.plugins import Plugin
-from .common.sampling import episodes
+from .common.sampling import DecodingSettings, episodes
 from .stage import Stage, StageContext, Summary, require_finite
+
+if TYPE_CHECKING:
+    from ..algorithms.losses import GrpoLoss
 
 CRITIC_RATE_FACTOR = 5
 
@@ -29,6 +34,7 @@ class Settings(Section):
     steps_per_round: int
     max_new_tokens: int
     function: Plugin | None
+    is_truncated: bool = added(False)
 
     @property
     def critic_rate_factor(self) -> float:
@@ -40,8 +46,13 @@ class Settings(Section):
 def settings(config: Config) -> Settings:
     """Take this stage's settings from the config, with the method's defaults filled in."""
     algorithm = config.algorithm.resolved().model_copy(update={"advantage": None, "loss": None})
+    is_truncated = DecodingSettings.pick(config.sampling).truncation is not None
     return Settings.pick(
-        config, config.sampling, algorithm=algorithm, function=Plugin.of(config.algorithm.loss)
+        config,
+        config.sampling,
+        algorithm=algorithm,
+        function=Plugin.of(config.algorithm.loss),
+        is_truncated=is_truncated,
     )
 
 
@@ -78,35 +89,53 @@ def _check_gap(gap: float | None, address: Address, limit: float) -> None:
         raise UnusableArtifactError(address._replace(stage="sample"), message)
 
 
+def _parts(batch: Rollouts, settings: Settings) -> Iterator[tuple[Rollouts, "GrpoLoss"]]:
+    """Yield each mini-batch that has anything to train on, with its loss."""
+    from ..algorithms.batch_losses import loss_of, mini_batches, with_gradient, without_cut_off
+
+    algorithm = settings.algorithm
+    for whole in mini_batches(batch, algorithm.mini_batches):
+        if part := without_cut_off(whole) if algorithm.mask_truncated else whole:
+            part = part if settings.function else with_gradient(part, algorithm)
+            loss = loss_of(part, algorithm, len(whole), settings.max_new_tokens)
+            yield part, replace(loss, is_truncated=settings.is_truncated)
+
+
 def optimise(
     learner: Learner, batch: Rollouts, address: Address, settings: Settings, budget: int, gap_limit: float
 ) -> list[Row]:
     """Take the optimizer steps on one batch, and return a row of metrics for each."""
-    from ..algorithms.batch_losses import loss_of, value_loss_of, with_gradient
+    from ..algorithms.batch_losses import value_loss_of
     from .common.gradients import backward, users_loss
 
     algorithm, function, adamw = settings.algorithm, settings.function, settings.optimizer.to(AdamWOptions)
     rate = learning_rate(settings.optimizer, address.steps_before(settings.steps_per_round))
     blank: Row = dict.fromkeys(address.facts.tables["metrics"])
     blank |= {"update": 1, "learning_rate": rate, "skipped": True}
-    batch = batch.where(batch.kept)
-    if not (count := len(batch)):  # No group has a signal, or no pair has a winner.
+    if batch := batch.where(batch.kept):
+        _check_inputs(batch, address, algorithm)
+    parts = list(_parts(batch, settings)) if batch else []
+    if not parts:  # No group has a signal, no pair has a winner, or every rollout was cut off.
         return [blank | {"weights_digest": learner.weights_digest()}]
-    _check_inputs(batch, address, algorithm)
-    batch = batch if function else with_gradient(batch, algorithm)
-    loss, metrics = loss_of(batch, algorithm, count, settings.max_new_tokens), []
-    for update in range(1, algorithm.updates_per_batch + 1):
-        logprobs = backward(learner, batch, loss, function, settings.temperature, budget)
+    # π_old is the policy before the first step. The first mini-batch gets it from its own backward pass.
+    for index, (part, loss) in enumerate(parts[1:], 1):
+        old = learner.logprobs(episodes(part), settings.temperature, budget)
+        _check_gap(loss.metrics(old)["logprob_gap"], address, gap_limit)
+        parts[index] = part, replace(loss, old_logprobs=old)
+    metrics = []
+    for update in range(1, algorithm.updates_per_batch * len(parts) + 1):
+        part, loss = parts[(update - 1) % len(parts)]
+        logprobs = backward(learner, part, loss, function, settings.temperature, budget)
         if update == 1:
-            loss = replace(loss, old_logprobs=logprobs)
+            parts[0] = part, (loss := replace(loss, old_logprobs=logprobs))
         row = blank | loss.metrics(logprobs)
         if function:
             row["loss"] = users_loss(function, loss, logprobs).item()
         _check_gap(row["logprob_gap"], address, gap_limit)
         grad_norm = learner.step(adamw, rate)
         if algorithm.recipe.has_critic:
-            critic, value_loss = learner.critic(), value_loss_of(batch, loss)
-            values = critic.backward(episodes(batch), value_loss, 1.0, budget)
+            critic, value_loss = learner.critic(), value_loss_of(part, loss)
+            values = critic.backward(episodes(part), value_loss, 1.0, budget)
             if not math.isfinite(critic.step(adamw, rate * settings.critic_rate_factor)):
                 log.warning("%s: the critic's gradient was not finite, and was not applied.", address)
             row |= {"value_loss": value_loss(values).item(), "critic_digest": critic.weights_digest()}

@@ -1,8 +1,9 @@
 """The settings of the training method."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Literal, Self
 
-from ..fields import Count, NonNegative, Positive, Section, Share
+from ..fields import Count, NonNegative, Positive, Section, Share, added
 from ..paths import FunctionPath
 from ..recipes import RECIPES, Recipe
 
@@ -28,7 +29,17 @@ class Algorithm(Section):
     clip_high: Positive | None = None
     """The upper clipping range. The default is `clip`, or 0.28 for `dapo`."""
     updates_per_batch: Count = 1
-    """How many optimizer steps are taken on each whole batch. The paper calls it μ."""
+    """How many times each batch is trained on. The paper calls it μ."""
+    mini_batches: Count = added(1)
+    """Into how many parts a batch's groups are divided, with an optimizer step for each."""
+    denominator: Literal["output", "constant", "batch"] | None = added(None)
+    """What a token's loss is divided by: its rollout's length (`output`), `max_new_tokens` (`constant`), or
+    the batch's tokens (`batch`). The default is the method's own."""
+    entropy_coef: NonNegative = added(0.0)
+    """The weight of a bonus for the policy's mean entropy over the batch's tokens."""
+    mask_truncated: bool = added(False)
+    """Whether rollouts that a limit cut off are left out of the loss. Their rewards still count in
+    their group."""
     oversample: Count | None = None
     """A step samples this many times `prompts_per_step` groups. The default is 1, or 2 for `dapo`."""
     beta: Positive = 0.1
@@ -52,7 +63,8 @@ class Algorithm(Section):
     @property
     def recipe(self) -> Recipe:
         """What the method computes and needs."""
-        return RECIPES[self.name]
+        recipe = RECIPES[self.name]
+        return replace(recipe, denominator=self.denominator or recipe.denominator)
 
     def resolved(self) -> Self:
         """Fill in the method's defaults. A run stores them unfilled, so that a fork can change the method."""

@@ -2,11 +2,11 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, JsonValue, field_validator, model_validator
+from pydantic import Field, JsonValue, TypeAdapter, field_validator, model_validator
 
-from ..fields import Count, Location, Name, Section, Shorthand, added
+from ..fields import Count, Location, Name, Positive, Section, Shorthand, added
 from ..paths import file_path, path_or_name
 
 _HUB_DATASET = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -25,7 +25,8 @@ class Source(Shorthand):
     """Where rows come from: a `path`, a `dataset` or a `task`. One string stands for a path or a hub id."""
 
     path: Annotated[Name, Location(file_path)] | None = None
-    """A JSONL, JSON, CSV, TSV, XLSX or Parquet file, or a folder that `save_to_disk` wrote."""
+    """A JSONL, JSON, CSV, TSV, XLSX or Parquet file, a pattern such as `data/*.parquet`, a folder of shards,
+    or a folder that `save_to_disk` wrote."""
     dataset: Name | None = None
     """The id of a data set on the Hugging Face hub."""
     subset: str | None = None
@@ -40,6 +41,18 @@ class Source(Shorthand):
     """A generated task, such as `sums`. See docs/data.md."""
     size: Count | None = None
     """How many of the task's problems to use. The default is all of them."""
+    name: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = added(None)
+    """Among several training sources, the name under which its figures are shown. By default it is made from
+    the path, the id or the task."""
+    weight: Positive | None = added(None)
+    """Among several training sources, how many prompts it gives for each one from a source of weight 1.
+    Without any weights, every prompt is taken equally often."""
+    prompt_column: str | None = added(None)
+    """For this source, it replaces `data.prompt_column`."""
+    answer_column: str | None = added(None)
+    """For this source, it replaces `data.answer_column`."""
+    prompt_template: str | None = added(None)
+    """For this source, it replaces `data.prompt_template`."""
 
     @field_validator("encoding")
     @classmethod
@@ -69,6 +82,16 @@ class Source(Shorthand):
         return self
 
 
+def _short_name(location: str) -> str:
+    """Return the last part of a path that says more than "train": `gsm8k` in gsm8k/train-*.parquet."""
+    parts = (
+        re.sub(r"[^\w-]+", "_", part.partition(".")[0]).strip("_-") for part in reversed(Path(location).parts)
+    )
+    return next(
+        (part for part in parts if not re.fullmatch(r"(?:train|data|part|shard)?[\d_-]*", part)), "train"
+    )
+
+
 def _source_path(text: str, base: Path) -> str:
     return (file_path if "path" in Source.expand(text) else path_or_name)(text, base)
 
@@ -79,8 +102,8 @@ SourceOrName = Annotated[Source, Location(_source_path)]
 class Data(Section):
     """The prompts. See docs/data.md."""
 
-    train: SourceOrName
-    """The prompts to train on."""
+    train: SourceOrName | tuple[SourceOrName, ...]
+    """The prompts to train on: one source, or a list of them."""
     test: SourceOrName | None = None
     """The prompts to evaluate on. By default, some of the training prompts are held out."""
     test_sets: dict[Annotated[str, Field(pattern=r"^[a-z0-9_]+$")], SourceOrName] = {}
@@ -101,6 +124,37 @@ class Data(Section):
     never reads gets a warning."""
     max_prompt_tokens: Count = 1024
     """The most tokens that a prompt may have after templating. Longer prompts are left out."""
+
+    @property
+    def train_sources(self) -> dict[str, Source]:
+        """The training sources by name. If any has a weight, the others have 1."""
+        listed = self.train if isinstance(self.train, tuple) else (self.train,)
+        weight = 1.0 if any(each.weight for each in listed) else None
+        sources: dict[str, Source] = {}
+        for number, source in enumerate(listed, 1):
+            name = source.name or source.task or _short_name(source.path or source.dataset or "")
+            sources[f"{name}_{number}" if name in sources else name] = source.model_copy(
+                update={"weight": source.weight or weight}
+            )
+        return sources
+
+    @property
+    def by_key(self) -> dict[str, Source]:
+        """Every source, by its key in the config."""
+        listed = enumerate(self.train) if isinstance(self.train, tuple) else ()
+        sources: dict[str, Any] = {f"train.{index}": each for index, each in listed} or {"train": self.train}
+        sources |= {"test": self.test, **{f"test_sets.{name}": each for name, each in self.test_sets.items()}}
+        return {f"data.{key}": source for key, source in sources.items() if isinstance(source, Source)}
+
+    @field_validator("train", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: Any) -> Any:
+        """Check the value as what it looks like, so that a mistake is not reported once for each form."""
+        if not isinstance(value, list | tuple):
+            return Source.model_validate(value)
+        if not value:
+            raise ValueError("give at least one source")
+        return TypeAdapter(tuple[Source, ...]).validate_python(value)
 
     @field_validator("chat_template_kwargs")
     @classmethod

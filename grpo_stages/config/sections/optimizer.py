@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from ..fields import BelowOne, Count, CountOrZero, NonNegative, Positive, Section, Share
+from ..fields import BelowOne, Count, CountOrZero, NonNegative, Positive, Section, Share, added
 
 
 class Optimizer(Section):
@@ -20,16 +20,19 @@ class Optimizer(Section):
     """A gradient with a larger norm is scaled down to this one."""
     warmup_steps: CountOrZero = 0
     """How many steps the learning rate takes to rise to its peak."""
+    warmup_ratio: Share = added(0.0)
+    """The warm-up as a share of the run's planned steps. It replaces `warmup_steps`."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the rate falls after the warm-up: `constant`, or `linear` or `cosine`, which need `decay_steps`."""
+    """How the rate falls after the warm-up: `constant`, `linear` or `cosine`."""
     decay_steps: Count | None = None
-    """How many steps the rate takes to fall. It does not follow `rounds`, so that a run can be extended."""
+    """How many steps the rate takes to fall. The default is the rest of the steps that are planned when the
+    run starts. Adding rounds later changes neither this nor the warm-up."""
     final_fraction: Share = 0.1
     """The share of the peak at which the rate then stays."""
 
     @model_validator(mode="after")
     def _horizon(self) -> Self:
-        if (self.schedule == "constant") != (self.decay_steps is None):
+        if self.schedule == "constant" and self.decay_steps is not None:
             raise ValueError("set `decay_steps` together with a linear or cosine `schedule`")
         return self
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, JsonValue, field_validator
 
-from ..fields import Count, CountOrZero, MayChange, Positive, Section
+from ..fields import Count, CountOrZero, MayChange, Name, Positive, Section, Share, added
 
 _OUR_VLLM_OPTIONS = {
     *("model", "load_format", "dtype", "skip_tokenizer_init", "generation_config", "logprobs_mode"),
@@ -51,7 +51,16 @@ class Sampling(Section):
     max_turns: Count | None = None
     """The most turns that the policy takes in a rollout with tools. The calls of the last are not made."""
     temperature: Temperature = 1.0
-    """The sampling temperature. There is no top-k or top-p, and the model's generation config is ignored."""
+    """The sampling temperature. The model's generation config is ignored."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = added(1.0)
+    """Only the likeliest tokens that together have this probability are sampled. See
+    docs/method.md#truncated-sampling."""
+    top_k: CountOrZero = added(0)
+    """Only this many of the likeliest tokens are sampled. 0 sets no limit."""
+    min_p: Share = added(0.0)
+    """Only tokens that are at least this share as likely as the likeliest one are sampled."""
+    stop: tuple[Name, ...] = added(())
+    """Texts that end a rollout. The token that completes one is kept, and trained on."""
     max_logprob_gap: MayChange[Positive | None] = None
     """The run stops if the sampler's and the learner's log-probs differ by more than this, on average. The
     default is 0.01, or 0.1 in bfloat16."""
@@ -64,6 +73,11 @@ class Sampling(Section):
     vllm: Vllm = Vllm()
     """The settings of vLLM, which act only if it is the sampler."""
 
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _listed(cls, value: object) -> object:
+        return [value] if isinstance(value, str) else value
+
 
 class Evaluation(Section):
     """How the policy is measured on held-out prompts after each round. See docs/methods.md#evaluation."""
@@ -74,3 +88,5 @@ class Evaluation(Section):
     """How many rollouts are sampled for each prompt besides the greedy one, for Pass@K and similar rates."""
     temperature: Temperature | None = None
     """The temperature of those samples. The default is `sampling.temperature`."""
+    every_steps: CountOrZero = added(0)
+    """The policy is also evaluated after every this many steps of a round. With 0, only at its end."""

@@ -8,6 +8,7 @@ of numbers. They also do not report the line of a row.
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO, cast
@@ -15,6 +16,7 @@ from typing import Any, TextIO, cast
 from ....storage import UserError
 from ...core.text_files import MAX_ROW_CHARACTERS, open_text
 from .rows import Rows, TypedFloat, numbered, too_large
+from .shards import suffix_of
 
 MAX_NESTING = 64
 _ROW_KEYS = ("prompt", "question", "problem", "messages", "conversations")  # A document with one is a row.
@@ -94,7 +96,11 @@ def _rows_of_document(document: dict[str, Any]) -> list[dict[str, Any]] | None:
     if isinstance(names, list) and isinstance(data, list) and all(isinstance(row, list) for row in data):
         return [dict(zip(map(str, names), row, strict=False)) for row in data]
     lists = [value for value in values if isinstance(value, list) and value]
-    tables = [rows for rows in lists if all(isinstance(row, dict) and "role" not in row for row in rows)]
+    tables = [
+        rows
+        for rows in lists
+        if all(isinstance(row, dict) and not row.keys() & {"role", "from"} for row in rows)
+    ]
     if len(tables) == 1 and not any(key.lower() in _ROW_KEYS for key in document):
         return tables[0]
     if values and all(
@@ -116,8 +122,15 @@ def _lines(file: TextIO) -> Iterator[tuple[int, str]]:
 
 def json_rows(path: Path, encoding: str | None = None) -> Rows:
     """Yield the rows of a JSON or JSONL file. The content decides the layout, not the file's name."""
+    is_lines = suffix_of(path) != ".json"  # A `.json` file may hold all its rows in one line.
     with open_text(path, encoding) as file:
         start = [line.strip("\ufeff \t\n") for _, line in islice(_lines(file), 2)]
+        if (
+            start
+            and len(start[0]) > MAX_ROW_CHARACTERS
+            and not start[0].startswith("[" if is_lines else ("[", "{"))
+        ):
+            raise too_large(f"{path}, line 1")
         file.seek(0)
         if len(start) == 2 and all(line.startswith("{") for line in start) and start[0] != "{":
             for number, line in _lines(file):
@@ -132,3 +145,12 @@ def json_rows(path: Path, encoding: str | None = None) -> Rows:
             yield from numbered(rows)
             return
     yield from _objects(path, 1, text)
+
+
+def require_short_first_line(path: Path) -> None:
+    """Refuse a JSONL file whose first row is too large in any encoding. It is quick, so it can come first."""
+    if path.suffix.lower() in (".jsonl", ".ndjson") and path.is_file():
+        with suppress(OSError), path.open("rb") as file:
+            line = file.readline(4 * MAX_ROW_CHARACTERS + 1)
+            if len(line) > 4 * MAX_ROW_CHARACTERS and b"[" not in line[:8]:
+                raise too_large(f"{path}, line 1")

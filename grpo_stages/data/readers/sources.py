@@ -15,10 +15,11 @@ from ...core.text_files import detect_encoding
 from .delimited_rows import IsKnown, delimited_rows
 from .json_rows import json_rows
 from .rows import Rows, numbered
+from .shards import is_pattern, is_saved_dataset, shards, suffix_of
 from .sheet_rows import sheet_rows
 from .tasks import generate
 
-_BATCH_ROWS = 2048
+_BATCH_ROWS = 64  # So many of the largest rows fit in one of Arrow's arrays.
 _JSON_SUFFIXES, _DELIMITED_SUFFIXES = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv", ".tab", ".txt")
 _FORMATS = "JSONL, JSON, CSV, TSV, XLSX, Parquet or a `save_to_disk` folder"
 
@@ -45,7 +46,7 @@ def _python_rows(batch: pa.RecordBatch | pa.Table) -> list[dict[str, Any]]:
 
 def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
     try:
-        for batch in pq.ParquetFile(path).iter_batches(_BATCH_ROWS):
+        for batch in pq.ParquetFile(path, pre_buffer=False).iter_batches(_BATCH_ROWS):
             yield from _python_rows(batch)
     except (OSError, pa.ArrowException) as error:
         raise UserError(
@@ -77,22 +78,10 @@ def _dataset_rows(source: Source, split: str) -> Iterator[dict[str, Any]]:
         yield from _python_rows(batch)
 
 
-def _folder_rows(source: Source, path: Path, split: str) -> Iterator[dict[str, Any]]:
-    if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
-        return _dataset_rows(source, split)
-    # Taking every file in it could mix a test set into the training prompts.
-    names = ", ".join(sorted(entry.name for entry in path.iterdir())[:8]) or "nothing"
-    raise UserError(f"{path} is not a `save_to_disk` folder. It holds {names}: give one file.")
-
-
-def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
 def guess_encoding(source: Source) -> str | None:
     """Return the detected encoding of a text file whose source names none, and otherwise None."""
     path = Path(source.path or "")
-    is_text = _suffix(path) in (*_JSON_SUFFIXES, *_DELIMITED_SUFFIXES) and path.is_file()
+    is_text = suffix_of(path) in (*_JSON_SUFFIXES, *_DELIMITED_SUFFIXES) and path.is_file()
     return detect_encoding(path) if is_text and not source.encoding else None
 
 
@@ -106,19 +95,29 @@ def read_rows(source: Source, split: str, is_known: IsKnown) -> Rows:
     if source.path is None:
         return numbered(_dataset_rows(source, split))
     path = Path(source.path)
-    if path.is_dir():
-        return numbered(_folder_rows(source, path, split))
+    if path.is_dir() and is_saved_dataset(path):
+        return numbered(_dataset_rows(source, split))
+    if path.is_dir() or is_pattern(path):
+        return (
+            (f"{file.name}, {place}", row)
+            for file in shards(path, source.split or split)
+            for place, row in _file_rows(file, source.encoding, is_known)
+        )
     if not path.is_file():
         raise UserError(
             f"There is no file {path}. Check the path, which in a config file is relative to that file."
         )
     if source.split is not None:
         raise UserError(f"{path} is one file, and has no splits. Remove `split`.")
-    suffix = _suffix(path)
+    return _file_rows(path, source.encoding, is_known)
+
+
+def _file_rows(path: Path, encoding: str | None, is_known: IsKnown) -> Rows:
+    suffix = suffix_of(path)
     if suffix in _JSON_SUFFIXES:
-        return json_rows(path, source.encoding)
+        return json_rows(path, encoding)
     if suffix in _DELIMITED_SUFFIXES:
-        return delimited_rows(path, is_known, source.encoding)
+        return delimited_rows(path, is_known, encoding)
     if suffix == ".xlsx":
         return sheet_rows(path, is_known)
     if suffix in (".parquet", ".pq"):

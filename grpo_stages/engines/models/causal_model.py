@@ -17,11 +17,12 @@ from ..devices.ranks import Ranks, balance_groups
 from ..devices.transfers import upload
 from ..prefix_tree.micro_batches import MicroBatch, padded_batches, prefers_trees, tree_batches
 from ..prefix_tree.tree_check import enable_trees
-from ..protocols import Episode, TokenLoss
+from ..protocols import Episode, TokenLoss, Truncation
 from .adapters import merged_weights, trainable
 from .digest import weights_digest
 from .output_head import OutputHead
 from .token_logprobs import token_logprobs
+from .truncation import log_kept_mass
 from .weight_stream import Weights, as_in_checkpoints, gathered
 
 LOGITS_PER_CHUNK = 2**23  # 32 MB in float32.
@@ -141,14 +142,22 @@ class CausalModel:
         hidden = hidden.index_select(0, upload(needed, self.compute.device))
         return Predictions(hidden, tokens[0], tokens[1], tokens[2], chunk_size=size, chunk_tokens=counts)
 
-    def _chunks(self, batch: Predictions, temperature: float) -> Iterator[tuple[Tensor, Tensor]]:
+    def _chunks(
+        self,
+        batch: Predictions,
+        temperature: float,
+        entropy_weight: float = 0.0,
+        truncation: Truncation | None = None,
+    ) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield log-probs and their indices in the batch, from one chunk of logits at a time."""
         parts = (each.split(batch.chunk_tokens) for each in (batch.rows, batch.targets, batch.places))
         for number, (rows, targets, places) in enumerate(zip(*parts, strict=True)):
             start = number * batch.chunk_size
             with self.compute.autocast():
                 logits = self.head.logits(batch.hidden[start : start + batch.chunk_size])
-                logprobs = token_logprobs(logits, rows - start, targets, temperature)
+                logprobs = token_logprobs(logits, rows - start, targets, temperature, entropy_weight)
+            if truncation:
+                logprobs = logprobs - log_kept_mass(logits, temperature, truncation)[rows - start]
             del logits
             yield logprobs, places
 
@@ -156,12 +165,21 @@ class CausalModel:
         return torch.zeros(sum(each.length for each in episodes), device=self.compute.device)
 
     @torch.no_grad()
-    def logprobs(self, episodes: Sequence[Episode], temperature: float, token_budget: int) -> Tensor:
-        """Return a flat CPU tensor with a log-prob for each counted token, episode after episode."""
+    def logprobs(
+        self,
+        episodes: Sequence[Episode],
+        temperature: float,
+        token_budget: int,
+        truncation: Truncation | None = None,
+    ) -> Tensor:
+        """Return a flat CPU tensor with a log-prob for each counted token, episode after episode.
+
+        With `truncation` it is divided by the mass of the kept tokens, even if the token itself is not kept.
+        """
         result = self._blank(episodes)
         with self._on_device:
             for batch in self._micro_batches(episodes, token_budget):
-                for logprobs, places in self._chunks(batch, temperature):
+                for logprobs, places in self._chunks(batch, temperature, truncation=truncation):
                     result[places] = logprobs
         return self.ranks.total(result.cpu())
 
@@ -173,7 +191,9 @@ class CausalModel:
         for batch in self._micro_batches(episodes, token_budget):
             # Each chunk goes back through the head at once, so its logits are neither kept nor recomputed.
             cut = batch.hidden.detach().requires_grad_()
-            for logprobs, places in self._chunks(batch._replace(hidden=cut), temperature):
+            for logprobs, places in self._chunks(
+                batch._replace(hidden=cut), temperature, loss.entropy_weight
+            ):
                 loss(logprobs, places).backward()
                 result[places] = logprobs.detach()
             batch.hidden.backward(cut.grad)

@@ -22,6 +22,6 @@ class ValueModel(CausalModel):
         for parameter in module.value_head.parameters():
             nn.init.zeros_(parameter)
 
-    def _chunks(self, batch: Predictions, temperature: float) -> Iterator[tuple[Tensor, Tensor]]:
+    def _chunks(self, batch: Predictions, *_: Any, **__: Any) -> Iterator[tuple[Tensor, Tensor]]:
         values: Tensor = self.module.value_head(batch.hidden.to(torch.float32))[:, 0]
         yield values.index_select(0, batch.rows), batch.places

@@ -1,6 +1,6 @@
 """The guard that rollouts come from the policy: the sampler's log-probs must be close to the learner's."""
 
-from ..protocols import Completion, Episode, Reference, Request
+from ..protocols import Completion, Episode, Reference, Request, Truncation
 
 DEFAULT_MAX_GAP = {"float32": 0.01, "bfloat16": 0.1}
 CHECKED_ROLLOUTS = 8
@@ -13,7 +13,12 @@ def max_gap(chosen: float | None, *precisions: str) -> float:
 
 
 def sampled_gap(
-    model: Reference, requests: list[Request], completions: list[Completion], temperature: float, budget: int
+    model: Reference,
+    requests: list[Request],
+    completions: list[Completion],
+    temperature: float,
+    budget: int,
+    truncation: Truncation | None = None,
 ) -> float:
     """Return the mean absolute gap per token between the model's log-probs and the sampler's.
 
@@ -21,7 +26,7 @@ def sampled_gap(
     """
     chosen = range(0, len(requests), -(-len(requests) // CHECKED_ROLLOUTS))
     episodes = [Episode(requests[i].prompt_ids, completions[i].ids[:CHECKED_TOKENS]) for i in chosen]
-    own = model.logprobs(episodes, temperature or 1.0, budget)
+    own = model.logprobs(episodes, temperature or 1.0, budget, truncation)
     sampled = own.new_tensor([value for i in chosen for value in completions[i].logprobs[:CHECKED_TOKENS]])
     return (own - sampled).abs().mean().item()
 

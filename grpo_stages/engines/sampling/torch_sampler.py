@@ -17,6 +17,7 @@ from ...core.log import log
 from ..cpu.matmul import packed_weights
 from ..devices.transfers import upload
 from ..models.causal_model import CausalModel
+from ..models.truncation import truncated
 from ..protocols import Completion, Decoding, Request
 from .decoders import PlainDecoder, choose_decoder
 from .tree_decoder import TreeDecoder
@@ -50,8 +51,8 @@ class _Capacity(NamedTuple):
 class _TokenPicker:
     """Draws a token for each unfinished rollout, on the device. It is valid until the rows change."""
 
-    def __init__(self, row_of: dict[int, int], uniforms: Tensor, temperature: float) -> None:
-        self._temperature = temperature
+    def __init__(self, row_of: dict[int, int], uniforms: Tensor, decoding: Decoding) -> None:
+        self._temperature, self._truncation = decoding.temperature, decoding.truncation
         counts: Counter[int] = Counter()
         columns = []  # The rollouts of one row share its distribution, and each gets a column.
         for row in row_of.values():
@@ -72,6 +73,8 @@ class _TokenPicker:
     def __call__(self, logits: Tensor, position: int) -> tuple[Tensor, Tensor]:
         """Return each rollout's next token, and its log-prob."""
         logprobs = logits.float().div_(self._temperature or 1.0).log_softmax(-1)  # [rows, vocabulary]
+        if self._truncation:
+            logprobs = truncated(logprobs, self._truncation).log_softmax(-1)
         tokens = self._draw(logprobs, position) if self._temperature else logprobs.argmax(-1)[self._rows]
         return tokens, logprobs[self._rows, tokens]
 
@@ -156,7 +159,7 @@ class TorchSampler:
         decoder = self._decoder(self._model, len(requests), decoding.max_new_tokens, self._token_budget)
         hidden, position, span = decoder.start(list(prompts)), 0, 1
         while True:
-            pick = _TokenPicker(row_of, uniforms, decoding.temperature)
+            pick = _TokenPicker(row_of, uniforms, decoding)
             picked = [pick(head.logits(hidden), position)]
             for later in range(position + 1, position + span):
                 picked.append(pick(head.logits(decoder.extend(None, picked[-1][0])), later))
@@ -169,7 +172,7 @@ class TorchSampler:
                 for token, logprob in pairs:
                     ids[output].append(int(token))
                     chosen_logprobs[output].append(logprob)
-                    if token in decoding.eos_ids or len(ids[output]) == limits[output]:
+                    if decoding.is_ended(ids[output]) or len(ids[output]) == limits[output]:
                         del row_of[output]
                         break
                 else:
@@ -180,7 +183,4 @@ class TorchSampler:
             hidden = decoder.extend([row for row, _, _ in branches], [token for _, token, _ in branches])
             if compute.on_gpu:
                 span = min(TOKENS_PER_WAIT, *(limits[output] - position for output in row_of))
-        return [
-            Completion(own, logprobs, "stop" if own[-1] in decoding.eos_ids else "length")
-            for own, logprobs in zip(ids, chosen_logprobs, strict=True)
-        ]
+        return list(map(decoding.completion, ids, chosen_logprobs))

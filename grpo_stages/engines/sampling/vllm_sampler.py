@@ -12,6 +12,7 @@ from ..devices.compute import Compute
 from ..models.weight_stream import Weights, cast_matrices
 from ..options import VllmOptions
 from ..protocols import Completion, Decoding, Request
+from .stop_strings import sample_in_pieces
 from .vllm_start import start_engine
 
 NamedWeights = Callable[[], Weights]
@@ -122,12 +123,9 @@ class VllmSampler:
         """Return the digest of the loaded weights, or None if the engine needs a sync."""
         return self._digest
 
-    def sample(self, requests: Sequence[Request], decoding: Decoding) -> list[Completion]:
-        """Return one completion for each request, in the same order, starting from an empty prefix cache."""
+    def _generate(self, requests: Sequence[Request], decoding: Decoding) -> list[Completion]:
         from vllm import SamplingParams
 
-        # What is cached changes the rounding, and a resumed run has nothing cached.
-        self._engine.reset_prefix_cache()
         parameters = [
             SamplingParams(
                 seed=request.seed,
@@ -137,6 +135,7 @@ class VllmSampler:
                 ignore_eos=True,
                 logprobs=0,
                 detokenize=False,
+                **(decoding.truncation._asdict() if decoding.truncation else {}),
             )
             for request in requests
         ]
@@ -146,8 +145,16 @@ class VllmSampler:
             (output,) = result.outputs
             ids = list(output.token_ids)
             logprobs = [step[token].logprob for token, step in zip(ids, output.logprobs, strict=True)]
-            completions.append(Completion(ids, logprobs, "stop" if ids[-1] in decoding.eos_ids else "length"))
+            completions.append(decoding.completion(ids, logprobs))
         return completions
+
+    def sample(self, requests: Sequence[Request], decoding: Decoding) -> list[Completion]:
+        """Return one completion for each request, in the same order, starting from an empty prefix cache."""
+        # What is cached changes the rounding, and a resumed run has nothing cached.
+        self._engine.reset_prefix_cache()
+        if decoding.stop:
+            return sample_in_pieces(self._generate, requests, decoding)
+        return self._generate(requests, decoding)
 
     def sleep(self) -> None:
         """Free the engine's GPU memory until the next sync. On a CPU this does nothing."""

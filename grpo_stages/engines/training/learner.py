@@ -13,7 +13,7 @@ from ..models.adapters import trainable
 from ..models.causal_model import CausalModel
 from ..models.critic import ValueModel
 from ..options import AdamWOptions
-from ..protocols import Episode, MakeCritic, TokenLoss, WithCritic
+from ..protocols import Episode, MakeCritic, TokenLoss, Truncation, WithCritic
 from . import checkpoints
 
 
@@ -49,9 +49,15 @@ class TorchLearner(WithCritic):
         if isinstance(self._optimizer, OffloadedAdamW):
             self._optimizer.release(list(self._optimizer.state))
 
-    def logprobs(self, episodes: Sequence[Episode], temperature: float, token_budget: int) -> Tensor:
+    def logprobs(
+        self,
+        episodes: Sequence[Episode],
+        temperature: float,
+        token_budget: int,
+        truncation: Truncation | None = None,
+    ) -> Tensor:
         """Return the model's log-probs, or a critic's values, without computing a gradient."""
-        return self._model.logprobs(episodes, temperature, token_budget)
+        return self._model.logprobs(episodes, temperature, token_budget, truncation)
 
     def backward(
         self, episodes: Sequence[Episode], loss: TokenLoss, temperature: float, token_budget: int

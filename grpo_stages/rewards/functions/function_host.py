@@ -1,10 +1,9 @@
 """The code that runs inside a worker: it loads a user's function, and calls it as TRL or verl would."""
 
 import importlib
-import inspect
 import random
 import sys
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from functools import partial
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_file_location
@@ -14,9 +13,11 @@ from typing import Any, Literal, NamedTuple
 
 from ..concurrent_calls import as_they_finish, event_loop
 from ..problems import Problem
+from .signatures import Parameters, accepted_arguments, made, parameters_of, required_names
 
 _function: Callable[..., Any]
-_parameters: Mapping[str, inspect.Parameter]
+_parameters: Parameters
+_constants: dict[str, Any]  # The config's `kwargs`.
 _convention: Literal["trl", "verl", "verl batch"]
 _VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
 _GIVEN = {  # The arguments that each convention passes. TRL's also passes the data's columns.
@@ -36,6 +37,8 @@ class NotANumber(NamedTuple):
 
 
 Plain = float | NotANumber | None
+Logged = dict[str, float | str | None]  # What a function reports about one rollout, besides its reward.
+Returned = tuple[Plain | list[Plain], Logged]
 
 
 class _FreshLoader(SourceFileLoader):
@@ -70,36 +73,30 @@ def import_location(location: str) -> ModuleType:
     return importlib.import_module(location)
 
 
-def load(location: str, name: str) -> tuple[list[str], bool]:
+def load(location: str, name: str, constants: dict[str, Any]) -> tuple[list[str], bool]:
     """Load the function `name` from a file or a module, and detect its calling convention.
 
     Returns the names of its required parameters that the convention does not supply, such as data columns,
     and whether it is called on each rollout alone.
     """
-    global _function, _parameters, _convention
+    global _function, _parameters, _constants, _convention
     module = import_location(location)
     if not callable(getattr(module, name, None)):
         found = [
             key for key, own in vars(module).items() if getattr(own, "__module__", "") == module.__name__
         ]
         raise LookupError(f"there is no function `{name}`, only: {', '.join(found) or 'none'}")
-    _function = getattr(module, name)
-    _parameters = inspect.signature(_function).parameters
+    _function, _constants = made(getattr(module, name), constants)
+    _parameters = parameters_of(_function)
     # A decorator may hide the signature, and then only the function's name shows the convention.
     is_verl = "solution_str" in _parameters or (name == "compute_score" and "completions" not in _parameters)
     _convention = "verl batch" if "solution_strs" in _parameters else "verl" if is_verl else "trl"
-    named = (
-        each for each in _parameters.values() if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
-    )
-    required = (each.name for each in named if each.default is each.empty)
+    required = required_names(_parameters)
     return [name for name in required if name not in _GIVEN[_convention]], _convention == "verl"
 
 
-def _invoke(arguments: dict[str, Any], constants: dict[str, Any]) -> Any:
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in _parameters.values())
-    return _function(
-        **{key: value for key, value in arguments.items() if takes_any or key in _parameters} | constants
-    )
+def _invoke(arguments: dict[str, Any]) -> Any:
+    return _function(**accepted_arguments(arguments, _parameters) | _constants)
 
 
 def plain(value: Any) -> Plain:
@@ -127,41 +124,52 @@ def seed_generators(seed: int) -> None:
         sys.modules["torch"].manual_seed(seed)
 
 
-def _value(value: Any, has_steps: bool) -> Plain | list[Plain]:
+def _loggable(value: Any) -> float | str | None:
+    number = plain(value) if not isinstance(value, dict) else NotANumber("")
+    return str(value).encode(errors="replace").decode() if isinstance(number, NotANumber) else number
+
+
+def _returned(value: Any, has_steps: bool) -> Returned:
+    others = value.items() if isinstance(value, dict) and "score" in value else ()
+    logged = {str(key): _loggable(each) for key, each in others if key != "score"}
     value = value.tolist() if has_steps and hasattr(value, "tolist") else value
-    return list(map(plain, value)) if isinstance(value, list | tuple) else plain(value)
+    return list(map(plain, value)) if isinstance(value, list | tuple) else plain(value), logged
 
 
-def call_on_batch(
-    trl: dict[str, Any], verl: dict[str, list[Any]], constants: dict[str, Any], seed: int
-) -> list[Plain | list[Plain]] | NotANumber:
+def call_on_batch(trl: dict[str, Any], verl: dict[str, list[Any]], seed: int) -> list[Returned] | NotANumber:
     """Seed the global random generators, and call the loaded function on a batch.
 
-    `trl` and `verl` hold the batch's arguments in each convention, and `constants` the config's `kwargs`.
-    Returns the function's values as plain data, or one `NotANumber` if it returned no sequence.
+    `trl` and `verl` hold the batch's arguments in each convention. Returns the function's values as plain
+    data, or one `NotANumber` if it returned no sequence.
     """
     seed_generators(seed)
+    columns: dict[str, list[Any]] = {}
+    metrics: dict[str, list[float]] = {}
     if _convention == "verl batch":
-        result = _invoke({f"{key}s": values for key, values in verl.items()}, constants)
+        result = _invoke({f"{key}s": values for key, values in verl.items()})
     else:
-        result = _invoke(trl | {"log_extra": ignore, "log_metric": ignore}, constants)
+        logging = {
+            "log_extra": lambda column, values: columns.setdefault(column, []).extend(values),
+            "log_metric": lambda name, value: metrics.setdefault(name, []).append(float(value)),
+        }
+        result = _invoke(trl | logging)
     result = event_loop().run_until_complete(result) if isinstance(result, Awaitable) else result
     result = result.tolist() if hasattr(result, "tolist") else result
     if isinstance(result, str | bytes | dict) or not isinstance(result, Iterable):
         return NotANumber(repr(result)[:80])
-    return [_value(value, "steps" in trl) for value in result]
+    returned = [_returned(value, "steps" in trl) for value in result]
+    columns |= {name: [sum(values) / len(values)] * len(returned) for name, values in metrics.items()}
+    for name, values in columns.items():
+        for (_, logged), value in zip(returned, values, strict=False):
+            logged[str(name)] = _loggable(value)
+    return returned
 
 
 def call_on_each(
-    verl: dict[str, list[Any]],
-    constants: dict[str, Any],
-    seed: int,
-    has_steps: bool,
-    limit: int,
-    seconds: float,
-) -> Iterator[tuple[int, Plain | list[Plain] | Problem]]:
+    verl: dict[str, list[Any]], seed: int, has_steps: bool, limit: int, seconds: float
+) -> Iterator[tuple[int, Returned | Problem]]:
     """Seed the global random generators, and call the loaded function on each rollout, `limit` at a time."""
     seed_generators(seed)
     rows = (dict(zip(verl, row, strict=True)) for row in zip(*verl.values(), strict=True))
-    for index, value in as_they_finish([partial(_invoke, row, constants) for row in rows], limit, seconds):
-        yield index, value if isinstance(value, Problem) else _value(value, has_steps)
+    for index, value in as_they_finish([partial(_invoke, row) for row in rows], limit, seconds):
+        yield index, value if isinstance(value, Problem) else _returned(value, has_steps)

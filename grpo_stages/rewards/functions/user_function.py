@@ -3,6 +3,7 @@
 import math
 from collections.abc import Generator, Sequence
 from contextlib import closing
+from itertools import groupby
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,7 +16,7 @@ from ..math.references import reference_answer
 from ..outputs import NAN, RewardInput, RewardValue, TrainerState, by_group
 from ..problems import Problem
 from ..worker import WorkerError
-from .function_host import NotANumber, Plain
+from .function_host import NotANumber, Plain, Returned
 
 _HOST = "grpo_flow.grpo_stages.rewards.functions.function_host"
 
@@ -24,6 +25,23 @@ def _completion(output: RewardInput) -> Prompt:
     if output.conversation:
         return output.conversation.messages
     return output.text if isinstance(output.prompt, str) else [{"role": "assistant", "content": output.text}]
+
+
+def _trainer_state(progress: TrainerState) -> SimpleNamespace:
+    """Return the fields of transformers' `TrainerState`. Those with no meaning here keep their defaults."""
+    return SimpleNamespace(
+        global_step=progress.global_step,
+        max_steps=progress.max_steps,
+        epoch=progress.global_step * progress.epochs_per_step,
+        num_train_epochs=math.ceil(round(progress.max_steps * progress.epochs_per_step, 9)),
+        log_history=[],
+        **dict.fromkeys(("logging_steps", "eval_steps", "save_steps"), 1),
+        **dict.fromkeys(("num_input_tokens_seen", "total_flos"), 0),
+        **dict.fromkeys(("is_local_process_zero", "is_world_process_zero"), True),
+        **dict.fromkeys(("train_batch_size", "best_metric", "best_global_step", "best_model_checkpoint")),
+        **dict.fromkeys(("trial_name", "trial_params", "stateful_callbacks")),
+        is_hyper_param_search=False,
+    )
 
 
 def trl_arguments(outputs: Sequence[RewardInput], progress: TrainerState) -> dict[str, Any]:
@@ -38,7 +56,7 @@ def trl_arguments(outputs: Sequence[RewardInput], progress: TrainerState) -> dic
         "completions": list(map(_completion, outputs)),
         "completion_ids": [output.ids for output in outputs],
         **({"steps": [output.steps for output in outputs]} if outputs[0].steps else {}),
-        "trainer_state": SimpleNamespace(global_step=progress.global_step, max_steps=progress.max_steps),
+        "trainer_state": _trainer_state(progress),
     }
 
 
@@ -50,11 +68,20 @@ def _verl_arguments(outputs: Sequence[RewardInput]) -> dict[str, list[Any]]:
         is_worked = output.answer is not None and ("####" in output.answer or "\\boxed" in output.answer)
         return reference_answer(output.answer) if is_worked else output.answer
 
+    def extra_info(output: RewardInput) -> Any:
+        # As in verl, the prompt and each run of results are turns too.
+        roles = (
+            groupby(each["role"] for each in output.conversation.messages) if output.conversation else None
+        )
+        own = output.columns.get("extra_info", output.columns) or {}
+        added: dict[str, Any] = {"num_turns": roles and 1 + len(list(roles)), "rollout_reward_scores": {}}
+        return added | own if isinstance(own, dict) else own
+
     return {
         "data_source": [output.columns.get("data_source") for output in outputs],
         "solution_str": [output.text for output in outputs],
         "ground_truth": [ground_truth(output) for output in outputs],
-        "extra_info": [output.columns.get("extra_info", output.columns) for output in outputs],
+        "extra_info": list(map(extra_info, outputs)),
     }
 
 
@@ -66,7 +93,7 @@ def checked_value(value: Plain | list[Plain], output: RewardInput) -> RewardValu
                 None, f"returned no list with a reward for each of the {len(output.steps)} steps"
             )
         steps = [checked_value(step, output._replace(steps=None)) for step in value]
-        failed = (step for step in steps if step.error and step != NAN)
+        failed = (step for step in steps if step.has_failed)
         return next(failed, RewardValue.of_steps([step.number for step in steps]))
     if isinstance(value, list):
         return RewardValue(
@@ -79,11 +106,15 @@ def checked_value(value: Plain | list[Plain], output: RewardInput) -> RewardValu
     return NAN if value is not None and math.isnan(value) else RewardValue(value)
 
 
+def _with_logged(returned: Returned, output: RewardInput) -> RewardValue:
+    return checked_value(returned[0], output)._replace(logged=returned[1] or None)
+
+
 class UserFunction(Caller):
     """A user's reward function or judge."""
 
     def __init__(self, settings: Function) -> None:
-        set_up = f"{_HOST}:load", settings.location, settings.function_name
+        set_up = f"{_HOST}:load", settings.location, settings.function_name, settings.kwargs
         super().__init__(f"The function {settings.path}", settings, set_up)
         self._settings = settings
         self._takes_one = False  # It is called on each rollout alone, as verl does.
@@ -117,7 +148,7 @@ class UserFunction(Caller):
 
     def _on_batch(self, call: Call, progress: TrainerState) -> list[RewardValue] | Problem:
         self.start()
-        arguments = trl_arguments(call, progress), _verl_arguments(call), self._settings.kwargs
+        arguments = trl_arguments(call, progress), _verl_arguments(call)
         try:
             values = self._worker.call(
                 f"{_HOST}:call_on_batch", *arguments, progress.seed, seconds=self._settings.timeout_seconds
@@ -132,7 +163,7 @@ class UserFunction(Caller):
                 "again: no rollout is lost.",
                 "refused",
             )
-        return list(map(checked_value, values, call))
+        return list(map(_with_logged, values, call))
 
     def attempt(self, calls: list[Call], request: Request) -> Generator[tuple[int, Reply], None, None]:
         """Make each call once, and yield its index and its reply as that arrives."""
@@ -144,11 +175,11 @@ class UserFunction(Caller):
 
         def arguments(indices: list[int]) -> tuple[Any, ...]:
             verl = _verl_arguments([calls[index][0] for index in indices])
-            return verl, self._settings.kwargs, request.progress.seed, bool(calls[0][0].steps), limit
+            return verl, request.progress.seed, bool(calls[0][0].steps), limit
 
         with closing(self._side_by_side(len(calls), f"{_HOST}:call_on_each", arguments)) as results:
             for index, value in results:
                 yield (
                     index,
-                    Reply(value if isinstance(value, Problem) else [checked_value(value, calls[index][0])]),
+                    Reply(value if isinstance(value, Problem) else [_with_logged(value, calls[index][0])]),
                 )

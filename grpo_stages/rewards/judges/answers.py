@@ -7,7 +7,7 @@ from ....storage import Address, UserError
 from ....storage.unfinished import UnfinishedWork
 from ....storage.verdicts import Verdict, VerdictStore
 from ..caller import Reply
-from ..outputs import NAN, RewardInput, RewardValue
+from ..outputs import RewardInput, RewardValue
 from ..problems import Problem
 
 
@@ -31,7 +31,9 @@ class FreeAnswers:
         """Return the values that an earlier attempt at this stage got."""
         found = ((key, self._work.find(key)) for key in keys)
         return {
-            key: RewardValue(value[0], None, value[2] and tuple(value[2])) for key, value in found if value
+            key: RewardValue(value[0], None, value[2] and tuple(value[2]), *value[3:])
+            for key, value in found
+            if value
         }
 
     def keep(self, keys: Sequence[str], outputs: Sequence[RewardInput], reply: Reply) -> None:
@@ -70,7 +72,7 @@ class PaidAnswers:
             values = [RewardValue(None, values.text)] if reply.input_tokens or reply.output_tokens else []
         verdicts = [
             Verdict(key, str(self._address), output.rollout_id, value.number, value.error)._replace(
-                is_counted=value.error is None or value == NAN
+                is_counted=not value.has_failed
             )
             for key, output, value in zip(keys, outputs, values, strict=False)
         ]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Self
 
 from ....storage import Artifact, UserError
-from ...config import Config, Function, LlmJudge, Section
+from ...config import Config, Function, LlmJudge, Section, added
 
 INITIAL_SHARE, INITIAL_SHARE_IF_FROZEN = 0.2, 0.8
 
@@ -26,6 +26,7 @@ class Budget(Section):
     paid_rewards: int  # How many of the rewards ask a judge about every rollout.
     max_prompts: int
     questions_per_test_prompt: int
+    evaluations_per_round: int = added(1)
 
     @classmethod
     def of(cls, config: Config) -> Self:
@@ -46,12 +47,14 @@ class Budget(Section):
             paid_rewards=sum(isinstance(each, LlmJudge) or config.is_judge(each) for each in config.rewards),
             max_prompts=config.evaluation.max_prompts,
             questions_per_test_prompt=(1 + config.evaluation.samples) * evaluates,
+            evaluations_per_round=1 + sum(map(config.evaluates_after, range(1, config.steps_per_round))),
         )
 
     def for_evaluation(self, steps: int, test_sizes: Sequence[int]) -> int:
         """Return the questions of all evaluations, in a run of this many steps."""
         prompts = sum(min(size, self.max_prompts) for size in test_sizes)
-        return (steps // self.steps_per_round + 1) * prompts * self.questions_per_test_prompt
+        evaluations = 1 + steps // self.steps_per_round * self.evaluations_per_round
+        return evaluations * prompts * self.questions_per_test_prompt
 
     def for_rewards(self, steps: int) -> int:
         """Return the questions of the rewards that are judges."""

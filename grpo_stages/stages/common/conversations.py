@@ -18,9 +18,8 @@ from ...engines.protocols import Completion, Request
 from ...environments.protocols import Start
 from ...environments.turns import Trajectory, converse, turn_seed
 from ...rewards.functions.function_source import toolset_sources
-from ...rewards.outputs import TrainerState
 from ..stage import StageContext
-from .judging import reward_inputs
+from .judging import reward_inputs, trainer_state
 
 Sample = Callable[[list[Request]], tuple[list[Completion], str | None]]
 
@@ -156,7 +155,7 @@ def sample_conversations(
         return [(each.ids, each.logprobs) for each in completions]
 
     steps = context.address.steps_done(settings.steps_per_round) - (context.address.stage == "sample")
-    progress, parts = TrainerState(context.seed, steps, context.runtime.planned_steps), []
+    progress, parts = trainer_state(context, steps), []
     size = context.tools.max_rollouts or len(whole)
     for start in range(0, len(whole), size):
         batch = whole.take(range(start, min(start + size, len(whole))))

@@ -1,5 +1,6 @@
 """Computing one batch's gradient, with the method's loss or the user's own."""
 
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -34,4 +35,5 @@ def backward(
         return learner.backward(episodes(batch), loss, temperature, budget)
     whole = partial(users_loss, own, loss) if own else loss
     linear = linearised(whole, learner.logprobs(episodes(batch), temperature, budget))
+    linear = replace(linear, entropy_weight=loss.entropy_weight)
     return learner.backward(episodes(batch), linear, temperature, budget)

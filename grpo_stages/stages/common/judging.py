@@ -63,6 +63,12 @@ def reward_inputs(batch: Rollouts, prompts: PromptTable) -> list[RewardInput]:
     ]
 
 
+def trainer_state(context: StageContext, steps_done: int) -> TrainerState:
+    """Return how far the run has come, for the user's functions."""
+    epochs_per_step = context.runtime.prompts_per_step / context.pinned.train_size
+    return TrainerState(context.seed, steps_done, context.runtime.planned_steps, epochs_per_step)
+
+
 def report_errors(source: str, outputs: Sequence[RewardInput], values: Sequence[RewardValue]) -> list[Row]:
     """Return a row for each rollout on which this reward source failed, and log one warning for them all."""
     errors = [
@@ -89,8 +95,6 @@ def judge(context: StageContext, batch: Rollouts, prompts: PromptTable, verifier
     """Set the labels of rollouts that no `score` stage sees, such as those of an evaluation."""
     inputs = reward_inputs(batch, prompts)
     steps_done = context.address.steps_done(verifier.steps_per_round)
-    labels = context.scorer.labels(
-        verifier, inputs, TrainerState(context.seed, steps_done, context.runtime.planned_steps)
-    )
+    labels = context.scorer.labels(verifier, inputs, trainer_state(context, steps_done))
     report_errors(verifier.kind, inputs, labels)
     set_labels(batch, labels, verifier)

@@ -13,15 +13,30 @@ from ...core.conversations import transcript
 from ...core.prompts import Messages, stored_prompt
 from ...core.rollouts import Rollouts
 from ...core.seeds import derive_seed
-from ...data.prompt_sets import SOLUTION_TURNS
+from ...data.prompt_reader import SOLUTION_TURNS
 from ...data.prompt_table import PromptTable
-from ...engines.protocols import Decoding, Episode, Request
+from ...engines.protocols import Decoding, Episode, Request, Truncation
 from ...environments.protocols import ENVIRONMENT_REWARD
 from ..stage import StageContext, Summary
 from .conversations import TurnSettings, sample_conversations, written_conversation
 
 
-class GroupSettings(Section):
+class DecodingSettings(Section):
+    """The settings that limit which tokens are sampled, and that end a rollout early."""
+
+    top_p: float = added(1.0)
+    top_k: int = added(0)
+    min_p: float = added(0.0)
+    stop: tuple[str, ...] = added(())
+
+    @property
+    def truncation(self) -> Truncation | None:
+        """The limits on the distribution, or None if it is sampled whole."""
+        limits = Truncation(self.min_p, self.top_k, self.top_p)
+        return None if limits == Truncation() else limits
+
+
+class GroupSettings(DecodingSettings):
     """The settings for sampling one prompt's group of rollouts. A temperature of 0 is greedy."""
 
     group_size: int
@@ -33,6 +48,16 @@ class GroupSettings(Section):
     def of(cls, config: Config, **given: Any) -> Self:
         """Take these settings from a config, except for those that are given."""
         return cls.pick(config.sampling, turns=TurnSettings.of(config), **given)
+
+
+def _decoding(context: StageContext, groups: GroupSettings, eos_ids: Sequence[int]) -> Decoding:
+    truncation = groups.truncation if groups.temperature else None
+    text_of = (
+        partial(context.pinned.tokenizer.decode, clean_up_tokenization_spaces=False) if groups.stop else None
+    )
+    return Decoding(
+        groups.max_new_tokens, groups.temperature, tuple(eos_ids), truncation, groups.stop, text_of
+    )
 
 
 def _blank_groups(context: StageContext, prompts: Sequence[Row], sizes: Sequence[int], tag: str) -> Rollouts:
@@ -111,15 +136,13 @@ def complete(
         Request([*ids, *prefix], derive_seed(context.seed, rollout_id), groups.max_new_tokens - len(prefix))
         for ids, rollout_id, prefix in zip(batch.prompt_ids, batch.rollout_id, prefixes, strict=True)
     ]
-    decoding = Decoding(
-        groups.max_new_tokens, groups.temperature, tuple(context.pinned.model.summary["eos_ids"])
-    )
+    decoding = _decoding(context, groups, context.pinned.model.summary["eos_ids"])
     completions, digest = context.sampler.complete(context.address, policy, requests, decoding, is_frozen)
     batch.completion_ids = [[*prefix, *each.ids] for prefix, each in zip(prefixes, completions, strict=True)]
     batch.finish_reason = [each.finish_reason for each in completions]
     batch.completion = [
-        context.pinned.decode(ids[:-1] if reason == "stop" else ids)
-        for ids, reason in zip(batch.completion_ids, batch.finish_reason, strict=True)
+        context.pinned.decode(ids[:-1] if ids[-1] in decoding.eos_ids else ids)
+        for ids in batch.completion_ids
     ]
     batch.sampler_logprobs = [each.logprobs for each in completions]  # A prefix has none.
     batch.policy_digest = [digest] * len(batch)
@@ -137,7 +160,7 @@ def sample_groups(
     """Sample a group for each of these rows. The `tag` goes into ids, so a stage uses it once."""
     batch = _blank_groups(context, prompts, [groups.group_size] * len(prompts), tag)
     if batch and groups.turns:
-        decoding = Decoding(groups.max_new_tokens, groups.temperature, context.pinned.chat.stop_ids)
+        decoding = _decoding(context, groups, context.pinned.chat.stop_ids)
         sample = partial(
             context.sampler.complete, context.address, policy, decoding=decoding, is_frozen=is_frozen
         )

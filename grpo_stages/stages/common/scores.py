@@ -5,19 +5,25 @@ from collections.abc import Sequence
 from ....storage import Artifact, Row
 from ...config import Reward
 from ...core.rollouts import Rollouts
-from ...rewards.outputs import NAN, RewardValue
+from ...rewards.outputs import RewardValue
+
+MAX_REWARD = 1e15  # Each term is clipped to this, so that its square still fits in a float32.
 
 
-def total_reward(rewards: Sequence[Reward], values: Sequence[RewardValue]) -> float | None:
+def total_reward(
+    rewards: Sequence[Reward], values: Sequence[RewardValue], limit: float = MAX_REWARD
+) -> float | None:
     """Return the weighted sum of one rollout's reward sources, or None if the rollout is unscored.
 
     A source that does not apply, or that returned NaN, is left out. If a source failed, or none applies, the
     rollout is unscored.
     """
-    if any(value.number is None and value.error and value != NAN for value in values):
+    if any(value.number is None and value.has_failed for value in values):
         return None
     terms = [
-        r.weight * value.number for r, value in zip(rewards, values, strict=True) if value.number is not None
+        max(-limit, min(limit, r.weight * value.number))
+        for r, value in zip(rewards, values, strict=True)
+        if value.number is not None
     ]
     return sum(terms) if terms else None
 

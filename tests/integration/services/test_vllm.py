@@ -21,8 +21,8 @@ from grpo_flow.grpo_stages.engines.models.causal_model import CausalModel
 from grpo_flow.grpo_stages.engines.models.loading import ModelSource, load_causal_model, load_tokenizer
 from grpo_flow.grpo_stages.engines.models.scratch_model import make_tokenizer
 from grpo_flow.grpo_stages.engines.options import LearnerOptions, LoraOptions, VllmOptions
-from grpo_flow.grpo_stages.engines.protocols import Decoding, Request
-from grpo_flow.grpo_stages.engines.sampling import vllm_sampler
+from grpo_flow.grpo_stages.engines.protocols import Decoding, Request, Truncation
+from grpo_flow.grpo_stages.engines.sampling import stop_strings, vllm_sampler
 from grpo_flow.grpo_stages.engines.sampling.sampler_check import sampled_gap
 from grpo_flow.grpo_stages.engines.sampling.vllm_sampler import VllmSampler
 from grpo_flow.grpo_stages.engines.specs import PolicySpec
@@ -97,6 +97,25 @@ class TestOneEngine:
         assert calls == [{"level": 2}, ["weights"], "reload_weights", ["kv_cache"]]
         assert caps[-1] == 0.3
         assert self.gap(*engine) < 1e-3
+
+    @pytest.mark.parametrize("truncation", [Truncation(top_p=0.7), Truncation(0.02, 20, 0.9)])
+    def test_a_truncated_distribution_is_the_learners(self, engine, truncation):
+        model, sampler, requests = engine
+        sampler.sync("for truncation")
+        requests = [each._replace(prompt_ids=each.prompt_ids[:7]) for each in requests]
+        completions = sampler.sample(requests, Decoding(6, 1.0, (2,), truncation))
+        assert sampled_gap(model, requests, completions, 1.0, 256, truncation) < 1e-3
+        assert sampled_gap(model, requests, completions, 1.0, 256) > 0.02
+
+    def test_a_stop_string_ends_a_rollout_in_any_piece(self, engine, monkeypatch):
+        model, sampler, requests = engine
+        monkeypatch.setattr(stop_strings, "PIECE_TOKENS", 2)
+        decode = load_tokenizer(ModelSource(SMOL)).decode
+        (whole,) = sampler.sample(requests[:1], Decoding(8, 0, ()))
+        stop = decode(whole.ids[3:5])
+        (cut,) = sampler.sample(requests[:1], Decoding(8, 0, (), None, (stop,), decode))
+        assert (cut.ids, cut.finish_reason) == (whole.ids[:5], "stop")
+        assert sampled_gap(model, requests[:1], [cut], 0, 256) < 1e-3
 
     def test_options_reach_vllm(self, engine):
         assert engine[1]._engine.llm_engine.vllm_config.scheduler_config.max_num_seqs == 48

@@ -60,7 +60,7 @@ def test_overrides_are_yaml_replace_sections_and_are_relative_to_the_working_fol
         ("rewards=[{kind: function, path: mine}]", "file.py:name"),
         ("sampling.temperature=0", "sampling.temperature"),
         ("optimizer.learning_rate=.nan", "finite"),
-        ("optimizer.schedule=cosine", "decay_steps"),
+        ("optimizer.decay_steps=5", "decay_steps"),
         ("reward_model=null", "no `reward_model` section"),
         ("rewards=[]", "rewards"),
         ("rewards=[{kind: luck}]", "math_answer"),
@@ -71,7 +71,7 @@ def test_overrides_are_yaml_replace_sections_and_are_relative_to_the_working_fol
         ("algorithm.name=grop", "'grpo'"),
         ("rounds", "KEY=VALUE"),
         ("rounds=[", "Correct the YAML"),
-        ("rounds=&a [*a]", "not valid YAML"),
+        ("rounds=&a [*a]", "aliases"),
     ],
 )
 def test_a_bad_setting_is_named(override, words):

@@ -16,7 +16,8 @@ from grpo_flow.grpo_stages.core import text_files
 from grpo_flow.grpo_stages.core.prompts import as_text
 from grpo_flow.grpo_stages.core.text_files import MAX_ROW_CHARACTERS
 from grpo_flow.grpo_stages.data.lengths import LengthCheck
-from grpo_flow.grpo_stages.data.prompt_sets import PromptNeeds, load_prompt_sets
+from grpo_flow.grpo_stages.data.prompt_needs import PromptNeeds
+from grpo_flow.grpo_stages.data.prompt_sets import load_prompt_sets
 from grpo_flow.grpo_stages.data.prompt_table import PromptTable
 from grpo_flow.grpo_stages.data.readers.json_rows import MAX_NESTING
 from grpo_flow.grpo_stages.data.rendering import Renderer
@@ -274,7 +275,7 @@ def test_parquet_types_and_messages_that_pandas_printed(tmp_path):
 def test_other_columns_keep_their_types(tmp_path):
     (tmp_path / "a.csv").write_text("question,answer,words,code\np,1/2,30,007\nq,3,40,8\n")
     train = load(tmp_path / "a.csv").train
-    table = PromptTable(train.table, train.layout._asdict())
+    table = PromptTable(train.table, train.summary())
     assert table.columns(*table.take([0])) == {"question": "p", "answer": "1/2", "words": 30, "code": "007"}
 
 
