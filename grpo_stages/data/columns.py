@@ -29,7 +29,7 @@ SOLUTION_NAMES = [("solution",), ("completion",), ("response",), ("output",)]
 _USUAL = {name for tiers in (PROMPT_NAMES, ANSWER_NAMES, SOLUTION_NAMES) for tier in tiers for name in tier}
 _PRINTED_MESSAGES = re.compile(r"""\[\s*\{\s*['"](role|content|from|value)['"].*\]\s*$""", re.DOTALL)
 _SHAREGPT_ROLES = {"human": "user", "observation": "tool"} | dict.fromkeys(
-    ("gpt", "model", "bot", "function_call"), "assistant"
+    ("gpt", "chatgpt", "bing", "bard", "model", "bot", "function_call"), "assistant"
 )
 _ANSWER_LISTS = ("target", "targets", "answers", "aliases", "golden_answers", "text")
 Row = dict[str, Any]
@@ -57,14 +57,16 @@ def lookup(row: Row, column: str | None) -> Any:
     return lookup(row[outer], inner) if isinstance(row.get(outer), dict) else None
 
 
+def _from_sharegpt(message: dict[str, Any]) -> dict[str, Any]:
+    speaker = folded(str(message["from"]))
+    if (role := _SHAREGPT_ROLES.get(speaker, speaker)) not in ("system", "user", "assistant", "tool"):
+        raise RowError(f"has a message from {message['from']!r}. Write `human`, `gpt` or `system` there")
+    return {"role": role, "function_call" if speaker == "function_call" else "content": message.get("value")}
+
+
 def _message(message: Any) -> dict[str, Any]:
-    if (
-        isinstance(message, dict)
-        and not message.get("role")
-        and isinstance(speaker := message.get("from"), str)
-    ):
-        key = "function_call" if speaker == "function_call" else "content"
-        message = {"role": _SHAREGPT_ROLES.get(speaker.lower(), speaker.lower()), key: message.get("value")}
+    if isinstance(message, dict) and not message.get("role") and message.get("from"):
+        message = _from_sharegpt(message)
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise RowError('has a message with no role. Write each as {"role": "user", "content": "..."}')
     content = message.get("content")

@@ -25,9 +25,9 @@ class Foreign:
 
     def count(self, key: str) -> int | None:
         """Return a whole number, or None if it is absent or not positive, which means "off"."""
-        if (value := self[key]) is not None and (not isinstance(value, int | float) or value != int(value)):
+        if (value := self[key]) is not None and not re.fullmatch(r"-?\d+(?:\.0*)?", str(value)):
             raise UserError(f"{key} is {value!r}. Give it a whole number, and convert again.")
-        return int(value) if value and value > 0 else None
+        return max(0, int(float(value or 0))) or None
 
     def under(self, prefix: str) -> Settings:
         """Return the settings in a section, by the rest of their keys."""

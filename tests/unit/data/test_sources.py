@@ -94,7 +94,7 @@ def test_a_folder_of_shards(tmp_path, files, expected):
 
 @pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])
 def test_sharegpt(tmp_path, suffix):
-    talk = [{"from": "human", "value": "2+2?"}, {"from": "gpt", "value": "It is 4."}]
+    talk = [{"from": "Human ", "value": "2+2?"}, {"from": "gpt", "value": "It is 4."}]
     frame, path = (
         pd.DataFrame([{"conversations": talk, "system": "Add.", "answer": "4"}]),
         tmp_path / f"a.{suffix}",
