@@ -31,7 +31,7 @@ _PRINTED_MESSAGES = re.compile(r"""\[\s*\{\s*['"](role|content|from|value)['"].*
 _SHAREGPT_ROLES = {"human": "user", "observation": "tool"} | dict.fromkeys(
     ("gpt", "chatgpt", "bing", "bard", "model", "bot", "function_call"), "assistant"
 )
-_ANSWER_LISTS = ("target", "targets", "answers", "aliases", "golden_answers", "text")
+_ANSWER_LISTS = ("value", "target", "targets", "answers", "aliases", "golden_answers", "text")
 Row = dict[str, Any]
 
 
@@ -197,8 +197,13 @@ class ColumnRoles(NamedTuple):
                 f"has no {self.prompt!r}, only {', '.join(map(repr, row))}. Give every row the same keys"
             )
         prompt, answer = as_prompt(value), _gold(lookup(row, self.answer))
-        system = row.get("system") if self.prompt == "conversations" else None  # This is ShareGPT's.
-        if isinstance(prompt, list) and isinstance(system, str) and system.strip():
+        system = row.get("system") if folded(self.prompt) == "conversations" else None  # This is ShareGPT's.
+        if (
+            isinstance(prompt, list)
+            and isinstance(system, str)
+            and system.strip()
+            and all(each["role"] != "system" for each in prompt)
+        ):
             prompt = [{"role": "system", "content": system}, *prompt]
         solution = lookup(row, self.solution)
         replying = ("assistant", "tool") if has_tools else ("assistant",)
@@ -217,8 +222,10 @@ def _gold(value: Any) -> str | None:
         listed = printed_value(re.sub(r"""(?<=['"])\s+(?=['"])""", ", ", value))
         return _gold(listed) if isinstance(listed, list | dict) else value
     if isinstance(value, dict):
-        value = next((value[key] for key in _ANSWER_LISTS if value.get(key)), value)
-    return as_typed(value)
+        found = (value[key] for key in _ANSWER_LISTS if value.get(key))
+        listed = [each for own in found for each in (own if isinstance(own, list) else [own])]
+        value = list(dict.fromkeys(map(as_typed, listed))) or value
+    return None if value == [] else as_typed(value)
 
 
 def reply_of(value: Any) -> str | Messages | None:

@@ -38,8 +38,11 @@ def missing_parts(prompt: Prompt, row: Row, suspects: list[str]) -> Iterator[tup
             yield name, f"has {name!r}, but only text can be trained on. Remove the rows that need more."
             continue
         # A label such as "A. " may be written in another way, so only the end is looked for.
-        text = _squeezed(as_lines(row[name])[0].partition(". ")[2] or as_lines(row[name])[0])
-        if text[-_COMPARED_CHARACTERS:] not in _squeezed(as_text(prompt)):
+        ends = (
+            _squeezed(line.partition(". ")[2] or line)[-_COMPARED_CHARACTERS:] for line in as_lines(row[name])
+        )
+        shown = _squeezed(as_text(prompt))
+        if not all(end in shown for end in ends):
             what = "choices" if folded(name) in _CHOICES else "text"
             template = f"{{prompt}}\\n{{{name}}}" if what == "choices" else f"{{{name}}}\\n{{prompt}}"
             cure = f'If the model needs it, set data.prompt_template, as in "{template}".'

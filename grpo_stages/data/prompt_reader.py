@@ -32,7 +32,8 @@ _CHUNK_ROWS, _CHUNK_CHARACTERS = 8192, 2**26  # One of Arrow's arrays holds at m
 _DECIMAL_COMMA = re.compile(r"\s*-?[\d. \xa0]*\d,(\d\d?|\d{4,})\s*")
 _ENCODE = json.JSONEncoder(default=str).encode
 _TOTAL = re.compile(
-    r"\s*(?:(?:grand |sub-?)?totals?|sum|average|[合総总小]?[計计]|平均)\s*[:\uff1a]?\s*", re.IGNORECASE
+    r"\s*(?:(?:grand |sub-?)?totals?|sum|average|[合総总小]?\s*[計计]|平均)(?: \(\d+ \w+\))?\s*[:\uff1a]?\s*",
+    re.IGNORECASE,
 )
 
 

@@ -44,7 +44,16 @@ class PromptSets:
     @property
     def warnings(self) -> list[str]:
         """What seems to be missing from the prompts."""
-        return [warning for each in self.all for warning in each.warnings.values()]
+        emptied = (
+            name for name, part in self.train.parts.items() if part.batches and not part.table.num_rows
+        )
+        return [
+            *(warning for each in self.all for warning in each.warnings.values()),
+            *(
+                f"Every prompt of {name} was held out, so none is trained on. Give data.test."
+                for name in emptied
+            ),
+        ]
 
 
 def _why_empty(prompts: PromptSet, limit: int) -> str:

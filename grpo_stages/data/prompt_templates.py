@@ -16,12 +16,16 @@ Template = Callable[[Prompt, Row], Prompt]
 
 def as_lines(value: Any) -> list[str]:
     """Return a cell as lines of text. Each item of a list has a line, and a labelled choice has its label."""
+    if isinstance(value, list) and all(
+        isinstance(each, dict) and {"label", "text"} <= each.keys() for each in value
+    ):
+        value = {each["label"]: each["text"] for each in value}
     if isinstance(value, dict) and value.keys() == {"label", "text"} and isinstance(value["text"], list):
         value = dict(zip(value["label"], value["text"], strict=False))
     if isinstance(value, dict) and all(len(str(label)) == 1 for label in value):
         return [f"{label}. {as_typed(text)}" for label, text in value.items() if text is not None]
-    if isinstance(value, list) and all(isinstance(each, str) for each in value):
-        return value
+    if isinstance(value, list) and not any(isinstance(each, list | dict) for each in value):
+        return [as_typed(each) or "" for each in value]
     return [as_typed(value) or ""]
 
 

@@ -49,8 +49,9 @@ def trial_calls(config: Config, train: PromptSet, renderer: Renderer) -> dict[st
         if function.path in beside:
             continue
         shown = output._replace(steps=[output.text] if getattr(function, "per_step", False) else None)
+        group = [shown._replace(rollout_id=f"trial.{member}") for member in range(config.sampling.group_size)]
         with closing(UserFunction(function)) as caller:
-            ((_, reply),) = caller.attempt(caller.first_calls([shown], request), request)
+            ((_, reply),) = caller.attempt(caller.first_calls(group, request)[:1], request)
         value = RewardValue(None, reply.values.text) if isinstance(reply.values, Problem) else reply.values[0]
         if value.error and value.has_failed:
             fault = value.error.partition(", and run the same command")[0].rstrip(".")

@@ -173,6 +173,12 @@ def run(
     metrics = optimise(learner, batch, context.address, settings, context.runtime.learner.token_budget, limit)
     if any(row["skipped"] and row["grad_norm"] is not None for row in metrics):
         log.warning("%s: a gradient was not finite, and was not applied.", context.address)
+    if settings.optimizer.learning_rate and not metrics[0]["learning_rate"] and context.address.step == 1:
+        log.warning(
+            "%s: the learning rate has fallen to 0, so this round learns nothing. To go on, fork with a "
+            "higher optimizer.final_fraction.",
+            context.address,
+        )
     context.draft.write_table("metrics", metrics)
     return {
         **{key: metrics[0][key] for key in ("loss", "kl", "logprob_gap", "learning_rate", "value_loss")},

@@ -53,7 +53,12 @@ def shards(path: Path, split: str) -> list[Path]:
         return files
     splits = {file: _SPLIT.findall(file.relative_to(path).as_posix().lower())[-1:] for file in files}
     if names := sorted({name for found in splits.values() for name in found}):
-        files = [file for file in files if splits[file] and split.startswith(splits[file][0])]
+        if unnamed := [file.name for file in files if not splits[file]]:
+            raise UserError(
+                f"{path} has files whose names say a split, and others such as {unnamed[0]}. "
+                f"Give a pattern for those that you want, such as {path}/*{suffix_of(files[0])}."
+            )
+        files = [file for file in files if split.startswith(splits[file][0])]
         if not files:
             raise UserError(f"{path} has the splits {', '.join(names)}. Pick one with `split`.")
     # Folders such as `year=2024` are partitions of one table.

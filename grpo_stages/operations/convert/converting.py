@@ -51,7 +51,11 @@ def _job(source: str) -> tuple[Any, Settings]:
             f"{source} holds neither TRL's settings nor verl's arguments. In a TRL script, write them out "
             "with `Path('job.json').write_text(training_args.to_json_string())`."
         )
-    return (verl, dict(_dotted(given))) if "actor_rollout_ref" in given else (trl, given)
+    return (
+        (verl, dict(_dotted(given)))
+        if "actor_rollout_ref" in given
+        else (trl, {str(key): value for key, value in given.items()})
+    )
 
 
 def _dotted(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -87,16 +91,22 @@ def convert(source: str, out: str | Path | None = None) -> Conversion:
     if out is not None and Path(out).exists():
         raise UserError(f"{out} exists. Remove it, or give another --out.")
     trainer, given = _job(source)
+    for other, usual in verl.RENAMED.items():
+        given = {
+            usual + key[len(other) :] if key.startswith(other) else key: value
+            for key, value in given.items()
+            if value is not None or not key.startswith(other)
+        }
     unknown = {key: value for key, value in given.items() if trainer is verl and "$" in str(value)}
     job = Foreign({key: value for key, value in given.items() if key not in unknown}, trainer.DEFAULTS)
     job.lost += [
-        f"{key}={value}: its value is not in the file"
+        f"{key}={value}: its value is known only when the script runs"
         for key, value in unknown.items()
         if not trainer.HARMLESS.search(key)
     ]
     try:
         settings = trainer.converted(job)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, AttributeError) as error:
         raise UserError(f"{source} has a setting of the wrong type ({error}). Correct it.") from error
     for key, placeholder in _REQUIRED.items():
         if not settings.get(key):

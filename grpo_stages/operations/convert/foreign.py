@@ -29,6 +29,10 @@ class Foreign:
             raise UserError(f"{key} is {value!r}. Give it a whole number, and convert again.")
         return max(0, int(float(value or 0))) or None
 
+    def is_null(self, key: str) -> bool:
+        """Say whether the job gives a setting the value null, which may mean "no limit"."""
+        return key in self._given and self._given[key] is None
+
     def under(self, prefix: str) -> Settings:
         """Return the settings in a section, by the rest of their keys."""
         keys = [key for key in self._given if key.startswith(f"{prefix}.")]

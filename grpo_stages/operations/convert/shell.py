@@ -30,20 +30,30 @@ def _expanded(text: str, variables: dict[str, str]) -> str:
     return _ARITHMETIC.sub(number, text)
 
 
-def arguments_in(script: str, origin: str) -> Settings:
-    """Return the script's dotted arguments. Raise a `UserError` if one depends on what it does not say."""
+def _words(script: str, origin: str) -> list[str]:
+    script = re.sub(r"(?m)^[ \t]*#.*$", "", script)  # A backslash does not continue a comment.
     script = _ARITHMETIC.sub(lambda found: found[0].replace(" ", ""), re.sub(r"\\[ \t]*\n", " ", script))
+    script = re.sub(r"(?m)^([ \t]*\w+\+?)=\((.*)\)[ \t]*$", r"\1=( \2 )", script)
+    lexer = shlex.shlex(script, posix=True, punctuation_chars=";")
+    lexer.whitespace_split = True
     try:
-        words = shlex.split(script, comments=True)
+        return list(lexer)
     except ValueError as error:
         raise UserError(f"{origin} cannot be split into words: {error}. Correct its quotes.") from error
-    variables, settings = {"HOME": "~", "PWD": "."}, {}
-    for key, equals, text in (word.lstrip("+").partition("=") for word in words):
+
+
+def arguments_in(script: str, origin: str) -> Settings:
+    """Return the script's dotted arguments. One that depends on how it runs has a `$` in its value."""
+    variables, settings, depth = {"HOME": "~", "PWD": "."}, {}, 0
+    for word in _words(script, origin):
+        depth += (word in ("if", "case", "for", "while")) - (word in ("fi", "esac", "done"))
+        key, equals, text = word.lstrip("+").partition("=")
         if equals and key.isidentifier():
-            variables[key] = _expanded(text, variables)
+            variables[key] = (
+                f"$({key}, which is set in a branch)" if depth > 0 else _expanded(text, variables)
+            )
         elif equals and re.fullmatch(r"\w+(?:\.\w+)+", key):
-            value = _expanded(text, variables)
-            settings[
-                key.replace("reward.custom_", "custom_").replace("reward.reward_model", "reward_model")
-            ] = value if "$" in value or value.startswith("~") else parse_yaml(value, f"{origin}, {key}")
+            value = f"$({text}, in a branch)" if depth > 0 else _expanded(text, variables)
+            is_text = "$" in value or value.startswith("~")
+            settings[key] = value if is_text else parse_yaml(value, f"{origin}, {key}")
     return settings

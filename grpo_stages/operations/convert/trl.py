@@ -27,6 +27,12 @@ HARMLESS = re.compile(
     r"|disable_tqdm|pad_to_multiple_of|length_column_name|skip_memory_metrics|average_tokens_across_devices"
     r"|per_device_eval_batch_size|num_completions_to_print|remove_unused_columns|disable_dropout)$|_kwargs\.use_re"
 )
+_OWN_REWARDS = (
+    "accuracy_reward",
+    "reasoning_accuracy_reward",
+    "think_format_reward",
+    "get_soft_overlong_punishment",
+)
 _OVERLONG = {"max_completion_len": 1280, "soft_punish_cache": 256}  # What TRL's command gives that factory.
 NO_LIMIT = 2**17
 
@@ -38,6 +44,9 @@ def _rewards(job: Foreign) -> list[Settings]:
     names = job["reward_funcs"] or []
     for name in [names] if isinstance(names, str) else names:
         module, _, function = str(name).rpartition(".")
+        if not module and name not in _OWN_REWARDS:
+            job.lost.append(f"The reward {name} is not one of TRL's. Give it the `path` of its function")
+            module = "YOUR_REWARDS.py"
         rewards.append({"kind": "function", "path": f"{module or 'trl.rewards'}:{function}"})
         if name == "get_soft_overlong_punishment":
             rewards[-1]["kwargs"] = _OVERLONG
@@ -64,6 +73,15 @@ def _data(job: Foreign) -> Settings:
         }
         if evaluates and not Path(name).is_file():
             settings["data.test"] = source | {"split": job["dataset_test_split"]}
+    if mixture := job["datasets"]:
+        names = {"dataset": "path", "subset": "name", "split": "split"}
+        settings["data.train"] = [{ours: each.get(key) for ours, key in names.items()} for each in mixture]
+        if any(each.keys() - names.values() for each in mixture):
+            job.lose("datasets", "only `path`, `name` and `split` are carried over")
+    if job["eval_strategy"] == "epoch":
+        job.lose("eval_strategy", "this evaluates only at the end. Set `rounds` to the number of epochs")
+    if job.is_null("max_completion_length"):
+        job.lose("max_completion_length", "there must be a limit")
     if limit := job.count("max_prompt_length"):
         job.lose("max_prompt_length", "longer prompts are left out, where TRL cut them")
         settings["data.max_prompt_tokens"] = limit
@@ -135,7 +153,7 @@ _SAME = {
     **{"algorithm.clip": "epsilon", "algorithm.clip_high": "epsilon_high"},
     **{"algorithm.entropy_coef": "entropy_coef", "algorithm.mask_truncated": "mask_truncated_completions"},
     **{f"optimizer.{key}": key for key in ("learning_rate", "weight_decay", "max_grad_norm")},
-    "data.chat_template_kwargs": "chat_template_kwargs",
+    **{f"data.{key}": key for key in ("chat_template_kwargs", "system_prompt")},
     "learner.deterministic": "full_determinism",
 }
 
@@ -156,15 +174,14 @@ def converted(job: Foreign) -> Settings:
     settings |= {
         "rewards": _rewards(job) or None,
         "sampling.top_k": job.count("top_k"),
-        "sampling.max_turns": turns and turns + 1,
+        "sampling.max_turns": None if turns is None else turns + 1,
         "optimizer.betas": [job["adam_beta1"], job["adam_beta2"]],
         "optimizer.schedule": schedule,
         "optimizer.final_fraction": None if schedule == "constant" else 0,
         "learner.precision": "bfloat16" if job["bf16"] else None,
         "learner.device": "cpu" if job["use_cpu"] else None,
-        "learner.activation_checkpointing": any(
-            [job["gradient_checkpointing"], job["activation_checkpointing"]]
-        ),
+        "learner.activation_checkpointing": False
+        not in (job["gradient_checkpointing"], job["activation_checkpointing"]),
         "trackers": [each for each in trackers if each in ("tensorboard", "wandb", "mlflow")] or None,
     }
     if job["lr_scheduler_type"] == "constant":  # That schedule ignores any warm-up.

@@ -20,8 +20,18 @@ DEFAULTS: Settings = {
         f"{ROLLOUT}.tensor_model_parallel_size": 2,
     },
     **{f"{MODEL}.enable_gradient_checkpointing": True, f"{MODEL}.lora_alpha": 16},
+    **{f"{ACTOR}.clip_ratio{side}": 0.2 for side in ("", "_low", "_high")},
     **{"trainer.total_epochs": 30, "trainer.n_gpus_per_node": 8, "trainer.nnodes": 1},
     **{"trainer.logger": ["console", "wandb"], "custom_reward_function.name": "compute_score"},
+}
+# Other names that some versions of verl have for a setting.
+RENAMED = {
+    "reward.custom_": "custom_",
+    "reward.reward_model.": "reward_model.",
+    f"{MODEL}.lora.rank": f"{MODEL}.lora_rank",
+    f"{MODEL}.lora.alpha": f"{MODEL}.lora_alpha",
+    f"{ACTOR}.optim.clip_grad": f"{ACTOR}.grad_clip",
+    f"{ACTOR}.optim.warmup_style": f"{ACTOR}.optim.lr_scheduler_type",
 }
 # These change only speed, memory, logging or storage.
 HARMLESS = re.compile(
@@ -83,6 +93,8 @@ def _algorithm(job: Foreign) -> Settings:
     size, part = job.count("data.train_batch_size") or 1, job.count(f"{ACTOR}.ppo_mini_batch_size") or 1
     if size > part or (job.count(f"{ACTOR}.ppo_epochs") or 1) > 1:
         job.lose(f"{ACTOR}.clip_ratio_c", "there is no second clip for negative advantages")
+    if job[f"{ACTOR}.clip_ratio"] not in (0.2, job[f"{ACTOR}.clip_ratio_low"]):
+        job.lose(f"{ACTOR}.clip_ratio", "clip_ratio_low and clip_ratio_high take its place")
     of_ppo = {
         "gamma": "algorithm.gamma",
         "gae_lambda": "algorithm.lam",
@@ -93,7 +105,7 @@ def _algorithm(job: Foreign) -> Settings:
         "algorithm.denominator": job.choose(f"{ACTOR}.loss_agg_mode", modes, "batch"),
         "algorithm.kl_coef": weight if job[own] else 0,
         "algorithm.reset_reference": False,
-        "algorithm.clip": job[f"{ACTOR}.clip_ratio_low"] or job[f"{ACTOR}.clip_ratio"],
+        "algorithm.clip": job[f"{ACTOR}.clip_ratio_low"],
         "algorithm.mini_batches": max(1, size // part),
         **{f"algorithm.{ours}": job[theirs] for ours, theirs in of_ppo.items() if name == "ppo"},
     }
@@ -101,6 +113,11 @@ def _algorithm(job: Foreign) -> Settings:
 
 def _rewards(job: Foreign) -> list[Settings] | None:
     if job["reward_model.enable"]:
+        if job["custom_reward_function.path"]:
+            job.lose(
+                "custom_reward_function.path",
+                "only the reward model is used. To add it, list it in `rewards`",
+            )
         return [{"kind": "classifier", "model": job["reward_model.model.path"]}]
     if path := job["custom_reward_function.path"]:
         kwargs = job.under("custom_reward_function.reward_kwargs")
@@ -120,10 +137,9 @@ def _rewards(job: Foreign) -> list[Settings] | None:
 def converted(job: Foreign) -> Settings:
     """Return our settings, by dotted key. Those that are None stay at our defaults."""
     steps, epochs = job.count("trainer.total_training_steps"), job["trainer.total_epochs"]
-    style = f"{ACTOR}.optim." + (
-        "warmup_style" if job[f"{ACTOR}.optim.warmup_style"] else "lr_scheduler_type"
+    schedule = job.choose(
+        f"{ACTOR}.optim.lr_scheduler_type", {"constant": "constant", "cosine": "cosine"}, "constant"
     )
-    schedule = job.choose(style, {"constant": "constant", "cosine": "cosine"}, "constant")
     warmup, ratio = job.count(f"{ACTOR}.optim.lr_warmup_steps"), job[f"{ACTOR}.optim.lr_warmup_steps_ratio"]
     processes = (job.count("trainer.n_gpus_per_node") or 1) * (job.count("trainer.nnodes") or 1)
     if job[f"{ROLLOUT}.name"]:

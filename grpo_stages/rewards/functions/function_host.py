@@ -36,6 +36,13 @@ class NotANumber(NamedTuple):
     text: str
 
 
+class ExtraInfo(dict[str, Any]):
+    """verl's `extra_info`. It holds only the row's own keys, but also answers for those that verl adds."""
+
+    def __missing__(self, key: str) -> Any:
+        return {"num_turns": None, "rollout_reward_scores": {}}[key]
+
+
 Plain = float | NotANumber | None
 Logged = dict[str, float | str | None]  # What a function reports about one rollout, besides its reward.
 Returned = tuple[Plain | list[Plain], Logged]

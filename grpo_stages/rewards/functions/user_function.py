@@ -12,11 +12,11 @@ from ...config import Function
 from ...core.conversations import with_observation
 from ...core.prompts import Prompt
 from ..caller import Call, Caller, Reply, Request
-from ..math.references import reference_answer
+from ..math.references import accepted, reference_answer
 from ..outputs import NAN, RewardInput, RewardValue, TrainerState, by_group
 from ..problems import Problem
 from ..worker import WorkerError
-from .function_host import NotANumber, Plain, Returned
+from .function_host import ExtraInfo, NotANumber, Plain, Returned
 
 _HOST = "grpo_flow.grpo_stages.rewards.functions.function_host"
 
@@ -65,17 +65,20 @@ def _verl_arguments(outputs: Sequence[RewardInput]) -> dict[str, list[Any]]:
         layout = output.columns.get("reward_model")
         if isinstance(layout, dict):
             return layout.get("ground_truth")
+        if output.answer and len(several := accepted(output.answer)) > 1:
+            return several
         is_worked = output.answer is not None and ("####" in output.answer or "\\boxed" in output.answer)
         return reference_answer(output.answer) if is_worked else output.answer
 
     def extra_info(output: RewardInput) -> Any:
-        # As in verl, the prompt and each run of results are turns too.
-        roles = (
-            groupby(each["role"] for each in output.conversation.messages) if output.conversation else None
-        )
         own = output.columns.get("extra_info", output.columns) or {}
-        added: dict[str, Any] = {"num_turns": roles and 1 + len(list(roles)), "rollout_reward_scores": {}}
-        return added | own if isinstance(own, dict) else own
+        if not isinstance(own, dict):
+            return own
+        if output.conversation is None:
+            return ExtraInfo(own)
+        # As in verl, the prompt and each run of results are turns too.
+        runs = groupby(each["role"] for each in output.conversation.messages)
+        return ExtraInfo(own, num_turns=1 + len(list(runs)))
 
     return {
         "data_source": [output.columns.get("data_source") for output in outputs],

@@ -3,6 +3,7 @@
 Plain numbers are compared exactly, in this process. Other maths goes to math-verify, in a worker process.
 """
 
+import math
 import re
 from functools import lru_cache
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from ..worker import Worker, WorkerError
 from .extraction import final_answer
 from .forms import Parts, choice_in, comparable, is_words, parts_of, time_in
 from .languages.merged import HAN, WORDS
-from .numbers import plain_number, without_text_commands
+from .numbers import are_equal_measures, as_plain_text, measure_of, plain_number, without_text_commands
 from .references import reference_answers, wanted_by
 
 CHECK_SECONDS = 5.0
@@ -20,6 +21,8 @@ _SYMBOLIC = "grpo_flow.grpo_stages.rewards.math.symbolic"
 _SEVERAL = re.compile(r"(?<!\\)[,;]|\b(?:or|and|not)\b|\\(?:pm|mp|neq?|lor|vee|[lg]eq?)\b|[<>]")
 _TOWER = re.compile(r"\^[{(\s]*\d+\s*\^[{(\s]*\d+\s*\^")
 _COUNTER = re.compile(rf"(?:\\text\{{ ?{WORDS.counter}\}}|{WORDS.counter})$")
+_TUPLE = re.compile(r"(?:\([^()]*\) ?= ?)?(?:\\left)?\((.*?)(?:\\right)?\)")
+_INEQUALITY = re.compile(r"[<>≤≥]|\\[lg]eq?\b")
 _SURELY_A_TIME = re.compile(r":0\d|\d [ap]m\b")
 
 
@@ -34,6 +37,12 @@ def _is_no_maths(text: str) -> bool:
     return is_word or re.search(HAN, text) is not None
 
 
+def _letters(text: str) -> list[str]:
+    """Return the letters of an answer that picks several choices, as in "AC" or "A, C"."""
+    bare = re.sub(rf"[ ,()]|{WORDS.conjunction}(?<!or)", "", as_plain_text(text))
+    return sorted(bare) if re.fullmatch("[A-F]+", bare) else []
+
+
 def _by_the_clock(expected: str, answer: str) -> bool | None:
     """Compare two answers as times of day. Return None unless one is a time, since 4:20 is also a ratio."""
     wanted, given = time_in(expected), time_in(answer)
@@ -41,8 +50,10 @@ def _by_the_clock(expected: str, answer: str) -> bool | None:
         return bool(wanted and given and wanted.matches(given))
     if not (wanted and ":" in expected):
         return None
-    as_fraction = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", comparable(answer))
-    return wanted.matches(given) if given else as_fraction == f"{wanted.hour}/{wanted.minute}"
+    if given:
+        return wanted.matches(given)
+    number, is_ratio = plain_number(answer), math.gcd(wanted.hour, wanted.minute) == 1
+    return bool(is_ratio and number and number.value * wanted.minute == wanted.hour)
 
 
 class Verdict(NamedTuple):
@@ -82,12 +93,17 @@ class AnswerChecker:
         return Verdict(True)
 
     def _compare(self, expected: str, answer: str) -> Verdict:
-        is_spaced = re.search(r"\d\s+\d|\d,\s+\d{3}", expected + "|" + answer)  # There a space has a meaning.
-        if expected == answer or (comparable(expected) == comparable(answer) and not is_spaced):
+        if expected == answer or (
+            comparable(expected) == comparable(answer) and not re.search(r"\d\s+\d", expected + "|" + answer)
+        ):
             return Verdict(True)
         expected_number, number = plain_number(expected), plain_number(answer)
         if expected_number and number:
-            return Verdict(expected_number.matches(number))
+            return Verdict(
+                are_equal_measures(expected_number, measure_of(expected), number, measure_of(answer))
+            )
+        if (letters := _letters(expected)) and len(letters) > 1 and _letters(answer):
+            return Verdict(letters == _letters(answer))
         wanted, chosen = choice_in(expected), choice_in(answer)
         if wanted and chosen and (wanted.letter != chosen.letter or not (wanted.value and chosen.value)):
             return Verdict(wanted.letter == chosen.letter)
@@ -96,7 +112,11 @@ class AnswerChecker:
         if (is_on_time := _by_the_clock(expected, answer)) is not None:
             return Verdict(is_on_time)
         parts, given = parts_of(expected), parts_of(answer)
+        if parts.is_ordered and all(parts.names) and (pair := _TUPLE.fullmatch(answer)):
+            given = parts_of(pair[1])
         if len(parts.texts) == len(given.texts) > 1:
+            if _INEQUALITY.search(expected) and parts.is_either != given.is_either:
+                return Verdict(False)
             return self._compare_parts(parts, given)
         if len(parts.texts) > 1 and (parts.is_ordered or number or len(given.texts) > 1):
             return Verdict(False)

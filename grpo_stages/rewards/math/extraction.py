@@ -13,6 +13,7 @@ from .thinking import ANSWER_TAG, visible_part
 
 _BARE_LATEX = re.compile(r"\S{0,200}\\(?:sqrt|pi)\S{0,200}(?=\s*$)")
 _OPERAND = re.compile(rf"(?:[\d)]{OPERATOR.pattern}|\\(?:sqrt|pm)\W*|\}}\{{)$")
+_DEFINITE = re.compile(rf"{WORDS.definite}$")
 _NEW_CLAUSE = re.compile(rf"[\n=;:!?,]|\.\s|{WORDS.new_clause}")
 
 
@@ -40,7 +41,8 @@ def _result_among(text: str, numbers: list[re.Match[str]], unit: str | None) -> 
         return with_unit[0]
     is_aside = ASIDE.search(text, clause[1].end(), last.start())
     is_price = last[0].lstrip("\\")[0] in "$€£¥₹"
-    return None if is_aside and not is_price and not is_same(clause[1][0], last[0]) else last
+    is_given = len(clause) == 2 and _DEFINITE.search(text, max(0, clause[1].start() - 9), clause[1].start())
+    return None if is_aside and not (is_price or is_given or is_same(clause[1][0], last[0])) else last
 
 
 def _unmarked(text: str, wanted: Wanted) -> Answer | None:

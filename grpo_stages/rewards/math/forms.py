@@ -23,7 +23,9 @@ _TIME = re.compile(r"(\d\d?)(?::([0-5]\d)(?::([0-5]\d))?)?(?: ([ap])m)?")
 _SEPARATOR = re.compile(
     rf"\\.|[([{{]|[)\]}}]|\d{{1,3}}(?:,\d{{3}})+(?!\d)|(?P<gap>(?:[,;] ?)?{WORDS.conjunction}|[,;])"
 )
-_NAMED = re.compile(r"([A-Za-z])(?:_\{?\w+\}?)? ?=(?!.*=)")
+_NAMED = re.compile(r"([A-Za-z](?:_\{?\w+\}?)?) ?=(?!.*=)")
+_CASES = re.compile(r"\\(?:begin|end)\{cases\}|&")
+_EITHER = re.compile(WORDS.either)
 
 
 def bare(text: str) -> str:
@@ -104,11 +106,14 @@ class Parts(NamedTuple):
     texts: list[str]
     names: list[str | None]  # The variable that each part gives a value to.
     is_ordered: bool
+    is_either: bool = False  # They are joined by "or".
 
 
 def parts_of(text: str) -> Parts:
     """Split an answer at the commas, semicolons and conjunctions outside brackets."""
     plain = as_plain_text(re.sub(r"(?<!\\)\$", "", text))
+    if "{cases}" in plain:
+        plain = _CASES.sub("", plain).replace("\\\\", ",")
     depth, start, texts, is_ordered = 0, 0, [], False
     for token in _SEPARATOR.finditer(plain):
         last = token[0][-1]
@@ -121,5 +126,7 @@ def parts_of(text: str) -> Parts:
         texts = [re.sub(r"(^|= ?)\+", r"\1", re.sub(r"\\pm ?", sign, texts[0])) for sign in "+-"]
     if len(texts) < 2 or any(is_words(each) and not plain_number(each) for each in texts):
         return Parts([text], [None], False)
-    names = [found[1] if (found := _NAMED.match(each)) else None for each in texts]
-    return Parts(texts, names, len(set(names)) > 1 if all(names) else is_ordered)
+    names = [re.sub("[{}]", "", found[1]) if (found := _NAMED.match(each)) else None for each in texts]
+    if all(names):  # The roots x_1 and x_2 have no order.
+        is_ordered = len({re.sub(r"^x_\d", "x", name or "") for name in names}) > 1
+    return Parts(texts, names, is_ordered, _EITHER.search(plain) is not None)

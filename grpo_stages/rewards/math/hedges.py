@@ -2,47 +2,46 @@
 
 import re
 from collections.abc import Iterator
-from fractions import Fraction
-from math import prod
 
+from .arithmetic import worked_out
 from .forms import is_same
 from .languages.merged import WORDS
 from .marks import NEAR, Answer, is_final
-from .numbers import DENIED_AFTER, NUMBER, plain_number, unit_at
+from .numbers import DENIED_AFTER, NUMBER, are_equal_measures, measure_at, plain_number
 
 _RETRACTION, _REPLACEMENT = re.compile(WORDS.retraction), re.compile(WORDS.replacement)
 _CORRECTION = re.compile(f"{WORDS.retraction}|{WORDS.replacement}|{WORDS.correction}")
 _DENIED_BEFORE = re.compile(rf"(?:{WORDS.denial_before}|\\neq?|!=|≠)[ $(\\*]*$")
-_ALTERNATIVE, _MEASURE = re.compile(WORDS.alternative), re.compile(rf"[ $}}]*(?:\\\) *)?{WORDS.measure}")
+_ALTERNATIVE = re.compile(WORDS.alternative)
 _LISTED = re.compile(
     rf"[ $*]*(?:{WORDS.counter}?(?:[;|/~-]|,? ?{WORDS.conjunction}|{WORDS.through})"
     rf"|,|{WORDS.counter}, ?$)?[ $*]*"
 )
 _BULLET = re.compile(r" *(?:[-*•] )?")
-_TERM = r"\d{1,30}(?:\.\d{1,30})?"
-_ARITHMETIC = re.compile(rf"(?<![\w.])(?:{_TERM} ?(?:[-+*]|\\times|\\cdot) *)+{_TERM}$")
-_LEFT_SIDE = re.compile(r"([^=,$]*?) ?= ?-?$")
+_EXPRESSION = (
+    r"(?:\\(?:[dt]?frac|[dt]?binom|times|cdot|div)|(?<![A-Za-z])[A-Za-z](?![A-Za-z])|[-+*/^÷(){}\d. ])+"
+)
+_ENDS_IN_MATHS = re.compile(rf"(?:({_EXPRESSION})=)?({_EXPRESSION})$")
+_SCALED = re.compile(rf"[ $]*(\\?%|{WORDS.percent}|dozen)")
 
 
-def _is_worked_out(expression: str, answer: str | None) -> bool:
-    """Whether a text ends in sums and products whose value is the answer."""
-    found, number = _ARITHMETIC.search(expression), plain_number(answer or "")
-    if not (found and number):
+def _is_restated(text: str, start: int, end: int, answer: Answer) -> bool:
+    """Whether the number at this place says the same as the answer.
+
+    It may have another unit, or end a calculation, or end an equation that the answer solves.
+    """
+    scale = _SCALED.match(text, answer.end)
+    rival = plain_number(text[start:end])
+    number = plain_number(f"{answer.text} {scale[1]}" if scale else answer.text or "")
+    if not (rival and number):
         return False
-    terms = re.sub(r"\\times|\\cdot", "*", found[0]).replace(" ", "").replace("-", "+-").split("+")
-    return sum(prod(map(Fraction, term.split("*"))) for term in terms) == number.value
-
-
-def _is_solved(lead: str, between: str) -> bool:
-    """Whether one equation leads to another with a lone variable, as in "3n = 21, or n = 7"."""
-    first, second = (_LEFT_SIDE.search(each.rstrip("$")) for each in (lead, between))
-    return bool(first and second and re.search(r"[\d+*/^-] ?[A-Za-z]$|[\d})]$", first[1]))
-
-
-def _is_converted(text: str, first_end: int, second_end: int) -> bool:
-    """Whether two numbers have different units of measure, as in "240 minutes, or 4 hours"."""
-    ends = first_end, second_end
-    return all(_MEASURE.match(text, end) for end in ends) and len({unit_at(text, end) for end in ends}) == 2
+    if are_equal_measures(rival, measure_at(text, end), number, measure_at(text, answer.end)):
+        return True
+    maths = _ENDS_IN_MATHS.search(text[max(0, start - NEAR) : end + (text[end : end + 1] == "}")])
+    if maths is None or start > answer.start:
+        return False
+    right = worked_out(maths[2])
+    return right is not None and right in (number.value, maths[1] and worked_out(maths[1], number.value))
 
 
 def _rivals(text: str, answer: Answer) -> Iterator[str]:
@@ -56,16 +55,14 @@ def _rivals(text: str, answer: Answer) -> Iterator[str]:
         is_line = between[:1] == "\n" and all(
             _BULLET.fullmatch(s) for s in (between.strip("\n"), lead.rpartition("\n")[2])
         )
-        if (is_listed or is_line or _ALTERNATIVE.fullmatch(between)) and not (
-            _is_worked_out(before[: number.end()], answer.text)
-            or _is_solved(lead, between)
-            or _is_converted(text, offset + number.end(), answer.end)
-        ):
+        is_offered = is_listed or is_line or _ALTERNATIVE.fullmatch(between)
+        if is_offered and not _is_restated(text, offset + number.start(), offset + number.end(), answer):
             yield number[0]
     if following := NUMBER.search(after):
         between = after[: following.start()]
-        is_offered = _LISTED.fullmatch(between) or _ALTERNATIVE.fullmatch(between)
-        if is_offered and not _is_converted(text, answer.end, answer.end + following.end()):
+        if (_LISTED.fullmatch(between) or _ALTERNATIVE.fullmatch(between)) and not _is_restated(
+            text, answer.end + following.start(), answer.end + following.end(), answer
+        ):
             yield following[0]
 
 

@@ -6,8 +6,9 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from .forms import MATH, bare, is_same, is_words, parts_of
+from .languages.english import MARK_HINTS
 from .languages.merged import HAN, WORDS
-from .numbers import GOES_ON, NUMBER, as_plain_text, plain_number
+from .numbers import GOES_ON, NUMBER, SECOND_PART, as_plain_text, plain_number
 
 MAX_ANSWER_CHARACTERS = 1000
 NEAR = 80  # How many characters around an answer are searched. The bound keeps the time linear.
@@ -25,17 +26,19 @@ _LETTER_BEFORE = re.compile(r"(?<![\w)])(\([A-J]\))[}$\\ ]*$")
 _HASHES = re.compile(r"####(?<!#####)(?!#)\s*")
 _PHRASE = re.compile(rf"{WORDS.mark}\s*(?:(?<=\n)- )?")
 _LABEL, _FINAL, _CONCLUSION = re.compile(WORDS.label), re.compile(WORDS.final), re.compile(WORDS.conclusion)
-_PROSE = re.compile(rf"(?!{WORDS.option}|{WORDS.roughly}\d)(?:[^\W\d_]{{2}}|{HAN}|\d+[.)] +[^\W\d_])")
-_RESULT = re.compile(r"[-+*/x^()\s\d.,$]*+(?:\\(?:times|div|cdot)[-+*/x^()\s\d.,$]*+)*+=\s*")
+_PROSE = re.compile(rf"(?!{WORDS.option}|{WORDS.before_number}\d)(?:[^\W\d_]{{2}}|{HAN}|\d+[.)] +[^\W\d_])")
+_RESULT = re.compile(r"[-+*/x^()\s\d.,$]*+(?:\\(?:times|div|cdot)[-+*/x^()\s\d.,$]*+)*+(?:=|(?<=\d, )or)\s*")
 _RATHER = re.compile(WORDS.rather)
 _LETTER = re.compile(
     rf"{WORDS.option}?(?:\(?[A-J]\).*?(?=, |{WORDS.reason}|$)"
     rf"|[A-J](?=,(?! ?(?:{WORDS.conjunction} ?)?[A-J](?![A-Za-z]))|{WORDS.reason}| ?\(|$))"
 )
 _BETWEEN_PARTS = re.compile(
-    rf"[ $\\)]*(?:[^\W\d_]+ ?)?(?:[,;]|{WORDS.conjunction}|\\text\{{ ?(?:and|or) ?\}})[^.\d\n]{{0,30}}"
-    r"|[\s$\\()\[\]]*"
+    rf"[\s$\\)]*(?:[^\W\d_]+ ?)?(?:[,;]|{WORDS.conjunction}|\\text\{{ ?(?:and|or) ?\}})"
+    r"(?P<words>[^.\d]{0,30})"
+    r"|[\s$\\()\[\]]*|[\s$.]*(?P<label>\((?:[b-e2-5]|i[iv]+)\))[^\n]{0,80}"
 )
+_ASIDE_AFTER = re.compile(rf"{WORDS.counter}?{WORDS.aside_after}")
 _NAME_BEFORE = re.compile(r"(?<![\w\\])([A-Za-z] ?= ?)$")
 
 
@@ -78,14 +81,22 @@ def joined(text: str, answers: list[Answer]) -> list[Answer]:
     for earlier, answer in pairwise(answers):
         between, last = text[earlier.end : answer.start], result[-1]
         is_short = last.text and answer.text and len(last.text) < MAX_ANSWER_CHARACTERS
-        if is_short and not is_same(answer.text, earlier.text) and _BETWEEN_PARTS.fullmatch(between):
+        if is_short and not is_same(answer.text, earlier.text) and (gap := _BETWEEN_PARTS.fullmatch(between)):
+            # Parts that have a label or a description, such as "and the maximum is", have an order.
+            is_ordered = ";" in between or gap["label"] or len(re.findall(r"\w\w+", gap["words"] or "")) > 1
             first = named(last) if last is earlier else last.text
             result[-1] = Answer(
-                f"{first}{';' if ';' in between else ','} {named(answer)}", last.start, answer.end
+                f"{first}{';' if is_ordered else ','} {named(answer)}", last.start, answer.end
             )
         else:
             result.append(answer)
     return result
+
+
+def _result_after(sentence: str, end: int) -> re.Match[str] | None:
+    """Match what leads from a number to the one that replaces it, such as the rest of a calculation."""
+    found = _RESULT.match(sentence, end)
+    return found if found and ("=" in found[0] or OPERATOR.match(found[0])) else _RATHER.match(sentence, end)
 
 
 def stated(text: str, start: int, parts: int = 1) -> Answer | None:
@@ -109,10 +120,14 @@ def stated(text: str, start: int, parts: int = 1) -> Answer | None:
     if letter := _LETTER.match(whole):
         return Answer(letter[0], start, start + letter.end())
     number = NUMBER.search(sentence)
-    while number and (step := _RESULT.match(sentence, number.end()) or _RATHER.match(sentence, number.end())):
+    while number and (step := _result_after(sentence, number.end())):
         number = NUMBER.match(sentence, step.end())
+    if number and _ASIDE_AFTER.match(sentence, number.end()):  # In Japanese the result comes last.
+        number = [number, *NUMBER.finditer(sentence.partition("(")[0], number.end())][-1]
     if number is None:
         return None
+    if second := SECOND_PART.match(sentence, number.end()):
+        return Answer(sentence[number.start() : second.end()], start + number.start(), start + second.end())
     is_part = OPERATOR.match(sentence, number.end()) or GOES_ON.match(sentence, number.end())
     is_part = is_part or re.search(r"\\(?:sqrt|pm)\W*$", sentence[: number.start()])
     return Answer(None if is_part else number[0], start + number.start(), start + number.end())
@@ -133,10 +148,12 @@ def _opens_working(text: str, phrase: re.Match[str]) -> bool:
     sentence = SENTENCE_END.split(rest, 1)[0]
     clause, later = re.split(rf"[(;]|, |{WORDS.reason}", sentence, maxsplit=1)[0], rest[len(sentence) :]
     numbers = list(NUMBER.finditer(clause))
-    if NUMBER.search(later) and (len(numbers) > 1 or (len(clause.split()) > 3 and _CONCLUSION.search(later))):
-        return True
-    is_calculation = not is_words(clause) or "=" in clause
-    return len(numbers) > 1 and not is_calculation and not ASIDE.search(clause[: numbers[-1].start()])
+    if len(numbers) < 2:
+        later = later.partition("\n")[0]
+        return bool(len(clause.split()) > 3 and NUMBER.search(later) and _CONCLUSION.search(later))
+    if not is_words(clause) or "=" in clause:
+        return NUMBER.search(later) is not None
+    return not ASIDE.search(clause[: numbers[-1].start()])
 
 
 def marked(text: str, parts: int = 1) -> list[Answer]:
@@ -159,7 +176,12 @@ def marked(text: str, parts: int = 1) -> list[Answer]:
 
 
 def _phrases(text: str) -> list[re.Match[str]]:
-    return [] if text.isascii() and "answer" not in text.lower() else list(_PHRASE.finditer(text))
+    lowered = text.lower()
+    return (
+        []
+        if text.isascii() and not any(hint in lowered for hint in MARK_HINTS)
+        else list(_PHRASE.finditer(text))
+    )
 
 
 def short_words(text: str) -> str | None:

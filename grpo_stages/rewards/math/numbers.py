@@ -5,7 +5,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from .languages.english import SCALES
-from .languages.merged import HAN, WORDS
+from .languages.merged import HAN, MEASURES, WORDS
 
 _INTEGER = r"(?:\d{1,3}(?:,\d{3}){1,300}(?!,?\d)|\d{1,3}(?:[ ]\d{3}){1,300}(?!\d)|\d{1,1000}(?!\d))"
 _DECIMAL = rf"(?:{_INTEGER}(?:\.\d{{1,1000}}(?!\d))?|\.\d{{1,1000}}(?!\d))"
@@ -24,7 +24,7 @@ NUMBER = re.compile(
     re.VERBOSE,
 )
 _TEXT_COMMAND = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox|textrm)\s*\{([^{}]*)\}")
-_LEAD = re.compile(rf"(?:[A-Za-z]\w{{0,20}} ?= ?)?{WORDS.roughly}?\+?")
+_LEAD = re.compile(rf"(?:[A-Za-z]\w{{0,20}} ?= ?)?(?:{WORDS.before_number} ?)?\+?")
 # Words of two letters or more, a degree mark, or a one-letter unit that no one takes for a variable.
 _UNITS = re.compile(
     rf"(?:\^\{{?\\circ\}}?[CF]?|°[CF]?|[ /]*+(?!(?:or|not)\b)(?:{HAN}|[^\W\d_]{{2,}}+)"
@@ -38,6 +38,13 @@ GOES_ON = re.compile(
 )
 DENIED_AFTER = re.compile(rf"[ $*)\\]*(?:{WORDS.denial_after}|\?)")
 _UNIT = re.compile(rf"[ $}}]*(?:\\[,; )] *)?(?:\\(?:text|mathrm)\{{ ?)?\(?({WORDS.counter}|[^\W\d_]+)")
+_MEASURES = {re.compile(unit, re.IGNORECASE): size for unit, size in MEASURES.items()}
+_MEASURE = rf"(?i:{'|'.join(MEASURES)})(?![A-Za-z])"
+# What follows the first number of "5 feet 6 inches" or "7 remainder 2".
+SECOND_PART = re.compile(
+    rf" ?(?:(?:{WORDS.counter}|{_MEASURE})(?: and)? ?\d+ ?(?:{WORDS.counter}|{_MEASURE})"
+    rf"|{WORDS.counter}?{WORDS.remainder} ?\d+)"
+)
 
 
 class Number(NamedTuple):
@@ -68,6 +75,32 @@ def unit_at(text: str, position: int) -> str | None:
     """Return the word that follows a number which ends here, without the ending of a plural."""
     found = _UNIT.match(text, position)
     return re.sub(r"(?<=\w\w)(?:e?s|e)$", "", found[1].lower()) if found else None
+
+
+def measure_at(text: str, position: int) -> tuple[str, Fraction] | None:
+    """Return what the unit after a number measures, and its size, if it is one that can be converted."""
+    found = _UNIT.match(text, position)
+    if found is None or re.match(r"\}?(?: ?[/^]|[23]| per\b)", text[found.end() : found.end() + 5]):
+        return None
+    sizes = (
+        (kind, Fraction(str(size))) for unit, (kind, size) in _MEASURES.items() if unit.fullmatch(found[1])
+    )
+    return next(sizes, None)
+
+
+def are_equal_measures(
+    first: Number, one: tuple[str, Fraction] | None, second: Number, other: tuple[str, Fraction] | None
+) -> bool:
+    """Whether two numbers are equal, after converting them if both have units that measure the same thing."""
+    if one and other and one[0] == other[0]:
+        return first.value * one[1] == second.value * other[1]
+    return first.matches(second)
+
+
+def measure_of(answer: str) -> tuple[str, Fraction] | None:
+    """Return the measure of an answer that is a plain number."""
+    number = None if answer.isdigit() else NUMBER.search(answer)
+    return measure_at(answer, number.end()) if number else None
 
 
 def value_of(match: re.Match[str]) -> Number | None:

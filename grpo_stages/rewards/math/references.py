@@ -7,7 +7,7 @@ from contextlib import suppress
 from .extraction import Wanted, final_answer
 from .forms import bare, choice_in, is_words, parts_of
 from .marks import BOX, BRACE, MAX_ANSWER_CHARACTERS, boxes, joined
-from .numbers import NUMBER, plain_number, unit_at
+from .numbers import NUMBER, SECOND_PART, plain_number, unit_at
 from .spelling import normalise
 
 _TEXT_GROUP = re.compile(r"\\[a-z]+\{[^{}]*\}")
@@ -27,7 +27,10 @@ def accepted(gold: str) -> list[str]:
 def _is_bare(answer: str) -> bool:
     if plain_number(answer) or not is_words(_TEXT_GROUP.sub("", answer)):
         return True
-    return len(parts_of(answer).texts) > 1 or (answer.startswith("(") and choice_in(answer) is not None)
+    number = NUMBER.match(answer)
+    is_compound = number is not None and SECOND_PART.fullmatch(answer, number.end()) is not None
+    is_choice = len(answer) == 1 or (answer[0] in "(ABCDE" and choice_in(answer) is not None)
+    return is_compound or is_choice or len(parts_of(answer).texts) > 1
 
 
 def reference_answer(gold: str | None) -> str | None:

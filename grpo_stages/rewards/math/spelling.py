@@ -40,6 +40,7 @@ _SIGNS = [
     (re.compile(rf"{WORDS.plus_or_minus}(?=\d)"), r"\\pm "),
     (re.compile(rf"{WORDS.minus}(?=[\d\\])"), "-"),
     (re.compile(rf"{WORDS.root}(?=\d)"), r"\\sqrt "),
+    (re.compile(rf"(?<=\d){WORDS.ratio}(?=\d)"), ":"),
 ]
 _RATE = re.compile(rf"(?<![\d.])(\d\d?){japanese.TENTHS}(?:(\d){japanese.HUNDREDTHS})?")
 _DURATION = re.compile(rf"(?<![\d./])(\d{{1,6}}) ?{WORDS.hours} ?(\d\d?) ?({WORDS.minutes})")

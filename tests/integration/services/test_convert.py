@@ -146,3 +146,20 @@ def test_what_cannot_be_converted_is_named(tmp_path, text, message):
     (tmp_path / "job").write_text(text)
     with pytest.raises(UserError, match=message):
         convert(str(tmp_path / "job"))
+
+
+def test_a_shell_script_is_read_as_far_as_it_can_be_known(tmp_path):
+    (script := tmp_path / "run.sh").write_text(
+        'if [ "$MODE" = debug ]; then LR=1e-4; fi\n'
+        "DATA=(data.train_batch_size=128 actor_rollout_ref.model.path=a/b)\n"
+        "# python3 old.py \\\n"
+        'python3 -m verl.trainer.main_ppo algorithm.adv_estimator=grpo "${DATA[@]}" \\\n'
+        "  actor_rollout_ref.actor.optim.lr=${LR:-1e-6} actor_rollout_ref.model.lora.rank=8 \\\n"
+        "  actor_rollout_ref.actor.clip_ratio_low=0.1 actor_rollout_ref.rollout.n=4; echo done"
+    )
+    text, lost, _ = convert(str(script))
+    config = yaml.safe_load(text)
+    assert (config["model"]["name"], config["prompts_per_step"], config["lora"]["rank"]) == ("a/b", 128, 8)
+    assert (config["algorithm"]["clip"], config["algorithm"]["clip_high"]) == (0.1, 0.2)
+    assert config["sampling"]["group_size"] == 4
+    assert "optim.lr=$(LR, which is set in a branch)" in lost[0]

@@ -15,12 +15,18 @@ import time
 def hiding(function):
     return lambda *arguments, **keywords: function(*arguments, **keywords)
 
-@hiding
+class Hiding:
+    def __init__(self, function):
+        self.function = function
+    def __call__(self, *arguments, **keywords):
+        return self.function(*arguments, **keywords)
+
+@Hiding
 @hiding
 def decorated(data_source, solution_str, ground_truth, extra_info):
     return {"score": 1 / (extra_info["num_turns"] or 4), "size": len(solution_str), "guess": solution_str[:2]}
 
-def factory(factor):
+def factory(factor, **others):
     return lambda completions, **_: [factor] * len(completions)
 
 class Constant:

@@ -78,6 +78,7 @@ def test_several_sources_keep_their_layouts_and_have_their_own_figures(tmp_path)
         (["day=1/x.jsonl", "day=2/x.jsonl"], [0, 1]),
         (["test.jsonl", "dev.jsonl"], "has the splits dev, test"),
         (["main/train.jsonl", "socratic/train.jsonl"], "different sets of files"),
+        (["algebra.jsonl", "train_hard.jsonl"], "others such as algebra.jsonl"),
         (["notes.md"], "no data file"),
     ],
 )
@@ -109,6 +110,7 @@ def test_sharegpt(tmp_path, suffix):
     [
         ["Mars", "it's red"],
         {"target": ["Mars", "it's red"]},
+        {"value": "Mars", "aliases": ["it's red", "Mars"]},
         """['Mars', "it's red"]""",
         """['Mars' "it's red"]""",
     ],
@@ -123,6 +125,8 @@ CHOICES = [r"(A) $\frac{1}{2}$", "(B) 2"]
 LACKING = {
     "options": ({"options": CHOICES}, "\n".join(CHOICES)),
     "Choices": ({"Choices": {"label": ["A", "B"], "text": ["red", "blue"]}}, "A. red\nB. blue"),
+    "choices": ({"choices": [{"label": "A", "text": r"\pi"}]}, r"A. \pi"),
+    "candidates": ({"candidates": [0, 1.5]}, "0\n1.5"),
     "A": ({"A": "red", "B": "blue"}, "red"),
     "context": ({"context": "A jar holds 3 beads."}, "A jar holds 3 beads."),
 }

@@ -31,7 +31,7 @@ Answer: 36 eggs after 3 days | 36 | 3
 With \boxed{?} + \boxed{\quad} + \boxed{\_\_} = 9: \boxed{3} | 3 | 9
 She has 36 eggs after 3 days. | 36 eggs | 3 ¦ 3 eggs
 She has 1 egg in 3 boxes. | 1 (eggs) | 3
-He earns $36 over the 3 weeks. | | 3
+He earns $36 over these 3 weeks. | | 3
 He sells the 3 cakes for $36. | 36 | 3
 After 3 days she has 36 eggs. | 36 | 3
 Adding 3 and 4 results in 7. | 7 | 4
@@ -69,7 +69,7 @@ The answer is x = 1 or x = 6. | 1, 6 | 6 ¦ 1
 \boxed{1 \pm \sqrt{2}} | 1-\sqrt{2}, 1+\sqrt{2} | 1+\sqrt{2}
 \boxed{6} | First \boxed{1}. Then \boxed{6}. | \boxed{1} or \boxed{6}
 \boxed{0.5} | \boxed{0.5} or \boxed{1/2} |
-\boxed{1,234} | 1234 ¦ \1,234 | 1, 234
+\boxed{1,234} | 1234 ¦ \1,234 | 234
 The answer is (B) 16 apples, as shown. | B ¦ 16 ¦ (B) 16 | A ¦ (B) 17 ¦ (C) 16
 The answer is B because 4 * 4 = 16. | B | A
 The answer is option C. | C ¦ (c) | B

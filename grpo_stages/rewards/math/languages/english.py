@@ -1,6 +1,6 @@
 """English."""
 
-from .words import Words
+from .words import Measures, Words
 
 _ONES = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 _TEENS = [
@@ -32,20 +32,47 @@ NUMERAL = (
 # A text needs one of these words to have a sign or a time. Looking them up is much quicker than the patterns.
 HINTS = {"negative", "minus", "min", "mins", "minute", "minutes", "m", "am", "pm"}
 HINTS |= {"morning", "afternoon", "evening"}
+MARK_HINTS = ("answer", "option is", "choice is")  # Every mark has one of these.
+MEASURES: Measures = {
+    **{"sec(?:ond)?s?": ("time", 1), "min(?:ute)?s?": ("time", 60), "h(?:ou)?rs?|h": ("time", 3600)},
+    **{
+        "days?": ("time", 86400),
+        "weeks?": ("time", 604800),
+        "months?": ("years", 1),
+        "years?": ("years", 12),
+    },
+    **{"mm|millimet(?:er|re)s?": ("length", 0.001), "cm|centimet(?:er|re)s?": ("length", 0.01)},
+    **{"m|met(?:er|re)s?": ("length", 1), "km|kilomet(?:er|re)s?": ("length", 1000)},
+    **{"inch(?:es)?": ("length", 0.0254), "f(?:ee|oo)?t": ("length", 0.3048), "yards?": ("length", 0.9144)},
+    **{"miles?": ("length", 1609.344), "g|grams?": ("mass", 1), "kg|kilograms?": ("mass", 1000)},
+    **{"oz|ounces?": ("pounds", 1), "lbs?|pounds?": ("pounds", 16), "cents?": ("dollars", 1)},
+    **{
+        "dollars?": ("dollars", 100),
+        "ml|millilit(?:er|re)s?": ("volume", 1),
+        "l|lit(?:er|re)s?": ("volume", 1000),
+    },
+    **{"cups?": ("cups", 1), "pints?": ("cups", 2), "quarts?": ("cups", 4), "gallons?": ("cups", 16)},
+}
 
 WORDS = Words(
-    mark=r"\banswer(?: is\b:?| ?[:=]| (?:would|must|should) be\b)|\bfinal answer(?=\n)",
+    mark=r"\banswer(?: is\b:?| ?[:=]| (?:would|must|should) be\b)|\bfinal answer(?=\n)"
+    r"|\b(?:correct|right) (?:option|choice) is\b:?",
     label="answer:",
     final=r"\bfinal",
     conclusion=r"\b(?:so|then|therefore|thus|hence|answer)\b",
     sentence_ending="",
-    roughly=r"\b(?:about|approximately|roughly) ",
+    before_number=r"\b(?:about|approximately|roughly) ",
     option=r"\b(?:option|choice) ",
     reason=r" (?:because|since|as)\b",
     new_clause=r"\b(?:is|are|was|were|be|has|have|had|and|so)\b",
     aside=r"(?<!\bresult )(?<!\bresults )(?<!\bresulting )(?<!\bleft )(?<!\bup )"
-    r"\b(?:after|in|for|over|per|within|during|across|among|from|with|on|every)"
+    r"\b(?:after|in|for|over|per|within|during|across|among|from|with|on|at|every|by the end of)"
     r"(?: (?:the|all|these|those|his|her|their|first|next|last|just|only|day|week|month|year))* ",
+    aside_after="",
+    definite=r"\b(?:the|all|these|those|his|her|their) ",
+    either=r"\bor\b",
+    ratio="",
+    remainder=r"(?:with (?:a )?)?remainder(?: of)?|r(?= ?\d)",
     retraction=r"\b(?:(?:that|this|it|which|answer)(?:'s| is| was| seems| looks) (?:wrong|incorrect|a mistake"
     r"|an error|not (?:right|correct))|(?:I made an?|my) (?:mistake|error)|oops|scratch that)\b"
     r"|(?:^|[.!?]\s+|wait,? )no\b[,.!]",
@@ -77,9 +104,6 @@ WORDS = Words(
     fraction="",
     mixed_fraction="",
     counter="",
-    measure=r"(?:second|sec|minute|min|hour|hr|day|week|month|year|cent|dollar|yard|mile|ounce|oz|pound|lb"
-    r"|ton|cup|pint|quart|gallon|(?:kilo|centi|milli)?(?:met(?:er|re)|lit(?:er|re)|gram)|[kcm]?[mgl])s?\b"
-    r"|(?:inch(?:es)?|feet|foot|ft)\b",
     hours=r"(?:hours?|hrs?|h)(?:,? and)?",
     minutes=r"(?:minutes?|mins?)\b",
     o_clock="",

@@ -11,4 +11,5 @@ WORDS = Words(
     )
 )
 NUMERALS = {word: value for language in _LANGUAGES for word, value in language.NUMERALS.items()}
+MEASURES = {unit: size for language in _LANGUAGES for unit, size in language.MEASURES.items()}
 HAN = "[\u3040-\u9fff]"  # Kana and Chinese characters, which are written without spaces.

@@ -15,11 +15,13 @@ class Words(NamedTuple):
     final: str
     conclusion: str
     sentence_ending: str  # It follows an answer, and adds nothing to it.
-    roughly: str
+    before_number: str  # It comes before a number, and does not change it.
     option: str  # It comes before a choice's letter.
     reason: str
     new_clause: str
     aside: str  # The number after it is a circumstance, and not the result.
+    aside_after: str  # The number before it is a circumstance.
+    definite: str  # The number after it was given in the question.
     # Doubting an answer.
     retraction: str  # It takes an answer back, even if no other follows.
     replacement: str  # It replaces an answer with the number that follows.
@@ -28,6 +30,7 @@ class Words(NamedTuple):
     denial_after: str
     rather: str  # It follows a wrong number, and leads to the right one.
     alternative: str  # All the text between two numbers that are offered as guesses.
+    either: str
     conjunction: str  # It joins the parts of one answer.
     through: str  # It joins the ends of a range.
     # Writing a number.
@@ -36,6 +39,8 @@ class Words(NamedTuple):
     root: str
     percent: str
     operator: str
+    ratio: str
+    remainder: str
     goes_on: str  # It makes the number before it only the start of a value.
     weak_numeral: str  # It is more often no number.
     idiom: str  # It begins like a numeral, but is none.
@@ -44,10 +49,13 @@ class Words(NamedTuple):
     mixed_fraction: str  # It comes between the whole number and such a fraction.
     # Units.
     counter: str  # A unit that is written with no space before it.
-    measure: str  # A unit that can be converted to another.
     hours: str
     minutes: str
     o_clock: str
     half_past: str
     morning: str
     afternoon: str
+
+
+# The units that can be converted: a pattern for each, with what it measures and its size.
+Measures = dict[str, tuple[str, float]]
