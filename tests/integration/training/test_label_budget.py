@@ -82,7 +82,10 @@ def test_the_model_refreshes_in_mid_round_on_all_history_but_the_held_out(done):
         "round-001/reward_train",
         "round-002/step-0002/reward_train",
     ]
-    every, last = open_run(run).table("reward_data/examples"), table(run, "round-002/reward_data/examples")
+    every = open_run(run).table("reward_data/examples")
+    # A retraining whose labels make no new pair has no examples at all, which depends on the rounding.
+    place = every[~every.replayed].example_id.iloc[-1].partition(":")[0]
+    last = table(run, f"{place}/reward_data/examples")
     assert sorted(last.example_id) == sorted(every[~every.replayed].example_id)
     heldout = table(run, "round-002/reward_data/heldout_labels")
     assert len(heldout) == manifest(run, "round-002/reward_train")["summary"]["heldout_rollouts"] > 5
@@ -233,7 +236,7 @@ def test_a_learned_reward_that_rises_alone_is_reported_from_few_labels(small, tm
         (["labels.per_group=1"], "pairs need"),
         (["labels.shar=0.2"], "Did you mean `share`"),
         (["judge.timeout=5"], "judge.timeout: unknown key. Did you mean `timeout_seconds`"),
-        (["judge={kind: person}"], "give function, llm or human"),
+        (["judge={kind: person}"], "give function, llm, unit_tests or human"),
         (["judge.ranks=true", "reward_model.loss=pointwise"], "gives only pairs"),
     ],
 )

@@ -68,7 +68,8 @@ def test_a_run_from_before_special_tokens_were_kept_recomputes_and_goes_on(tmp_p
 
     a_week_later()
     result = audit(run, recompute=True)
-    assert (result.sound, result.notes, has_tags(1)) == (True, [], False)
+    assert (result.sound, has_tags(1)) == (True, False)
+    assert ["another version of grpo-flow checked" in note for note in result.notes] == [True]
     advance(run, 1, direct=True)
     assert has_tags(2)
     assert audit(run, recompute=True).sound

@@ -72,7 +72,7 @@ def test_help_shows_every_command_and_option_that_the_docs_do(cli):
     rows = re.findall(
         r"(?m)^\| `([a-z ]*[a-z])(.*?)` \|", (ROOT / "docs/runs.md").read_text().partition("### Usage")[0]
     )
-    assert len(rows) == 17
+    assert len(rows) == 18
     for command, usage in rows:
         assert command.split()[0] in cli("--help")[1]
         code, output, _ = cli(*command.split(), "--help")
