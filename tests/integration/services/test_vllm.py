@@ -112,7 +112,7 @@ class TestOneEngine:
         monkeypatch.setattr(stop_strings, "PIECE_TOKENS", 2)
         decode = load_tokenizer(ModelSource(SMOL)).decode
         (whole,) = sampler.sample(requests[:1], Decoding(8, 0, ()))
-        stop = decode(whole.ids[3:5])
+        stop = decode(whole.ids[:5])
         (cut,) = sampler.sample(requests[:1], Decoding(8, 0, (), None, (stop,), decode))
         assert (cut.ids, cut.finish_reason) == (whole.ids[:5], "stop")
         assert sampled_gap(model, requests[:1], [cut], 0, 256) < 1e-3
