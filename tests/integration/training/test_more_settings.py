@@ -16,6 +16,7 @@ RULES = ["reward_model=null", "rewards=[{kind: math_answer}]"]
 EVERYTHING = [
     "sampling={group_size: 4, max_new_tokens: 28, top_p: 0.95, top_k: 20, min_p: 0.01, stop: '####'}",
     "algorithm={mini_batches: 3, updates_per_batch: 2, entropy_coef: 0.01, mask_truncated: true}",
+    "algorithm.denominator=batch",
     "optimizer={learning_rate: 1e-3, warmup_ratio: 0.25, schedule: linear, final_fraction: 0}",
     *("data.train=[{task: sums, size: 6, weight: 2}, {task: sums_with_slips, size: 9}]", "epochs=2"),
     "evaluation={max_prompts: 4, samples: 2, every_steps: 2}",
@@ -46,10 +47,11 @@ def test_a_run_with_every_setting_resumes_audits_and_advances(small, tmp_path):
     assert fork(run, "round-002/step-0001/sample", tmp_path / "fork", ["seed=1"], direct=True).steps_done == 9
 
 
-@pytest.mark.parametrize("name", ["grpo", "gspo"])
-def test_mini_batches_masking_and_entropy_follow_a_plain_loop(small, warm_model, tmp_path, name):
+@pytest.mark.parametrize(("name", "denominator"), [("grpo", "output"), ("grpo", "batch"), ("gspo", "output")])
+def test_mini_batches_masking_and_entropy_follow_a_plain_loop(small, warm_model, tmp_path, name, denominator):
     algorithm = f"{{name: {name}, mini_batches: 2, updates_per_batch: 2, kl_coef: 0, clip: 0.02}}"
     settings = [f"algorithm={algorithm}", "algorithm.entropy_coef=0.1", "algorithm.mask_truncated=true"]
+    settings += [f"algorithm.denominator={denominator}"]
     settings += ["rounds=1", "steps_per_round=1", "prompts_per_step=4", "optimizer.learning_rate=1e-3"]
     settings += ["sampling.max_new_tokens=25", "sampling.temperature=1.3", "evaluation.max_prompts=0"]
     train("tiny", tmp_path / "run", [*small, *RULES, *settings], direct=True)
@@ -67,10 +69,14 @@ def test_mini_batches_masking_and_entropy_follow_a_plain_loop(small, warm_model,
     norms = []
     for part in [rows[:8], rows[8:]] * 2:
         gain, entropies = 0, []
-        for row in part[part.finish_reason == "stop"].itertuples():
+        ended = part[part.finish_reason == "stop"]
+        for row in ended.itertuples():
             change = oracle.token_logprobs(model, row.prompt_ids, row.completion_ids, 1.3) - old[row.Index]
             ratio = (change.mean() if name == "gspo" else change).exp()
-            gain += torch.minimum(ratio * row.advantage, ratio.clamp(0.98, 1.02) * row.advantage).mean() / 8
+            share = len(change) / ended.completion_ids.map(len).sum() if denominator == "batch" else 1 / 8
+            gain += (
+                torch.minimum(ratio * row.advantage, ratio.clamp(0.98, 1.02) * row.advantage).mean() * share
+            )
             logits = model(torch.tensor([[*row.prompt_ids, *row.completion_ids[:-1]]])).logits[0] / 1.3
             entropies.append(
                 torch.distributions.Categorical(logits=logits[len(row.prompt_ids) - 1 :]).entropy()
