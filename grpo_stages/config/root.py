@@ -97,9 +97,14 @@ class Config(Section):
         return bool(self.tools or self.environment)
 
     @property
+    def groups_per_step(self) -> int:
+        """How many prompts a training step samples a group for, with any oversampling."""
+        return self.prompts_per_step * (self.algorithm.resolved().oversample or 1)
+
+    @property
     def rollouts_per_step(self) -> int:
         """How many rollouts a training step samples."""
-        return self.prompts_per_step * (self.algorithm.resolved().oversample or 1) * self.sampling.group_size
+        return self.groups_per_step * self.sampling.group_size
 
     @property
     def kl_rollouts(self) -> int:

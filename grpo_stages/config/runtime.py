@@ -41,7 +41,7 @@ class Runtime(Section):
             sampler_devices=sampling.devices,
             ray=config.ray,
             max_temperature=max(sampling.temperature, evaluated or 0),
-            prompts_per_step=config.rollouts_per_step // sampling.group_size,
+            prompts_per_step=config.groups_per_step,
         )
 
     @property

@@ -132,6 +132,10 @@ class Renderer:
         is_begun = messages[-1]["role"] == "assistant"
         return self.conversation(messages, tools, prompts_reply=not is_begun, is_begun=is_begun)
 
+    def opens_think(self, prompt: Prompt, tools: Schemas | None = None) -> bool:
+        """Say whether the rendered prompt ends inside a `<think>`."""
+        return self.text(prompt, tools).rstrip().endswith("<think>")
+
     def ids(self, prompt: Prompt, tools: Schemas | None = None) -> list[int]:
         """Return the token ids of the rendered prompt."""
         # A chat template writes its own BOS, and the tokenizer would add a second.

@@ -62,8 +62,10 @@ def with_length(config: Config, train_size: int, earlier: Config | None = None) 
     if earlier and config.epochs and config.epochs == earlier.epochs:
         steps = earlier.steps_per_round
     elif config.epochs:
-        per_step = config.rollouts_per_step // config.sampling.group_size
-        steps = math.ceil(round(config.epochs * train_size / per_step / max(1, config.rounds), 9)) or 1
+        steps = (
+            math.ceil(round(config.epochs * train_size / config.groups_per_step / max(1, config.rounds), 9))
+            or 1
+        )
     total, warmup, decay = steps * config.rounds, optimizer.warmup_steps, optimizer.decay_steps
     if optimizer.warmup_ratio:
         is_kept = earlier and earlier.optimizer.warmup_ratio == optimizer.warmup_ratio

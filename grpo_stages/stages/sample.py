@@ -29,7 +29,7 @@ def settings(config: Config) -> Settings:
         data=algorithm.recipe.data,
         takes_pairs=algorithm.recipe.takes_pairs,
         groups=GroupSettings.of(config),
-        prompts_per_step=config.prompts_per_step * (algorithm.oversample or 1),
+        prompts_per_step=config.groups_per_step,
         steps_per_round=config.steps_per_round,
         order_seed=config.seed,
     )

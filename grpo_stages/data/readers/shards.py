@@ -6,7 +6,9 @@ from pathlib import Path
 
 from ....storage import UserError
 
-DATA_SUFFIXES = (".parquet", ".pq", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".tab", ".xlsx", ".txt")
+JSON_SUFFIXES, DELIMITED_SUFFIXES = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv", ".tab", ".txt")
+PARQUET_SUFFIXES = (".parquet", ".pq")
+DATA_SUFFIXES = (*JSON_SUFFIXES, *DELIMITED_SUFFIXES, *PARQUET_SUFFIXES, ".xlsx")
 _SPLIT = re.compile(r"(?<![a-z])(train|test|val(?:id(?:ation)?)?|dev|eval)(?:ing)?(?![a-z])")
 _NOT_DATA = re.compile(r"[._~]|(?:readme|license|metadata|dataset_infos?|config)\.", re.IGNORECASE)
 

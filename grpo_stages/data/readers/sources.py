@@ -15,12 +15,19 @@ from ...core.text_files import detect_encoding
 from .delimited_rows import IsKnown, delimited_rows
 from .json_rows import json_rows
 from .rows import Rows, numbered
-from .shards import is_pattern, is_saved_dataset, shards, suffix_of
+from .shards import (
+    DELIMITED_SUFFIXES,
+    JSON_SUFFIXES,
+    PARQUET_SUFFIXES,
+    is_pattern,
+    is_saved_dataset,
+    shards,
+    suffix_of,
+)
 from .sheet_rows import sheet_rows
 from .tasks import generate
 
 _BATCH_ROWS = 64  # So many of the largest rows fit in one of Arrow's arrays.
-_JSON_SUFFIXES, _DELIMITED_SUFFIXES = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv", ".tab", ".txt")
 _FORMATS = "JSONL, JSON, CSV, TSV, XLSX, Parquet or a `save_to_disk` folder"
 
 
@@ -81,7 +88,7 @@ def _dataset_rows(source: Source, split: str) -> Iterator[dict[str, Any]]:
 def guess_encoding(source: Source) -> str | None:
     """Return the detected encoding of a text file whose source names none, and otherwise None."""
     path = Path(source.path or "")
-    is_text = suffix_of(path) in (*_JSON_SUFFIXES, *_DELIMITED_SUFFIXES) and path.is_file()
+    is_text = suffix_of(path) in (*JSON_SUFFIXES, *DELIMITED_SUFFIXES) and path.is_file()
     return detect_encoding(path) if is_text and not source.encoding else None
 
 
@@ -114,12 +121,12 @@ def read_rows(source: Source, split: str, is_known: IsKnown) -> Rows:
 
 def _file_rows(path: Path, encoding: str | None, is_known: IsKnown) -> Rows:
     suffix = suffix_of(path)
-    if suffix in _JSON_SUFFIXES:
+    if suffix in JSON_SUFFIXES:
         return json_rows(path, encoding)
-    if suffix in _DELIMITED_SUFFIXES:
+    if suffix in DELIMITED_SUFFIXES:
         return delimited_rows(path, is_known, encoding)
     if suffix == ".xlsx":
         return sheet_rows(path, is_known)
-    if suffix in (".parquet", ".pq"):
+    if suffix in PARQUET_SUFFIXES:
         return numbered(_parquet_rows(path))
     raise UserError(f"{path} is not of a known type. Give {_FORMATS}.")

@@ -95,7 +95,7 @@ def _begin(
     batch.observation = [_fitting(context, *each) for each in zip(prompts, observations, tools, strict=True)]
     shown = list(zip(map(with_observation, prompts, batch.observation), tools, strict=True))
     batch.prompt_ids = [renderer.ids(*each) for each in shown]
-    batch.opens_think = [renderer.text(*each).rstrip().endswith("<think>") for each in shown]
+    batch.opens_think = [renderer.opens_think(*each) for each in shown]
     is_one_task = len(set(batch.group_id)) > 2 and all(ids == batch.prompt_ids[0] for ids in batch.prompt_ids)
     if is_one_task and any(observations) and context.address.step == 1:
         log.warning(

@@ -72,7 +72,7 @@ def _blank_groups(context: StageContext, prompts: Sequence[Row], sizes: Sequence
         for row in prompts
     ]
     groups.prompt_ids = [renderer.ids(*each) for each in shown]
-    groups.opens_think = [renderer.text(*each).rstrip().endswith("<think>") for each in shown]
+    groups.opens_think = [renderer.opens_think(*each) for each in shown]
     members = [(group, member) for group, size in enumerate(sizes) for member in range(size)]
     batch = groups.take(group for group, _ in members)
     batch.rollout_id = [f"{groups.group_id[group]}.{member}" for group, member in members]
