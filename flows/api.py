@@ -1,32 +1,40 @@
 """The commands, as Python functions.
 
-`overrides` are settings written as KEY=VALUE. With `direct`, a command runs without Prefect.
+A `config` is a YAML file, a bundled name, a dict or a `Config`. `overrides` are a list of KEY=VALUE texts, or
+a dict from keys to values. With `direct`, a command runs without Prefect.
 """
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..grpo_stages.config import load_config
+from ..grpo_stages.config import Config, load_config
+from ..grpo_stages.config.loading import ConfigSource, Overrides, override_texts, settings_of
 from ..grpo_stages.operations.check import check_config
 from ..grpo_stages.operations.convert.converting import convert
-from ..grpo_stages.operations.export import export
+from ..grpo_stages.operations.evaluation import evaluating
+from ..grpo_stages.operations.evaluation.results import Evaluation
+from ..grpo_stages.operations.exporting.export import export
 from ..grpo_stages.operations.forking import compare_with_parent, open_fork
 from ..grpo_stages.operations.labels import importing
 from ..grpo_stages.operations.labels.exporting import export_labels
-from ..grpo_stages.operations.opening import OpenRun, open_to_advance, open_to_train
+from ..grpo_stages.operations.opening import OpenRun, open_to_advance, open_to_train, sets_rounds
 from ..storage import Audit, Comparison, RunFolder, Status, read_status
 from ..storage.audit import check_files
+from ..storage.detaching import detach
 from ..storage.labelling import Waiting
 from ..storage.pruning import prune
 from .interrupts import noting_interrupts
 from .running import drive
 
 __all__ = [
+    "Config",
     "advance",
     "audit",
     "check",
     "convert",
+    "detach",
+    "evaluate",
     "export",
     "export_labels",
     "fork",
@@ -38,7 +46,7 @@ __all__ = [
 ]
 
 
-def check(config: str | Path, overrides: Sequence[str] = (), *, call: bool = False) -> dict[str, Any]:
+def check(config: ConfigSource, overrides: Overrides = (), *, call: bool = False) -> dict[str, Any]:
     """Return what `grpo-flow check --json` prints. It loads no weights and writes nothing."""
     return check_config(load_config(config, overrides), call)
 
@@ -61,40 +69,75 @@ def _finish(opened: OpenRun, direct: bool, flow: str, *parameters: Any) -> None:
 
 
 def train(
-    config: str | Path, run: str | Path | None = None, overrides: Sequence[str] = (), *, direct: bool = False
+    config: ConfigSource, run: str | Path | None = None, overrides: Overrides = (), *, direct: bool = False
 ) -> Status:
-    """Start a run, or resume it."""
-    run = Path("runs", Path(config).stem) if run is None else run
-    with open_to_train(run, load_config(config, overrides)) as opened:
-        _finish(opened, direct, "train_flow", str(config), str(opened.folder.path), list(overrides))
+    """Start a run, or resume it. By default it lies in `runs/`, under the config's name or else `run`."""
+    is_named, texts = isinstance(config, str | Path), override_texts(overrides)
+    run = Path("runs", Path(str(config)).stem if is_named else "run") if run is None else run
+    given = str(config) if is_named else settings_of(config)
+    with open_to_train(run, load_config(given, texts), sets_rounds(texts)) as opened:
+        _finish(opened, direct, "train_flow", given, str(opened.folder), texts)
     return read_status(run)
 
 
 def advance(
-    run: str | Path, rounds: int | None = None, overrides: Sequence[str] = (), *, direct: bool = False
+    run: str | Path,
+    rounds: int | None = None,
+    overrides: Overrides = (),
+    *,
+    direct: bool = False,
+    new_prompts: bool = False,
 ) -> Status:
-    """Train `rounds` more rounds with the run's own settings, or finish those that are planned."""
-    with open_to_advance(run, rounds, overrides) as opened:
-        _finish(opened, direct, "advance_flow", str(opened.folder.path), rounds, list(overrides))
+    """Train `rounds` more rounds, or finish those that are planned.
+
+    The overrides act from the next round on. With `new_prompts`, that round also reads the data again.
+    """
+    texts = override_texts(overrides)
+    with open_to_advance(run, rounds, texts, new_prompts=new_prompts) as opened:
+        _finish(opened, direct, "advance_flow", str(opened.folder), rounds, texts)
     return read_status(run)
 
 
 def rerun(
-    run: str | Path, address: str, into: str | Path, overrides: Sequence[str] = (), *, direct: bool = False
+    run: str | Path, address: str, into: str | Path, overrides: Overrides = (), *, direct: bool = False
 ) -> Comparison:
     """Run one stage again into `into/address`. Returns how its output differs from the original."""
-    with open_fork(run, address, into, overrides, is_rerun=True) as opened:
-        _finish(opened, direct, "rerun_flow", str(run), address, str(into), list(overrides))
+    texts = override_texts(overrides)
+    with open_fork(run, address, into, texts, is_rerun=True) as opened:
+        _finish(opened, direct, "rerun_flow", str(run), address, str(into), texts)
     return compare_with_parent(opened.folder)
 
 
 def fork(
-    run: str | Path, at: str, into: str | Path, overrides: Sequence[str] = (), *, direct: bool = False
+    run: str | Path, at: str, into: str | Path, overrides: Overrides = (), *, direct: bool = False
 ) -> Status:
-    """Run the stage `at` and all after it in a new run, which reads what came before from `run`."""
-    with open_fork(run, at, into, overrides) as opened:
-        _finish(opened, direct, "fork_flow", str(run), at, str(into), list(overrides))
+    """Run the stage `at` and all after it in a new run, which reads what came before from `run`.
+
+    `at` may also be `round-002`, `best` or `last`. The fork then begins after that round.
+    """
+    texts = override_texts(overrides)
+    with open_fork(run, at, into, texts) as opened:
+        _finish(opened, direct, "fork_flow", str(run), at, str(into), texts)
     return read_status(into)
+
+
+def evaluate(
+    model: str | Path,
+    other: str | Path | None = None,
+    *,
+    data: str | Path | None = None,
+    at: str | Sequence[str] = (),
+    overrides: Overrides = (),
+    config: ConfigSource | None = None,
+    into: str | Path | None = None,
+) -> Evaluation:
+    """Score a run's policy, or any model, on the prompts in `data`. With `other`, compare the two.
+
+    `at` names the policy of each run. Both are measured with the settings of `config`, or else of the first
+    run. `into` is a folder that keeps the rollouts.
+    """
+    models, addresses = [model, *filter(None, [other])], [at] if isinstance(at, str) else at
+    return evaluating.evaluate(models, data, addresses, overrides, config, into, drive)
 
 
 def import_labels(
@@ -130,8 +173,8 @@ def audit(
     return result
 
 
-def report(runs: str | Path | Sequence[str | Path], out: str | Path = "report.html") -> Path:
-    """Write an HTML report on one run or several, and return its absolute path."""
+def report(runs: str | Path | Sequence[str | Path], out: str | Path = "report.html") -> Path | str:
+    """Write an HTML report on one run or several, and return its absolute path or its address in a bucket."""
     from .reporting.report import write_report
 
     return write_report([runs] if isinstance(runs, str | Path) else runs, out)

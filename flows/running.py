@@ -12,9 +12,9 @@ from .reporting.progress import progress_bars
 
 def drive(opened: OpenRun, *wrappers: JobWrapper) -> None:
     """Run what is left of an open run. The first of the wrappers is the innermost, nearest to the stage."""
-    folder, config, rounds = opened
-    if not folder.record().is_rerun:
+    folder, config, rounds, plan = opened
+    if not (folder.record().is_rerun or plan):
         watches = HackingWatch(folder, config.reward_hacking), UnscoredWatch(folder, config, rounds)
         wrappers = *(watch.wrap for watch in watches), *wrappers
     with noting_interrupts(), tracking(folder, config) as track, progress_bars(opened) as show:
-        Executor(folder, config).run(rounds, *wrappers, track, show, interruptible)
+        Executor(folder).run(rounds, *wrappers, track, show, interruptible, plan=plan)

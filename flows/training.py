@@ -16,7 +16,7 @@ from ..grpo_stages.core.errors import WaitingForLabels
 from ..grpo_stages.core.log import log
 from ..grpo_stages.execution.job import Job, RunJob
 from ..grpo_stages.operations.forking import compare_with_parent, open_fork
-from ..grpo_stages.operations.opening import OpenRun, open_to_advance, open_to_train
+from ..grpo_stages.operations.opening import OpenRun, open_to_advance, open_to_train, sets_rounds
 from ..storage import Artifact, Comparison, Status, read_status
 from .interrupts import interruptible, interrupts
 from .reporting.ui_artifacts import run_in_view, show_comparison
@@ -44,16 +44,18 @@ def notices_in_run_log() -> Iterator[None]:
     if any(isinstance(handler, _ToRunLog) for handler in log.handlers):
         yield
         return
-    handler, level = _ToRunLog(), log.level
+    handler, level, propagates = _ToRunLog(), log.level, log.propagate
     log.addHandler(handler)
     logging.getLogger("prefect.task_runs").addFilter(_is_news)
     log.setLevel(level or logging.INFO)
+    log.propagate = False  # The run's log is shown on the console too, so each line would appear twice.
     try:
         yield
     finally:
         log.removeHandler(handler)
         logging.getLogger("prefect.task_runs").removeFilter(_is_news)
         log.setLevel(level)
+        log.propagate = propagates
 
 
 def _as_task(perform: RunJob, job: Job) -> Artifact:
@@ -72,11 +74,17 @@ def _as_task(perform: RunJob, job: Job) -> Artifact:
         return artifact
 
 
+def run_stages(opened: OpenRun) -> None:
+    """Run what is left of a rerun or an evaluation, with each stage as a Prefect task."""
+    with notices_in_run_log():
+        drive(opened, _as_task)
+
+
 def run_as_tasks(opened: OpenRun) -> Status:
     """Run what is left of an open run, with each stage as a Prefect task, and show its progress in the UI."""
     with notices_in_run_log(), run_in_view(opened) as show:
         drive(opened, _as_task, show)
-    status = read_status(opened.folder.path)
+    status = read_status(str(opened.folder))
     if status.waiting_for:
         get_run_logger().info("%s", status.waiting_for)
     return status
@@ -87,24 +95,26 @@ def _name_after_folder() -> str:
 
 
 @flow(name="train", flow_run_name=_name_after_folder, persist_result=False)
-def train_flow(config: str, run: str, overrides: list[str] | None = None) -> Status:
-    """Start or resume the run in folder `run`. `config` is a YAML file or a bundled name."""
-    with open_to_train(run, load_config(config, overrides or ())) as opened:
+def train_flow(config: Any, run: str, overrides: list[str] | None = None) -> Status:
+    """Start or resume the run in folder `run`. `config` is a file, a bundled name, a dict or a `Config`."""
+    with open_to_train(run, load_config(config, overrides or ()), sets_rounds(overrides or ())) as opened:
         return run_as_tasks(opened)
 
 
 @flow(name="advance", flow_run_name=_name_after_folder, persist_result=False)
-def advance_flow(run: str, rounds: int | None = None, overrides: list[str] | None = None) -> Status:
-    """Train `rounds` more rounds, or finish those that are planned."""
-    with open_to_advance(run, rounds, overrides or ()) as opened:
+def advance_flow(
+    run: str, rounds: int | None = None, overrides: list[str] | None = None, new_prompts: bool = False
+) -> Status:
+    """Train `rounds` more rounds, or finish those that are planned. Overrides act from the next round on."""
+    with open_to_advance(run, rounds, overrides or (), new_prompts=new_prompts) as opened:
         return run_as_tasks(opened)
 
 
 @flow(name="rerun", flow_run_name=_name_after_folder, persist_result=False)
 def rerun_flow(run: str, address: str, into: str, overrides: list[str] | None = None) -> Comparison:
     """Run one stage of `run` again, into the folder `into`."""
-    with open_fork(run, address, into, overrides or (), is_rerun=True) as opened, notices_in_run_log():
-        drive(opened, _as_task)
+    with open_fork(run, address, into, overrides or (), is_rerun=True) as opened:
+        run_stages(opened)
     comparison = compare_with_parent(opened.folder)
     show_comparison(comparison, into)
     return comparison

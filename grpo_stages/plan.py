@@ -13,8 +13,9 @@ from collections import defaultdict
 from typing import Protocol
 
 from ..storage import Artifact
-from .config import Config
+from .config import Config, ConfigHistory
 from .stages.advantage import ADVANTAGE
+from .stages.after_round import AFTER_ROUND
 from .stages.checkpoint import CHECKPOINT
 from .stages.drift import DRIFT
 from .stages.evaluate import EVALUATE
@@ -28,18 +29,19 @@ from .stages.reward_data import REWARD_DATA
 from .stages.reward_train import REWARD_TRAIN
 from .stages.sample import SAMPLE
 from .stages.score import SCORE
+from .stages.scoring_models import SCORING_MODELS
 from .stages.sft import SFT
 from .stages.stage import Stage
 from .stages.step_labels import STEP_LABELS
 from .stages.update import UPDATE
 
+Given = Artifact | list[Artifact] | None
+
 
 class Run(Protocol):
     """The function through which the plan asks for a stage."""
 
-    def __call__(
-        self, stage: Stage, round: int, step: int | None = None, /, **inputs: Artifact | list[Artifact] | None
-    ) -> Artifact:
+    def __call__(self, stage: Stage, round: int, step: int | None = None, /, **inputs: Given) -> Artifact:
         """Return the stage's artifact for this round and step. An input that is None is left out.
 
         The result is None for a stage that runs only when it has work, if it has none.
@@ -50,27 +52,38 @@ def _emptied(lists: dict[str, list[Artifact]]) -> dict[str, list[Artifact]]:
     return {name: lists.pop(name) for name in list(lists)}
 
 
-def iterative_grpo(config: Config, rounds: int, run: Run) -> None:
+def iterative_grpo(configs: ConfigHistory, rounds: int, run: Run) -> None:
     """Call `run` for every stage in order, from round 0 to the end of round `rounds`."""
-    algorithm, recipe = config.algorithm.resolved(), config.algorithm.recipe
+    config: Config = configs.at(0)
     history: list[Artifact] = []  # The examples of every training of the reward model.
     unlearnt: dict[str, list[Artifact]] = defaultdict(list)  # What has come in since the last one.
     unlabelled: dict[str, list[Artifact]] = defaultdict(list)  # The steps that the judge has yet to see.
     labels: Artifact | None = None
+    scoring_models: Artifact | None = None  # Those that have joined the run since round 0.
 
     def train_reward_model(
-        previous: Artifact | None, round: int, step: int | None = None, /, **new: Artifact | list[Artifact]
+        previous: Artifact | None, round: int, step: int | None = None, /, **new: Given
     ) -> Artifact:
         at = round, step
         if config.has_process_model:
-            new["labels"] = run(STEP_LABELS, *at, policy=policy, prompts=prompts, **new)
+            sampled = {name: new.get(name) for name in ("rollouts", "scores")}
+            new["labels"] = run(STEP_LABELS, *at, policy=policy, prompts=prompts, **sampled)
         history.append(run(REWARD_DATA, *at, policy=policy, prompts=prompts, history=[*history], **new))
         return run(REWARD_TRAIN, *at, reward_model=previous, examples=history[-1], prompts=prompts)
 
-    def evaluate(round: int, step: int | None = None) -> None:
-        if config.evaluation.max_prompts:
-            ranker = reward_model if config.evaluation.samples else None
-            run(EVALUATE, round, step, policy=policy, prompts=prompts, reward_model=ranker)
+    def first_labels(round: int, step: int | None = None) -> dict[str, Given]:
+        nonlocal labels
+        if history or not config.labels:
+            return {}
+        labels = run(LABEL, round, step, policy=policy, prompts=prompts, previous=labels)
+        return {"chosen": [labels]}
+
+    def evaluate(round: int, step: int | None = None) -> Artifact | None:
+        if not config.evaluation.max_prompts:
+            return None
+        is_used = config.evaluation.samples or any(each.kind == "reward_model" for each in config.rewards)
+        models = {"reward_model": reward_model if is_used else None, "scoring_models": scoring_models}
+        return run(EVALUATE, round, step, policy=policy, prompts=prompts, **models)
 
     policy = model = run(MODEL, 0)
     prompts = run(PROMPTS, 0, model=model)
@@ -78,21 +91,36 @@ def iterative_grpo(config: Config, rounds: int, run: Run) -> None:
         policy = run(SFT, 0, policy=policy, prompts=prompts)
     starting, reference, reward_model = policy, policy, None
     if config.reward_model:
-        if config.labels:
-            labels = run(LABEL, 0, policy=policy, prompts=prompts)
-            unlearnt["chosen"].append(labels)
         base = model if config.reward_model.name or config.lora else policy
-        reward_model = train_reward_model(base, 0, **_emptied(unlearnt))
+        reward_model = train_reward_model(base, 0, **first_labels(0))
     evaluate(0)
 
     for round in range(1, rounds + 1):
-        if config.reward_model and (imported := run(IMPORTED, round, 0, policy=policy)):
-            reward_model = train_reward_model(reward_model, round, 0, imported=imported)
+        # Step 0 takes in what has changed since the last round: settings, data and imported labels.
+        config, renewed = configs.at(round), configs.renewals(round)
+        algorithm, recipe = config.algorithm.resolved(), config.algorithm.recipe
+        if "scoring_models" in renewed:
+            scoring_models = run(SCORING_MODELS, round, 0, previous=scoring_models or model)
+        if "prompts" in renewed:
+            prompts = run(PROMPTS, round, 0, model=model, previous=prompts)
+        if "examples" in renewed:
+            history.clear()
+        if config.reward_model:
+            imported = None if config.has_process_model else run(IMPORTED, round, 0, policy=policy)
+            new_model = scoring_models if "reward_model" in renewed else None
+            if imported or new_model or not history:
+                given = {"imported": imported, "new_model": new_model, **first_labels(round, 0)}
+                reward_model = train_reward_model(new_model or reward_model, round, 0, **given)
+        else:
+            reward_model = None
+
+        steps: dict[str, list[Artifact]] = defaultdict(list)
         for step in range(1, config.steps_per_round + 1):
             at = round, step
             critic = policy if recipe.has_critic else None  # The policy's artifact includes its critic.
             rollouts = run(SAMPLE, *at, policy=policy if recipe.is_on_policy else starting, prompts=prompts)
-            scores = run(SCORE, *at, rollouts=rollouts, prompts=prompts, reward_model=reward_model)
+            models = {"reward_model": reward_model, "scoring_models": scoring_models}
+            scores = run(SCORE, *at, rollouts=rollouts, prompts=prompts, **models)
             logprobs = run(LOGPROBS, *at, rollouts=rollouts, reference=reference, policy=critic)
             if config.kl_rollouts:
                 run(DRIFT, *at, rollouts=rollouts, starting=starting)
@@ -106,9 +134,9 @@ def iterative_grpo(config: Config, rounds: int, run: Run) -> None:
                 run(CHECKPOINT, *at, policy=policy)
 
             # Without a budget, `score` has labelled every rollout. With one, the judge sees a chosen few.
-            waiting = unlabelled if config.labels else unlearnt
-            waiting["rollouts"].append(rollouts)
-            waiting["scores"].append(scores)
+            for kept in (steps, unlabelled if config.labels else unlearnt):
+                kept["rollouts"].append(rollouts)
+                kept["scores"].append(scores)
             if config.labels_after(step):
                 labels = run(LABEL, *at, prompts=prompts, previous=labels, **_emptied(unlabelled))
                 unlearnt["chosen"].append(labels)
@@ -123,7 +151,9 @@ def iterative_grpo(config: Config, rounds: int, run: Run) -> None:
             reward_model = train_reward_model(reward_model, round, None, **new)
         if algorithm.reset_reference:
             reference = run(RESET_REFERENCE, round, policy=policy)
-        evaluate(round)
+        evaluation = evaluate(round)
+        if config.after_round:
+            run(AFTER_ROUND, round, policy=policy, prompts=prompts, evaluation=evaluation, **steps)
 
 
 STAGES_BY_NAME = {stage.name: stage for stage in list(globals().values()) if isinstance(stage, Stage)}

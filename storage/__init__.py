@@ -7,10 +7,10 @@ from .address import PINNED_MODELS, PINNED_PROMPTS, Address
 from .artifact import Artifact, Draft, Row
 from .audit import Audit
 from .comparison import Comparison, Difference
-from .errors import DamagedRunError, GrpoFlowError, UserError, first_line
+from .errors import DamagedRunError, GrpoFlowError, PrunedError, UserError, first_line
 from .frames import open_run
 from .manifest import Event, Manifest, RunRecord, flatten
 from .run_folder import RunFolder
-from .status import Status, read_status, rounds_done
+from .status import Status, read_status
 
 __all__ = ["GrpoFlowError", "Status", "UserError", "open_run", "read_status"]

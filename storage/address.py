@@ -25,6 +25,7 @@ class Address(NamedTuple):
         if match is None:
             raise UserError(
                 f"{text!r} is not an address. Write it as round-001/step-0003/update or round-001/checkpoint."
+                " For a policy, round-001, best and last also work."
             )
         if match[3] not in STAGES:
             raise UserError(f"{text!r} names no stage. The stages are: {', '.join(STAGES)}.")
@@ -57,15 +58,6 @@ class Address(NamedTuple):
     def order(self) -> tuple[int, float, int]:
         """A key that sorts addresses in the order in which the plan runs them."""
         return *self.position, _PLACES[self.stage]
-
-    def steps_before(self, steps_per_round: int) -> int:
-        """How many steps of the whole run come before this one."""
-        assert self.step is not None
-        return (self.round - 1) * steps_per_round + self.step - 1
-
-    def steps_done(self, steps_per_round: int) -> int:
-        """How many steps of the whole run are complete once this step, or this round, is."""
-        return self.round * steps_per_round if self.step is None else self.steps_before(steps_per_round) + 1
 
     def __str__(self) -> str:
         step = "" if self.step is None else f"step-{self.step:04d}/"

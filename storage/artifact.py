@@ -1,23 +1,23 @@
 """A committed stage output, and the draft that becomes one."""
 
+import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .address import Address
+from .buckets.downloads import fetch
+from .buckets.locations import BucketPath
 from .catalog import STAGES
 from .errors import DamagedRunError
 from .files import hash_file
-from .manifest import FileRecord, Link, Manifest
+from .manifest import LOST, MANIFEST, PRUNED, FileRecord, Link, Manifest
 
 if TYPE_CHECKING:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-MANIFEST = "manifest.json"
-PRUNED = "PRUNED"  # Marks a checkpoint whose weights and optimizer state have been deleted.
-LOST = "LOST"  # Lists a checkpoint's files that were damaged, and could be rebuilt only up to rounding.
 STREAMED_ROWS = 1024
 Row = dict[str, Any]
 
@@ -47,8 +47,9 @@ class Artifact:
 
     @property
     def is_pruned(self) -> bool:
-        """Whether this is a checkpoint whose weights and optimizer state `prune` has deleted."""
-        return self.address.facts.is_checkpoint and (self.path / PRUNED).exists()
+        """Whether this is a checkpoint or a reward model whose weights `prune` has deleted."""
+        facts = self.address.facts
+        return (facts.is_checkpoint or facts.trains_reward_model) and (self.path / PRUNED).exists()
 
     @property
     def lost_files(self) -> list[str]:
@@ -60,12 +61,25 @@ class Artifact:
         return (self.path / LOST).read_text().splitlines() if has_lost else []
 
     @property
+    def kept_files(self) -> list[str]:
+        """The files in the manifest that have been neither pruned nor lost."""
+        is_pruned, lost = self.is_pruned, self.lost_files
+        return [n for n in self.manifest.files if n.endswith(".parquet") or not (is_pruned or n in lost)]
+
+    @property
     def table_names(self) -> list[str]:
         """The names of the artifact's tables, without the `.parquet` suffix."""
         return [name.removesuffix(".parquet") for name in self.manifest.files if name.endswith(".parquet")]
 
     def is_intact(self, name: str) -> bool:
-        """Whether a file is as it was committed. It is hashed again only if it has been written to."""
+        """Whether a file is as it was committed. In a run from a bucket, it is fetched if need be."""
+        if self._is_intact_here(name):
+            return True
+        is_wanted = name in self.kept_files and self.path.is_dir()
+        return is_wanted and fetch(self.path / name) and self._is_intact_here(name)
+
+    def _is_intact_here(self, name: str) -> bool:
+        """Check the file on this disk. It is hashed again only if it has been written to."""
         if not (path := self.path / name).is_file():
             return False
         state = path.stat().st_size, path.stat().st_ctime_ns
@@ -78,14 +92,14 @@ class Artifact:
         """Return a file's path. Raise `DamagedRunError` if the file is missing or has changed."""
         if not self.is_intact(name):
             raise DamagedRunError(
-                f"{self.path / name} is missing, or has changed since it was committed. "
-                "Restore it from a copy of the run."
+                f"{BucketPath.of_run_file(self.path / name) or self.path / name} is missing, or has changed "
+                "since it was committed. Restore it from a copy of the run."
             )
         return self.path / name
 
     def has_folder(self, name: str) -> bool:
-        """Whether the manifest lists files in this subfolder, and the artifact has not been pruned."""
-        return not self.is_pruned and any(file.startswith(f"{name}/") for file in self.manifest.files)
+        """Whether the manifest lists files in this subfolder, even if `prune` has deleted them since."""
+        return any(file.startswith(f"{name}/") for file in self.manifest.files)
 
     def folder(self, name: str) -> Path:
         """Return a subfolder's path, after checking each of its files against the manifest."""
@@ -162,6 +176,12 @@ class Draft:
 
         pq.write_table(table, self.path / f"{name}.parquet", compression="zstd", row_group_size=2**16)
         self._rows[f"{name}.parquet"] = table.num_rows
+
+    def copy_table(self, artifact: Artifact, name: str) -> None:
+        """Take a table over from an artifact, byte for byte."""
+        file = f"{name}.parquet"
+        shutil.copyfile(artifact.file(file), self.path / file)
+        self._rows[file] = artifact.manifest.files[file].rows or 0
 
     def files(self) -> dict[str, FileRecord]:
         """Return the hash, size and row count of every file written so far, by relative path."""

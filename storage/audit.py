@@ -6,15 +6,13 @@ from pathlib import Path
 from pydantic import BaseModel, computed_field
 
 from .address import Address
-from .artifact import LOST, MANIFEST, PRUNED, Artifact
-from .catalog import STAGES
-from .errors import DamagedRunError, GrpoFlowError, first_line
-from .files import hash_file
+from .artifact import Artifact
+from .errors import BucketDownError, DamagedRunError, GrpoFlowError, first_line
 from .journal import Journal
 from .labelling import IMPORTS, stored_imports
-from .manifest import RunRecord, fingerprint_of, has_its_checksum, id_of
-from .run_folder import RECORD, RunFolder
-from .verdicts import VERDICTS
+from .manifest import LOST, MANIFEST, PRUNED, RECORD, RunRecord, fingerprint_of, has_its_checksum, id_of
+from .run_folder import RunFolder
+from .verdicts import verdict_files
 
 
 class Finding(BaseModel):
@@ -61,30 +59,29 @@ def _table_problems(artifact: Artifact, name: str) -> Iterator[str]:
             yield f"{name} has no column {field.name} of type {field.type}"
 
 
-def _may_lack(artifact: Artifact, name: str) -> bool:
+def _may_lack(folder: RunFolder, artifact: Artifact, name: str) -> bool:
     """Whether a file that the manifest lists may be absent.
 
-    A table never may. A pruned checkpoint's files may if a later round has a checkpoint, since `prune` keeps
-    the newest. A file that is listed as lost may if a step's checkpoint can be used in its place.
+    A table never may. A pruned artifact's files may if there is a later one, since `prune` keeps the newest.
+    A file that is listed as lost may if a step's checkpoint can be used in its place.
     """
     if name.endswith(".parquet"):
         return False
     if artifact.is_pruned:
-        rounds = artifact.path.parents[1].glob("round-*/checkpoint")
-        return any(path.parent.name > artifact.path.parent.name for path in rounds)
+        newest = folder.addresses(artifact.address.stage)[-1]
+        return folder.inherits(artifact.address) or newest.order > artifact.address.order
     return name in artifact.lost_files and any(artifact.path.parent.glob("step-*/checkpoint"))
 
 
-def _file_problems(artifact: Artifact) -> Iterator[str]:
+def _file_problems(folder: RunFolder, artifact: Artifact) -> Iterator[str]:
     listed = artifact.manifest.files
-    for name, file in listed.items():
-        if not (artifact.path / name).is_file():
-            if not _may_lack(artifact, name):
-                yield f"{name} is missing"
-        elif hash_file(artifact.path / name) != file.sha256:
+    for name in listed:
+        if artifact.is_intact(name):
+            yield from _table_problems(artifact, name) if name.endswith(".parquet") else ()
+        elif (artifact.path / name).is_file():
             yield f"{name} has changed since it was committed"
-        elif name.endswith(".parquet"):
-            yield from _table_problems(artifact, name)
+        elif not _may_lack(folder, artifact, name):
+            yield f"{name} is missing"
     for path in sorted(artifact.path.rglob("*")):
         name = path.relative_to(artifact.path).as_posix()
         # A model loader would read an added file. The hidden files that file browsers add do no harm.
@@ -112,21 +109,24 @@ def _missing_round_ends(record: RunRecord, addresses: list[Address]) -> Iterator
 
     No artifact links to the last stage of a round, so the check of links would not notice its absence.
     """
+    expected: list[Address] = []
     if record.is_rerun and record.parent:
         expected = [Address.parse(record.parent.at)] if record.outcome == "finished" else []
-    else:
+    elif not record.is_evaluation:
         begun = addresses[-1].round if addresses else 0
         first = Address.parse(record.parent.at).round if record.parent else 0
         stop = record.rounds + 1 if record.outcome == "finished" else begun
-        first = max(first, not STAGES[record.round_ends_with].is_evaluation)
-        expected = [Address(round, None, record.round_ends_with) for round in range(first, stop)]
+        ends = (Address(round, None, record.phase_of(round).round_ends_with) for round in range(first, stop))
+        expected = [end for end in ends if end.round or end.facts.is_evaluation]
     return (address for address in expected if address not in addresses)
 
 
 def _label_findings(folder: RunFolder) -> Iterator[Finding]:
     """Check the stored verdicts and imports against their checksums."""
-    if lines := Journal(folder.path / VERDICTS).damaged_lines():
-        yield Finding(address=VERDICTS, message=f"{len(lines)} line(s) have changed, from line {lines[0]} on")
+    for path in verdict_files(folder):
+        if lines := Journal(path).damaged_lines():
+            message = f"{len(lines)} line(s) have changed, from line {lines[0]} on"
+            yield Finding(address=path.name, message=message)
     try:
         list(stored_imports(folder))
     except DamagedRunError as error:
@@ -150,7 +150,7 @@ def check_files(run: str | Path) -> Audit:
     It only reads, so it is safe on a run that is training and on a folder from someone else.
     """
     folder = RunFolder(run)
-    audit = Audit(run=str(folder.path))
+    audit = Audit(run=str(folder))
     try:
         record, addresses = folder.record(), folder.addresses()
     except DamagedRunError as error:
@@ -159,6 +159,7 @@ def check_files(run: str | Path) -> Audit:
         audit.broken.append(
             Finding(address=RECORD, message="it was changed by something other than grpo-flow")
         )
+    folder.mirror.fetch_everything()
     audit.broken += _label_findings(folder)
     problems = [(address, "it is missing") for address in _missing_round_ends(record, addresses)]
     artifacts: dict[str, Artifact] = {}
@@ -170,7 +171,9 @@ def check_files(run: str | Path) -> Audit:
                 continue
             artifact = Artifact(path)
             forged = list(_manifest_problems(artifact, address))
-            found = forged or list(_file_problems(artifact))
+            found = forged or list(_file_problems(folder, artifact))
+        except BucketDownError:
+            raise  # That says nothing about the run.
         except (GrpoFlowError, OSError) as error:
             found, artifact = [str(error).removesuffix(".")], None
         if folder.locate(address) is None:

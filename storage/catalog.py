@@ -20,6 +20,8 @@ class StoredStage(NamedTuple):
     points_to_policy: bool = False  # It stands for its input `policy`.
     trains_reward_model: bool = False
     is_evaluation: bool = False  # It measures held-out accuracy, in round 0 too.
+    pins_inputs: bool = False  # It copies the user's models or data into the run, and computes nothing.
+    has_own_tables: bool = False  # The user's functions name its tables and their columns.
 
     @property
     def makes_policy(self) -> bool:
@@ -27,6 +29,9 @@ class StoredStage(NamedTuple):
         return self.holds_policy or self.is_update
 
 
+_SOURCES = _columns(role=TEXT, name=TEXT, revision=TEXT)
+_SCORES = _columns(rollout_id=TEXT, reward=NUMBER, correct=FLAG, label=NUMBER)
+_ERRORS = _columns(rollout_id=TEXT, source=TEXT, error=TEXT)
 _PROMPTS = _columns(prompt_id=TEXT, prompt=TEXT, is_chat=FLAG, answer=TEXT, solution=TEXT, columns=TEXT)
 _PAIRS = _columns(prompt_id=TEXT, prompt=TEXT, is_chat=FLAG, chosen=TEXT, rejected=TEXT)
 _ROLLOUTS = _columns(
@@ -58,8 +63,12 @@ ROLLOUT_TABLES = ("rollouts", "heldout", "samples", "completions")
 
 # The stages are listed in the order in which they run within a step or a round.
 STAGES = {
-    "model": StoredStage({"sources": _columns(role=TEXT, name=TEXT, revision=TEXT)}, holds_policy=True),
-    "prompts": StoredStage({"train": _PROMPTS, "test": _PROMPTS, "pairs": _PAIRS}),
+    "model": StoredStage({"sources": _SOURCES}, holds_policy=True, pins_inputs=True),
+    "scoring_models": StoredStage({"sources": _SOURCES}, pins_inputs=True),
+    "prompts": StoredStage(
+        {"train": _PROMPTS, "test": _PROMPTS, "pairs": _PAIRS, "unseen": _columns(prompt_id=TEXT)},
+        pins_inputs=True,
+    ),
     "sft": StoredStage(
         {"metrics": _columns(step=INTEGER, loss=NUMBER, grad_norm=NUMBER, learning_rate=NUMBER)},
         holds_policy=True,
@@ -70,9 +79,9 @@ STAGES = {
     "sample": StoredStage({"rollouts": _ROLLOUTS}),
     "score": StoredStage(
         {
-            "scores": _columns(rollout_id=TEXT, reward=NUMBER, correct=FLAG, label=NUMBER),
+            "scores": _SCORES,
             "steps": _columns(rollout_id=TEXT, step=INTEGER, end_token=INTEGER, text=TEXT, reward=NUMBER),
-            "errors": _columns(rollout_id=TEXT, source=TEXT, error=TEXT),
+            "errors": _ERRORS,
             "logged": _columns(rollout_id=TEXT, source=TEXT, name=TEXT, number=NUMBER, text=TEXT),
         }
     ),
@@ -196,7 +205,10 @@ STAGES = {
             ),
             "rollouts": _JUDGED_ROLLOUTS | _columns(test_set=TEXT),
             "samples": _JUDGED_ROLLOUTS | _columns(test_set=TEXT, score=NUMBER),
+            "scores": _SCORES,
+            "errors": _ERRORS,
         },
         is_evaluation=True,
     ),
+    "after_round": StoredStage({}, has_own_tables=True),
 }

@@ -27,6 +27,14 @@ class DamagedRunError(GrpoFlowError):
     """A stored file is missing, or is not what its manifest says."""
 
 
+class BucketDownError(GrpoFlowError):
+    """A bucket's server gave no answer, or one that may be different later."""
+
+
+class PrunedError(UserError):
+    """The work needs a reward model that `prune` has deleted."""
+
+
 def first_line(error: BaseException) -> str:
     """Return the first line of a library's error, or else its type's name, to quote in our messages."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

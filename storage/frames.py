@@ -49,7 +49,7 @@ class StoredRun:
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
-        self._steps_per_round = folder.record().config["steps_per_round"]
+        folder.record()  # This fails if there is no run.
 
     def table(self, name: str) -> "pd.DataFrame":
         """Return one table across the whole run. `name` is `STAGE/TABLE`, such as `score/scores`.
@@ -61,11 +61,12 @@ class StoredRun:
         from .schemas import SCHEMAS
 
         stage, _, table = name.partition("/")
-        if table not in SCHEMAS.get(stage, ()):
-            known = ", ".join(f"{stage}/{table}" for stage, tables in SCHEMAS.items() for table in tables)
-            raise UserError(f"There is no table {name!r}. The tables are: {known}.")
-        artifacts = self._folder.artifacts(stage)
+        artifacts = self._folder.artifacts(stage) if stage in SCHEMAS else []
         parts = [(each.address, each.table(table)) for each in artifacts if table in each.table_names]
+        if not parts and table not in SCHEMAS.get(stage, ()):
+            known = [f"{stage}/{table}" for stage, tables in SCHEMAS.items() for table in tables]
+            known += dict.fromkeys(f"{stage}/{table}" for each in artifacts for table in each.table_names)
+            raise UserError(f"There is no table {name!r}. The tables are: {', '.join(dict.fromkeys(known))}.")
         frames, has_steps = [], any(address.step is not None for address, _ in parts)
         for address, part in parts or [(Address(0, None, stage), SCHEMAS[stage][table].empty_table())]:
             frame = part.to_pandas()
@@ -77,8 +78,11 @@ class StoredRun:
     def rollouts(self) -> "pd.DataFrame":
         """Return every step's rollouts, with their prompts, scores, reference log-probs and advantages."""
         frame = self.table("sample/rollouts")
-        prompts = self.table("prompts/train")[["prompt_id", "prompt", "answer"]].drop_duplicates("prompt_id")
-        frame = frame.merge(prompts, on="prompt_id", how="left")
+        prompts = self.table("prompts/train").rename(columns={"round": "pinned_in"})
+        prompts = prompts[["pinned_in", "prompt_id", "prompt", "answer"]].drop_duplicates()
+        pins = prompts.pinned_in.unique()  # A prompt's answer may have been corrected between two of them.
+        frame["pinned_in"] = pins[pins.searchsorted(frame["round"], "right") - 1]
+        frame = frame.merge(prompts, on=["pinned_in", "prompt_id"], how="left").drop(columns="pinned_in")
         for name in ("logprobs/logprobs", "advantage/advantages", "score/scores"):
             other = self.table(name).drop(columns=["round", "step"], errors="ignore")
             frame = frame.merge(other, on="rollout_id", how="left", suffixes=("", "_reward"))
@@ -92,13 +96,13 @@ class StoredRun:
         """Return a row for each finished step, with its reward, accuracy, KL and other figures."""
         import pandas as pd
 
-        return pd.DataFrame(step_rows(self._folder.artifacts(), self._steps_per_round))
+        return pd.DataFrame(step_rows(self._folder.artifacts(), self._folder.record()))
 
     def rounds(self) -> "pd.DataFrame":
         """Return a row for each round, with its held-out accuracy and the reward model's figures."""
         import pandas as pd
 
-        return pd.DataFrame(round_rows(self._folder.artifacts(), self._steps_per_round))
+        return pd.DataFrame(round_rows(self._folder.artifacts(), self._folder.record()))
 
     def _trainings(self, rollout_id: str, from_round: int) -> Iterator[Training]:
         for model in self._folder.artifacts("reward_train"):
@@ -118,7 +122,7 @@ class StoredRun:
         ]
         if source is None or not rows:
             raise UserError(
-                f"{self._folder.path} has no rollout {rollout_id!r}. An id reads like "
+                f"{self._folder} has no rollout {rollout_id!r}. An id reads like "
                 "round-001/step-0002/sample:g0.3."
             )
 

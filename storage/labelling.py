@@ -43,7 +43,9 @@ class Waiting(Document):
 
     def describe(self, folder: RunFolder) -> str:
         """Return a sentence that says what the user should do next."""
-        run = shlex.quote(str(folder.path))
+        run = shlex.quote(str(folder))
+        if self.is_answered and folder.record().is_evaluation:
+            return "The labels have arrived. Run the same `grpo-flow evaluate` command again."
         if self.is_answered:
             return f"The labels for {self.address} have arrived. `grpo-flow advance {run}` goes on."
         return (

@@ -29,11 +29,11 @@ def _try_lock(file: IO[str], mode: int) -> bool:
 
 
 @contextmanager
-def hold_lock(folder: Path) -> Iterator[None]:
+def hold_lock(folder: Path, name: object = None) -> Iterator[None]:
     """Hold the run's lock during the block. Raise `RunInUseError` if another writer has it.
 
     The lock is re-entrant within a thread, because the command line takes it before Prefect starts and the
-    flow takes it again.
+    flow takes it again. `name` is what a message calls the run, if not by its folder.
     """
     owner = (folder.resolve(), threading.get_ident())
     if owner in _held:
@@ -45,7 +45,7 @@ def hold_lock(folder: Path) -> Iterator[None]:
             if time.monotonic() > deadline:
                 file.seek(0)
                 raise RunInUseError(
-                    f"{folder} is in use by {file.read().strip() or 'another process'}. "
+                    f"{name or folder} is in use by {file.read().strip() or 'another process'}. "
                     "Wait for it to end, stop it, or choose another run folder."
                 )
             time.sleep(0.01)

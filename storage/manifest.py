@@ -8,10 +8,16 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field
 
+from .address import Address
 from .errors import DamagedRunError, UserError, first_line
 from .files import hash_value
 
 FORMAT_VERSION = 1
+RECORD, MANIFEST = "run.json", "manifest.json"
+PRUNED = "PRUNED"  # Marks an artifact whose weights and optimizer state have been deleted.
+LOST = "LOST"  # Lists a checkpoint's files that were damaged, and could be rebuilt only up to rounding.
+STAGING = ".staging"
+COPIED_PARENT = "parent"  # The folder in which a detached fork keeps what it shared with its parent.
 
 
 def now() -> datetime:
@@ -43,11 +49,15 @@ class Document(BaseModel):
                 f"{path} cannot be read ({first_line(error)}). Restore it from a copy of the run."
             ) from error
 
-    def write(self, path: Path) -> None:
-        """Write the document with a checksum of its content. The write is not atomic."""
+    def to_bytes(self) -> bytes:
+        """Return the document as it is stored, with a checksum of its content."""
         content = json.loads(self.model_dump_json())
         content["checksum"] = hash_value(content)
-        path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+        return f"{json.dumps(content, indent=2, ensure_ascii=False)}\n".encode()
+
+    def write(self, path: Path) -> None:
+        """Write the document. The write is not atomic."""
+        path.write_bytes(self.to_bytes())
 
 
 def has_its_checksum(path: Path) -> bool:
@@ -108,6 +118,17 @@ def flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
         yield from flatten(inner, f"{key}.{name}" if key else str(name))
 
 
+def setting_differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, tuple[Any, Any]]]:
+    """Yield the dotted key of each setting that differs, with both values. A resized list counts as one."""
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        old, new = dict(enumerate(old)), dict(enumerate(new))
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in old | new:
+            yield from setting_differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
+    elif old != new:
+        yield key, (old, new)
+
+
 def fingerprint_of(
     stage_version: int, inputs: dict[str, Link], settings: dict[str, Any], locations: Sequence[str], seed: int
 ) -> str:
@@ -138,6 +159,8 @@ class Event(BaseModel):
         "reward_hacking",
         "worker_lost",
         "labels_imported",
+        "steered",
+        "detached",
     ]
     details: dict[str, Any]
 
@@ -152,18 +175,74 @@ class Parent(BaseModel):
     attempts: int
     at: str
 
+    @property
+    def is_copied(self) -> bool:
+        """Whether the fork has been detached, and so holds its own copy of what they shared."""
+        return self.relative_path == COPIED_PARENT
 
-class RunRecord(Document):
-    """A run's `run.json`: its config, its planned rounds, its parent, how it ended, and its events."""
+
+# What is made again before a phase's first round: the pinned prompts, the pinned classifiers and reward
+# model, the trained reward model, and the labelled examples that it learns from.
+Renewal = Literal["prompts", "scoring_models", "reward_model", "examples"]
+
+
+class Phase(BaseModel):
+    """A series of rounds with the same config. A change of settings between two rounds begins a new one."""
+
+    config: dict[str, Any]
+    round_ends_with: str  # The stage whose commit completes a round.
+    first_round: int = 0
+    renews: list[Renewal] = []
+
+
+class RunRecord(Phase, Document):
+    """A run's `run.json`: its newest phase, the earlier ones, its plan, its parent, and its events."""
 
     created_at: datetime = Field(default_factory=now)
-    config: dict[str, Any]
+    earlier_phases: list[Phase] = []
     rounds: int  # The target: the config's, or more after `advance`.
     parent: Parent | None = None
     is_rerun: bool = False  # A fork that stops after its first stage.
+    evaluates: str | None = None  # If it holds the work of `evaluate`: a hash of what is evaluated, and how.
     advancing: tuple[int, int] | None = None  # An unfinished `advance`: the rounds added, and the target.
-    round_ends_with: str  # The stage whose commit completes a round.
     functions: dict[str, str] = {}  # Setting of a user's function -> name@sha256 when last used.
     outcome: Literal["finished", "failed", "waiting"] | None = None
     error: str | None = None
     events: list[Event] = []
+
+    @property
+    def is_evaluation(self) -> bool:
+        """Whether it holds the work of `evaluate`. Such a run is never trained."""
+        return self.evaluates is not None
+
+    @property
+    def phases(self) -> list[Phase]:
+        """Every phase, oldest first."""
+        return [*self.earlier_phases, Phase(**{name: getattr(self, name) for name in Phase.model_fields})]
+
+    def phase_of(self, round: int) -> Phase:
+        """Return the phase that a round belongs to."""
+        return next(phase for phase in (self, *self.earlier_phases[::-1]) if phase.first_round <= round)
+
+    def steps_in(self, rounds: int) -> int:
+        """Return how many steps there are in the first `rounds` rounds."""
+        steps = 0
+        for phase in (self, *self.earlier_phases[::-1]):
+            own = max(0, rounds + 1 - max(1, phase.first_round))
+            steps, rounds = steps + own * phase.config["steps_per_round"], rounds - own
+        return steps
+
+    def steps_done(self, address: Address) -> int:
+        """Return how many steps of the whole run are complete once this step, or this round, is."""
+        if address.step is None:
+            return self.steps_in(address.round)
+        return self.steps_in(address.round - 1) + address.step
+
+    def ends_round(self, address: Address) -> bool:
+        """Say whether the commit of this stage completes its round."""
+        return address.step is None and address.stage == self.phase_of(address.round).round_ends_with
+
+
+def phase_fields(phases: Sequence[Phase]) -> dict[str, Any]:
+    """Return the fields of a `RunRecord` that has these phases."""
+    return dict(phases[-1]) | {"earlier_phases": list(phases[:-1])}

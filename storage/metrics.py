@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from .artifact import Artifact, Row
+from .manifest import RunRecord
 
 # Stage -> the keys of its summary that are reported.
 STEP_FIGURES = {
@@ -14,23 +15,33 @@ STEP_FIGURES = {
     "update": ("loss", "kl", "clip_fraction", "grad_norm", "learning_rate", "logprob_gap", "value_loss"),
 }
 ROUND_FIGURES = {
-    "evaluate": ("accuracy", "mean_length", "truncated"),
+    "evaluate": ("accuracy", "mean_length", "truncated", "sampled_accuracy", "reward"),
     "reward_train": ("examples", "replayed", "accuracy_before", "accuracy_after", "auc_before", "auc_after"),
+    "after_round": (),
 }
 _PREFIXES = {"evaluate": "heldout_", "reward_train": "reward_model_"}
 
 
+def _by_source(figures: Row, prefix: str) -> Row:
+    return {f"{prefix}reward/{name}": value for name, value in figures.get("sources", {}).items()}
+
+
 def _named(artifact: Artifact) -> Row:
-    stage = artifact.address.stage
-    return {_PREFIXES[stage] + key: artifact.summary[key] for key in ROUND_FIGURES[stage]}
+    stage, summary = artifact.address.stage, artifact.summary
+    row = {_PREFIXES[stage] + key: summary.get(key) for key in ROUND_FIGURES[stage]}
+    row |= _by_source(summary, "heldout_")
+    for name, figures in summary.get("test_sets", {}).items():
+        row |= {f"heldout/{name}/{key}": figures[key] for key in ("accuracy", "sampled_accuracy", "reward")}
+        row |= _by_source(figures, f"heldout/{name}/")
+    return row | {f"{stage}/{name}": value for name, value in summary.get("figures", {}).items()}
 
 
-def heldout_row(evaluation: Artifact, steps_per_round: int) -> Row:
+def heldout_row(evaluation: Artifact, record: RunRecord) -> Row:
     """Return the figures of an evaluation, with the number of steps before it."""
-    return {"global_step": evaluation.address.steps_done(steps_per_round)} | _named(evaluation)
+    return {"global_step": record.steps_done(evaluation.address)} | _named(evaluation)
 
 
-def step_rows(artifacts: Iterable[Artifact], steps_per_round: int) -> list[Row]:
+def step_rows(artifacts: Iterable[Artifact], record: RunRecord) -> list[Row]:
     """Return a row of figures for each step whose update is committed."""
     blank = dict.fromkeys(key for keys in STEP_FIGURES.values() for key in keys)
     rows: dict[tuple[int, float], Row] = {}
@@ -39,29 +50,26 @@ def step_rows(artifacts: Iterable[Artifact], steps_per_round: int) -> list[Row]:
         address, summary = artifact.address, artifact.summary
         if address.step is None or address.facts.is_checkpoint:
             continue
-        done_so_far = address.steps_before(steps_per_round) + 1
-        place = {"round": address.round, "step": address.step, "global_step": done_so_far}
+        place = {"round": address.round, "step": address.step, "global_step": record.steps_done(address)}
         row = rows.setdefault(address.position, place | blank | {"seconds": 0.0})
         row |= {key: summary.get(key) for key in STEP_FIGURES.get(address.stage, ())}
-        row |= {f"reward/{name}": value for name, value in summary.get("sources", {}).items()}
+        row |= _named(artifact) if address.facts.is_evaluation else _by_source(summary, "")
         for source, figures in summary.get("by_source", {}).items():
             row |= {f"source/{source}/{name}": value for name, value in figures.items()}
         row |= {f"logged/{name}": value for name, value in summary.get("logged", {}).items()}
-        if address.facts.is_evaluation:
-            row |= _named(artifact)
         row["seconds"] += artifact.manifest.seconds
         if address.facts.is_update:
             done.append(row)
     return done
 
 
-def round_rows(artifacts: Iterable[Artifact], steps_per_round: int) -> list[Row]:
-    """Return a row of figures for each round that has been evaluated or has trained its reward model."""
+def round_rows(artifacts: Iterable[Artifact], record: RunRecord) -> list[Row]:
+    """Return a row of figures for each round that has any, such as its held-out accuracy."""
     blank = dict.fromkeys(_PREFIXES[stage] + key for stage, keys in ROUND_FIGURES.items() for key in keys)
     rows: dict[int, Row] = {}
     for artifact in artifacts:
         round, stage = artifact.address.round, artifact.address.stage
         if stage in ROUND_FIGURES and artifact.address.step is None:
-            row = rows.setdefault(round, {"round": round, "global_step": round * steps_per_round} | blank)
+            row = rows.setdefault(round, {"round": round, "global_step": record.steps_in(round)} | blank)
             row |= _named(artifact)
     return list(rows.values())

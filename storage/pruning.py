@@ -1,38 +1,38 @@
-"""Freeing disk space by deleting the checkpoints that can be rebuilt by re-applying the stored updates."""
+"""Freeing space by deleting checkpoints, which the stored updates can rebuild, and old reward models."""
 
-import shutil
 from pathlib import Path
 
 from pydantic import BaseModel
 
-from .artifact import MANIFEST, PRUNED, Artifact
-from .files import flush
+from .artifact import Artifact
+from .best_round import require_best_round
 from .manifest import Event
 from .run_folder import RunFolder
 
 
 class Pruning(BaseModel):
-    """What `prune` deleted, or in a dry run would delete. Checkpoints are given by their addresses."""
+    """What `prune` deleted, or in a dry run would delete. Artifacts are given by their addresses."""
 
     pruned: list[str]
     freed_bytes: int
     kept_inexact: list[str]  # The checkpoints that were kept because they could not be rebuilt exactly.
+    reward_models: list[str] = []
 
 
-def _heavy_files(checkpoint: Artifact) -> list[Path]:
-    paths = [checkpoint.path / name for name in checkpoint.manifest.files if not name.endswith(".parquet")]
-    return [path for path in paths if path.exists()]
+def _heavy_bytes(folder: RunFolder, artifact: Artifact) -> int:
+    """Return the size of the weights that an artifact still has in this run's own folder."""
+    if not artifact.path.resolve().is_relative_to(folder.path.resolve()):
+        return 0
+    files = artifact.manifest.files.items()
+    sizes = {artifact.path / name: file.bytes for name, file in files if not name.endswith(".parquet")}
+    return sum(sizes[path] for path in folder.mirror.holds(list(sizes)))
 
 
-def _drop_weights(checkpoint: Artifact) -> None:
-    # The mark is written first, so a kill in between leaves extra files rather than unexplained gaps.
-    (checkpoint.path / PRUNED).touch()
-    flush(checkpoint.path)
-    for path in checkpoint.path.iterdir():
-        if path.is_dir():
-            shutil.rmtree(path)
-        elif path.name not in (MANIFEST, PRUNED) and path.suffix != ".parquet":
-            path.unlink()
+def _old_reward_models(folder: RunFolder, kept_rounds: list[int]) -> list[Artifact]:
+    """Return the reward models but the newest, and those that were the newest at the end of these rounds."""
+    models = [each for each in folder.artifacts("reward_train") if each.has_folder("reward_model")]
+    kept = [each for end in kept_rounds for each in [m for m in models if m.address.round <= end][-1:]]
+    return [each for each in models[:-1] if each not in kept and _heavy_bytes(folder, each)]
 
 
 def _check_replayable(folder: RunFolder) -> None:
@@ -43,7 +43,7 @@ def _check_replayable(folder: RunFolder) -> None:
     folder.check_lineage()
     for artifact in folder.artifacts():
         if artifact.address.facts.holds_policy or artifact.address.step is not None:
-            for name in artifact.manifest.files:
+            for name in artifact.kept_files if not artifact.address.facts.trains_reward_model else ():
                 artifact.file(name)
 
 
@@ -71,24 +71,39 @@ def _inexact_rounds(folder: RunFolder) -> set[int]:
     return rounds
 
 
-def prune(run: str | Path, *, inexact: bool = False, dry_run: bool = False) -> Pruning:
-    """Delete the weights and optimizer state of every round's checkpoint but the newest."""
+def prune(
+    run: str | Path,
+    *,
+    inexact: bool = False,
+    dry_run: bool = False,
+    keep_best: bool = False,
+    reward_models: bool = False,
+) -> Pruning:
+    """Delete the weights and optimizer state of every round's checkpoint but the newest.
+
+    With `reward_models`, also delete the old reward models, which nothing rebuilds. With `keep_best`, the
+    best round keeps its checkpoint and its reward model.
+    """
     folder = RunFolder(run)
     folder.record()  # Before the lock, which would create the folder.
     with folder.locked():
+        best = [require_best_round(folder).round] if keep_best else []
         ends = [artifact for artifact in folder.artifacts("checkpoint") if artifact.address.step is None]
-        old = [end for end in ends[:-1] if not folder.inherits(end.address) and _heavy_files(end)]
+        old = [end for end in ends[:-1] if end.address.round not in best and _heavy_bytes(folder, end)]
         inexact_rounds = _inexact_rounds(folder)
         kept = [end for end in old if end.address.round in inexact_rounds and not inexact]
         chosen = [end for end in old if end not in kept]
+        # A round that is under way may have to be done again, with the model that it began with.
+        models = _old_reward_models(folder, [*best, folder.rounds_done()]) if reward_models else []
         result = Pruning(
             pruned=[str(end.address) for end in chosen],
-            freed_bytes=sum(path.stat().st_size for end in chosen for path in _heavy_files(end)),
+            freed_bytes=sum(_heavy_bytes(folder, each) for each in (*chosen, *models)),
             kept_inexact=[str(end.address) for end in kept],
+            reward_models=[str(each.address) for each in models],
         )
-        if chosen and not dry_run:
+        if (chosen or models) and not dry_run:
             _check_replayable(folder)
-            for end in chosen:
-                _drop_weights(end)
+            for artifact in (*chosen, *models):
+                folder.drop_weights(artifact)
             folder.amend_record(Event(kind="pruned", details=result.model_dump()))
     return result

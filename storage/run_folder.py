@@ -1,5 +1,6 @@
 """A run folder. Anyone may read it; only the holder of its lock changes it, one rename at a time."""
 
+import math
 import os
 import shutil
 import uuid
@@ -11,14 +12,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .address import Address
-from .artifact import LOST, MANIFEST, Artifact, Draft
+from .artifact import Artifact, Draft
+from .buckets.locations import BucketPath
+from .buckets.mirror import BucketMirror
 from .errors import DamagedRunError, UserError, explain_full_disk
 from .files import flush, move
-from .lock import LOCK, hold_lock
-from .manifest import Document, Event, Manifest, Parent, RunRecord
+from .manifest import LOST, MANIFEST, PRUNED, RECORD, STAGING, Document, Event, Manifest, Parent, RunRecord
+from .mirror import Mirror
 
-RECORD = "run.json"
-STAGING = ".staging"
 SUPERSEDED = "superseded"
 
 
@@ -34,24 +35,39 @@ class RunFolder:
     """The folder of one run: it finds, commits and removes artifacts.
 
     In a fork, addresses before the fork point are looked up in the parent. Call the methods that write only
-    inside `locked`.
+    inside `locked`. For a run in a bucket, `path` is its copy in the cache. As text, it is the run's
+    location.
     """
 
-    def __init__(self, path: str | Path) -> None:
-        self.path = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path's raises on ~nobody)
+    def __init__(self, path: str | Path, mirror: Mirror | None = None) -> None:
+        local = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path's raises on ~nobody)
+        self.bucket = BucketPath.parse(path) or BucketPath.of_run_file(local)
+        self.path = self.bucket.cached("runs") if self.bucket else local
+        self.mirror = mirror or (BucketMirror(self.bucket) if self.bucket else Mirror(local))
+
+    def __str__(self) -> str:
+        return str(self.bucket or self.path)
 
     def exists(self) -> bool:
         """Whether the folder holds a run, that is, whether it has a `run.json`."""
+        self.mirror.refresh()
         return os.path.isfile(self.path / RECORD)  # noqa: PTH113 (Path's raises on a long name)
 
     def record(self) -> RunRecord:
         """Read `run.json` from disk. Raise `UserError` if the folder holds no run."""
         if not self.exists():
             raise UserError(
-                f"{self.path} is not a run folder: it has no {RECORD}. "
+                f"{self} is not a run folder: it has no {RECORD}. "
                 "Give the folder that `grpo-flow train` wrote to."
             )
         return RunRecord.read(self.path / RECORD)
+
+    def rounds_done(self) -> int:
+        """Return the number of the last round that is complete, or 0 if there is none."""
+        record = self.record()
+        stages = {phase.round_ends_with for phase in record.phases}
+        ends = (address for stage in stages for address in self.addresses(stage))
+        return max((address.round for address in ends if record.ends_round(address)), default=0)
 
     def attempts(self) -> list[Path]:
         """Return the folders into which `supersede` has moved artifacts, oldest first."""
@@ -60,7 +76,7 @@ class RunFolder:
     def as_parent_of(self, fork: "RunFolder", at: Address) -> Parent:
         """Return the record by which a fork that begins at `at` finds this run again."""
         return Parent(
-            path=str(self.path.resolve()),
+            path=str(self.bucket or self.path.resolve()),
             relative_path=os.path.relpath(self.path.resolve(), fork.path.resolve()),
             created_at=self.record().created_at,
             attempts=len(self.attempts()),
@@ -77,14 +93,15 @@ class RunFolder:
         record = self.record() if self.exists() else None
         if record is None or record.parent is None:
             return None
-        for path in (self.path / record.parent.relative_path, Path(record.parent.path)):
-            parent = RunFolder(os.path.realpath(path))
+        beside = self.path / record.parent.relative_path
+        for path in (os.path.realpath(beside), *([] if record.parent.is_copied else [record.parent.path])):
+            parent = RunFolder(path, self.mirror if record.parent.is_copied else None)
             is_other = parent.exists() and not parent.path.samefile(self.path)
             if is_other and parent.record().created_at == record.parent.created_at:
                 return Inheritance(parent, Address.parse(record.parent.at), record.parent.attempts)
         raise DamagedRunError(
-            f"{self.path} was forked from {record.parent.path}, which is gone or is another run now. "
-            f"Put that run back, or at {os.path.normpath(self.path / record.parent.relative_path)}."
+            f"{self} was forked from {record.parent.path}, which is gone or is another run now. "
+            f"Put that run back, or at {RunFolder(os.path.normpath(beside))}."
         )
 
     def inherits(self, address: Address) -> bool:
@@ -136,7 +153,7 @@ class RunFolder:
         if artifact := self.find(address):
             return artifact
         last = "".join(f" Its last stage is {newest}." for newest in self.addresses()[-1:])
-        raise UserError(f"{self.path} has no committed {address}.{last}")
+        raise UserError(f"{self} has no committed {address}.{last}")
 
     def input_of(self, artifact: Artifact, name: str) -> Artifact:
         """Return an artifact's input `name`. Raise `DamagedRunError` if it is missing or was replaced."""
@@ -145,7 +162,7 @@ class RunFolder:
         if found is None or found.id != link.id:
             raise DamagedRunError(
                 f"{artifact.address} was made from {link.address}, which is missing or has been replaced. "
-                f"Restore it in {self.path} from a copy of the run."
+                f"Restore it in {self} from a copy of the run."
             )
         return found
 
@@ -168,6 +185,11 @@ class RunFolder:
         """Return the committed artifacts whose stage matches a glob, inherited ones too, in run order."""
         return [artifact for address in self.addresses(pattern) if (artifact := self.find(address))]
 
+    def newest(self, stage: str, round: float = math.inf) -> Artifact | None:
+        """Return a stage's last artifact up to the end of a round, or None if it has none."""
+        addresses = [address for address in self.addresses(stage) if address.round <= round]
+        return self.find(addresses[-1]) if addresses else None
+
     def check_lineage(self, before: Address | None = None) -> None:
         """Raise `DamagedRunError` if the input of any artifact is missing or was replaced.
 
@@ -185,23 +207,13 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Become the run's only writer, creating the folder if need be."""
-        ours = {LOCK, STAGING, "lost+found"}
-        try:
-            with explain_full_disk(self.path):
-                self.path.mkdir(parents=True, exist_ok=True)
-                if any(entry.name not in ours for entry in self.path.iterdir()) and not self.exists():
-                    raise UserError(f"{self.path} holds other files. Choose a new or empty run folder.")
-                (self.path / LOCK).touch()
-        except OSError as error:
-            raise UserError(
-                f"Cannot write a run to {self.path}: {error.strerror}. Choose another run folder."
-            ) from error
-        with hold_lock(self.path), explain_full_disk(self.path):
+        with self.mirror.writing(), explain_full_disk(self.path):
             shutil.rmtree(self.path / STAGING, ignore_errors=True)  # A killed writer may have left drafts.
             yield
 
     @contextmanager
     def _scratch(self) -> Iterator[Path]:
+        self.mirror.require_writer()
         path = self.path / STAGING / uuid.uuid4().hex
         try:
             with explain_full_disk(self.path):
@@ -215,12 +227,34 @@ class RunFolder:
         with self._scratch() as scratch:
             document.write(scratch / "new")
             flush(scratch / "new")
-            move(scratch / "new", self.path / name)
+            self.put(scratch / "new", self.path / name)
+
+    def put(self, source: Path, target: Path) -> None:
+        """Move a finished file or artifact into its place in the run."""
+        self.mirror.require_writer()
+        move(source, target)
+        self.mirror.written(target)
+
+    def copy_in(self, source: Path, target: Path) -> None:
+        """Copy a file or an artifact into the run. A kill leaves the copy whole or absent."""
+        with self._scratch() as scratch:
+            (shutil.copytree if source.is_dir() else shutil.copy)(source, scratch / "copy")
+            for path in scratch.rglob("*"):
+                flush(path)
+            self.put(scratch / "copy", target)
+
+    def delete(self, path: Path) -> None:
+        """Delete one of the run's files, if it exists."""
+        if self.mirror.holds([path]):
+            path.unlink(missing_ok=True)
+            self.mirror.deleted(path)
 
     def write_record(self, record: RunRecord) -> None:
         """Replace `run.json` atomically."""
+        is_same_parent = self.exists() and self.record().parent == record.parent
         self.write_document(RECORD, record)
-        self.__dict__.pop("inheritance", None)
+        if not is_same_parent:
+            self.__dict__.pop("inheritance", None)
 
     def amend_record(self, *events: Event, **fields: Any) -> None:
         """Append events to `run.json` and set its fields. Nothing is written if nothing changes."""
@@ -242,32 +276,48 @@ class RunFolder:
             if path.is_file():
                 shutil.copymode(draft.path / MANIFEST, path)  # safetensors ignores the umask.
             flush(path)
-        move(draft.path, self.path / manifest.address)  # This fails if the address is already taken.
+        self.put(draft.path, self.path / manifest.address)  # This fails if the address is already taken.
         return Artifact(self.path / manifest.address)
 
     def remove(self, address: Address) -> None:
         """Delete an artifact that nothing links to. A kill leaves it whole or gone."""
         with self._scratch() as scratch:
             (self.path / str(address)).rename(scratch / "removed")
+        self.mirror.deleted(self.path / str(address))
+        if not address.is_step_checkpoint:  # Another artifact may take its address.
+            self.mirror.wait()
 
     def restore(self, damaged: Artifact, twin: Artifact, names: Iterable[str]) -> None:
         """Replace some damaged files of an artifact with the equal files of `twin`, and delete `twin`."""
         with self._scratch() as scratch:
             twin.path.rename(scratch / "twin")
+            self.mirror.deleted(twin.path)
             for name in names:
-                move(scratch / "twin" / name, damaged.path / name)
+                self.put(scratch / "twin" / name, damaged.path / name)
+
+    def _mark(self, artifact: Artifact, mark: str, text: str, names: Iterable[str]) -> None:
+        """Delete some files of an artifact. The mark comes first, so a kill leaves no unexplained gap."""
+        with self._scratch() as scratch:
+            (scratch / mark).write_text(text)
+            flush(scratch / mark)
+            self.put(scratch / mark, artifact.path / mark)
+        for name in names:
+            self.delete(artifact.path / name)
+
+    def drop_weights(self, artifact: Artifact) -> None:
+        """Delete all of an artifact's files but its tables, and mark it as pruned."""
+        self.mirror.wait()  # An upload that lost its files would commit nothing.
+        self._mark(artifact, PRUNED, "", (n for n in artifact.manifest.files if not n.endswith(".parquet")))
+        for path in artifact.path.iterdir():
+            if path.is_dir():
+                shutil.rmtree(path)
 
     def give_up(self, damaged: Artifact, names: Iterable[str]) -> None:
         """Delete a checkpoint's damaged files, and list them as lost. Its other files stay."""
         lost = sorted({*damaged.lost_files, *names})
-        with self._scratch() as scratch:
-            (scratch / LOST).write_text("".join(f"{name}\n" for name in lost))
-            flush(scratch / LOST)
-            move(scratch / LOST, damaged.path / LOST)
-        for name in lost:
-            (damaged.path / name).unlink(missing_ok=True)
+        self._mark(damaged, LOST, "".join(f"{name}\n" for name in lost), lost)
 
-    def supersede(self, first: Address, reason: str) -> Path:
+    def supersede(self, first: Address, reason: str) -> str:
         """Move an artifact, and all that was made from it, into a numbered attempt folder."""
         users: dict[str, list[str]] = {}
         for artifact in self.artifacts():
@@ -283,7 +333,13 @@ class RunFolder:
         attempt = Path(SUPERSEDED, f"attempt-{len(self.attempts()) + 1:03d}")
         details = {"first": str(first), "reason": reason, "kept_in": attempt.as_posix()}
         self.amend_record(Event(kind="superseded", details=details))
+        self.mirror.wait()
         # Each artifact is moved before its inputs, so a kill in between leaves a sound run.
         for address in TopologicalSorter(graph).static_order():
-            move(self.path / address, self.path / attempt / address)
-        return self.path / attempt
+            artifact = self.require(Address.parse(address))
+            for name in artifact.kept_files:
+                artifact.is_intact(name)  # This fetches it.
+            self.put(artifact.path, self.path / attempt / address)
+            self.mirror.deleted(artifact.path)
+        self.mirror.wait()
+        return f"{self}/{attempt.as_posix()}"

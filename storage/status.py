@@ -1,6 +1,7 @@
 """How far a run has got, from its manifests and verdicts."""
 
 from collections import defaultdict
+from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
@@ -8,12 +9,23 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from .artifact import Artifact
+from .best_round import best_round
 from .labelling import Waiting
-from .lock import is_locked
+from .manifest import RunRecord, setting_differences
 from .run_folder import RunFolder
 from .usage import Usage, read_usage
 
 State = Literal["finished", "running", "interrupted", "failed", "waiting"]
+
+
+class HeldOut(BaseModel):
+    """The figures of one test set. An accuracy is the greedy rollouts', unless it is called sampled."""
+
+    prompts: int
+    accuracy: float | None
+    sampled_accuracy: float | None
+    reward: float | None
+    sources: dict[str, float | None]  # The mean of each reward source, before its weight.
 
 
 class RoundSummary(BaseModel):
@@ -43,6 +55,9 @@ class RoundSummary(BaseModel):
     true_score_high: float | None = None
     labels: int | None = None  # How much of the budget has been spent by the round's end.
     kl_from_start: float | None = None  # In nats for a whole rollout.
+    heldout_reward: float | None = None
+    heldout_rewards: dict[str, float | None] = {}  # The mean of each reward source, before its weight.
+    test_sets: dict[str, HeldOut] = {}  # Those besides the main one.
 
 
 class Status(BaseModel):
@@ -61,6 +76,8 @@ class Status(BaseModel):
     rounds: list[RoundSummary]
     usage: Usage = Usage()
     waiting_for: str | None = None  # What to do next, if the state is `waiting`.
+    best_round: int | None = None  # The one with the highest held-out score.
+    changes: dict[int, dict[str, Any]] = {}  # The settings that changed at a round, with old and new values.
 
 
 def _summarise(number: int, artifacts: list[Artifact]) -> RoundSummary:
@@ -90,32 +107,39 @@ def _summarise(number: int, artifacts: list[Artifact]) -> RoundSummary:
         true_score_high=last("label", "true_score_high"),
         labels=last("label", "spent"),
         kl_from_start=mean("drift", "kl_from_start"),
+        heldout_reward=last("evaluate", "reward"),
+        heldout_rewards=last("evaluate", "sources") or {},
+        test_sets=last("evaluate", "test_sets") or {},
     )
 
 
-def thinning_of(evaluation: Artifact) -> str | None:
+def thinning_of(evaluation: Artifact, name: str = "") -> str | None:
     """Return a warning if an evaluation lacks verdicts, and otherwise None."""
     summary = evaluation.summary
     if not summary.get("unjudged"):
         return None
+    name = name or f"The evaluation of round {evaluation.address.round}"
     result = "so it has no accuracy" if summary["accuracy"] is None else "which its figures leave out"
     return (
-        f"The evaluation of round {evaluation.address.round} got no verdict on {summary['unjudged']} of its "
+        f"{name} got no verdict on {summary['unjudged']} of its "
         f"{summary['rollouts']} rollouts, {result}. It covers {summary['prompts']} prompts."
     )
 
 
-def rounds_done(folder: RunFolder) -> int:
-    """Return the number of the last round that is complete, or 0 if there is none."""
-    ends = folder.addresses(folder.record().round_ends_with)
-    return max((address.round for address in ends if address.step is None), default=0)
+def changes_by_round(record: RunRecord) -> dict[int, dict[str, Any]]:
+    """Return what changed at the start of each round that began a new phase."""
+    return {
+        new.first_round: dict(setting_differences(old.config, new.config))
+        | ({"prompts": (None, "read again")} if "prompts" in new.renews else {})
+        for old, new in pairwise(record.phases)
+    }
 
 
 def read_status(run: str | Path) -> Status:
     """Return the status of the run in folder `run`. It is safe to call while the run trains."""
     folder = RunFolder(run)
     # The lock is checked before the record is read, so a run that has just ended is not called interrupted.
-    running = folder.exists() and is_locked(folder.path)
+    running = folder.exists() and folder.mirror.has_writer()
     record = folder.record()
     artifacts = folder.artifacts()
     by_round = defaultdict(list)
@@ -127,17 +151,19 @@ def read_status(run: str | Path) -> Status:
     thinned = (thinning_of(artifact) for artifact in artifacts if artifact.address.facts.is_evaluation)
     waiting = Waiting.of(folder) if record.outcome == "waiting" else None
     return Status(
-        run=str(folder.path),
+        run=str(folder),
         state=record.outcome or ("running" if running else "interrupted"),
-        rounds_done=rounds_done(folder),
+        rounds_done=folder.rounds_done(),
         rounds_planned=record.rounds,
         steps_done=sum(summary.steps for summary in rounds),
         weights_digest=policies[-1].summary.get("weights_digest") if policies else None,
         error=record.error,
         is_rerun=record.is_rerun,
-        forked_from=f"{origin.parent.path} at {origin.at}" if (origin := folder.inheritance) else None,
+        forked_from=f"{origin.parent} at {origin.at}" if (origin := folder.inheritance) else None,
         warnings=[*hacking, *filter(None, thinned)],
         rounds=rounds,
         usage=read_usage(folder, artifacts),
         waiting_for=waiting and waiting.describe(folder),
+        best_round=best.round if (best := best_round(folder)) else None,
+        changes=changes_by_round(record),
     )

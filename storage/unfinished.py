@@ -8,12 +8,14 @@ from .journal import Journal
 from .run_folder import RunFolder
 
 UNFINISHED = "unfinished"
+UPLOAD_DELAY = 2.0  # Most stages commit sooner, so a bucket never needs their unfinished work.
 
 
 class UnfinishedWork:
     """One stage's samples and reward values, each under a hash of what it was computed from."""
 
     def __init__(self, folder: RunFolder, address: Address) -> None:
+        self._folder = folder
         self._journal = Journal(folder.path / UNFINISHED / f"{str(address).replace('/', '.')}.jsonl")
 
     @cached_property
@@ -27,7 +29,8 @@ class UnfinishedWork:
     def add(self, values: dict[str, Any]) -> None:
         """Store JSON values under their keys."""
         self._journal.append(({"key": key, "value": value} for key, value in values.items()), durably=False)
+        self._folder.mirror.appended(self._journal.path, UPLOAD_DELAY)
 
     def discard(self) -> None:
         """Delete it all, once the stage's artifact is committed."""
-        self._journal.path.unlink(missing_ok=True)
+        self._folder.delete(self._journal.path)

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 from .address import Address
+from .artifact import Row
 from .journal import Journal
 from .run_folder import RunFolder
 
@@ -26,6 +28,10 @@ class Verdict(NamedTuple):
     is_counted: bool = True  # False for an unusable reply, a row left blank, and a person's correction.
 
 
+def _from_entry(entry: Row) -> Verdict:
+    return Verdict._make(map(entry.get, Verdict._fields))
+
+
 def _after_outage(verdicts: list[Verdict], outage: Verdict) -> list[Verdict]:
     """Stop counting the answers of None that an outage gave, as they were failures."""
     start = Address.parse(outage.address).order
@@ -35,6 +41,11 @@ def _after_outage(verdicts: list[Verdict], outage: Verdict) -> list[Verdict]:
         else each
         for each in verdicts
     ]
+
+
+def verdict_files(folder: RunFolder) -> list[Path]:
+    """Return the journal's files in order. A bucket cannot append to an object, so there it has several."""
+    return [folder.path / VERDICTS, *sorted(folder.path.glob("verdicts-[0-9]*.jsonl"))]
 
 
 def stored_verdicts(folder: RunFolder, *, whole_parents: bool = False) -> Iterator[Verdict]:
@@ -47,8 +58,8 @@ def stored_verdicts(folder: RunFolder, *, whole_parents: bool = False) -> Iterat
             if whole_parents or folder.inherits(Address.parse(verdict.address)):
                 yield verdict
     own: list[Verdict] = []
-    for entry in Journal(folder.path / VERDICTS):
-        verdict = Verdict(*map(entry.get, Verdict._fields))  # type: ignore[arg-type]
+    for entry in (entry for path in verdict_files(folder) for entry in Journal(path)):
+        verdict = _from_entry(entry)
         own = _after_outage(own, verdict) if verdict.question == OUTAGE else own
         own.append(verdict)
     yield from own
@@ -64,7 +75,22 @@ class VerdictStore:
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
-        self._journal = Journal(folder.path / VERDICTS)
+        self._journal = Journal(verdict_files(folder)[-1])
+
+    def _append(self, verdicts: Iterable[Verdict]) -> None:
+        path, limit = self._journal.path, self._folder.mirror.journal_bytes
+        if limit and path.exists() and path.stat().st_size > limit:
+            number = len(verdict_files(self._folder)) + 1
+            self._journal = Journal(path.with_name(f"verdicts-{number:06d}.jsonl"))
+        self._journal.append(each._asdict() for each in verdicts)
+        self._folder.mirror.appended(self._journal.path)
+        self._folder.mirror.require_writer()  # A writer that has lost the run must buy no more.
+
+    def recover_unsent(self) -> None:
+        """Add the verdicts that an earlier writer on this machine bought, and that its bucket never got."""
+        unsent = [_from_entry(entry) for entry in self._folder.mirror.unsent_verdicts()]
+        if verdicts := [each for each in unsent if each.question != OUTAGE]:
+            self._append(verdicts)
 
     @cached_property
     def _newest(self) -> dict[str, Verdict]:
@@ -83,12 +109,12 @@ class VerdictStore:
     def add(self, verdicts: Sequence[Verdict]) -> None:
         """Store verdicts, and wait until they are on the disk."""
         calls = self.calls + count_calls(verdicts)
-        self._journal.append(each._asdict() for each in verdicts)
+        self._append(verdicts)
         self._newest.update((each.question, each._replace(reason=None)) for each in verdicts)
         self.calls = calls
 
     def note_outage(self, start: Address) -> None:
         """Record that the stages from this address on are done again, because the judge was down."""
         if self.calls:
-            self._journal.append([Verdict(OUTAGE, str(start), "", None, is_counted=False)._asdict()])
+            self._append([Verdict(OUTAGE, str(start), "", None, is_counted=False)])
             self.calls = count_calls(stored_verdicts(self._folder))

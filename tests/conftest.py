@@ -16,6 +16,7 @@ os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true",
     WANDB_ERROR_REPORTING="false",
     WANDB_MODE="offline",
+    AWS_EC2_METADATA_DISABLED="true",
 )
 for name in ("PREFECT_API_URL", "PREFECT_API_KEY", "PREFECT_PROFILE", "RAY_ADDRESS"):
     os.environ.pop(name, None)
@@ -45,7 +46,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def prefect_home(tmp_path_factory):
     home = tmp_path_factory.mktemp("prefect")
-    os.environ["PREFECT_HOME"] = str(home)
+    os.environ.update(PREFECT_HOME=str(home), GRPO_FLOW_CACHE=str(tmp_path_factory.mktemp("cache")))
     return home
 
 

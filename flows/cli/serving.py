@@ -131,10 +131,11 @@ def serve(
     """
     if limit < 1:
         raise UserError(f"--limit is {limit}, so nothing would run. Give 1 or more.")
-    root = Path(runs).expanduser().absolute() if runs else runs_folder()
-    os.environ[RUNS_VARIABLE] = str(root)
+    os.environ[RUNS_VARIABLE] = root = runs_folder(runs)
     with _server(host, port) as address:
-        announcement = f"Serving train, advance, rerun, fork and audit at {address}\nRuns are kept in {root}"
+        announcement = (
+            f"Serving train, advance, rerun, fork, evaluate and audit at {address}\nRuns are kept in {root}"
+        )
         while True:
             try:
                 return asyncio.run(_run_deployments(limit, announcement))

@@ -70,6 +70,8 @@ def round_table(rounds: Sequence[RoundSummary]) -> tuple[list[str], list[list[st
     has_budget = any(each.labels is not None for each in rounds)
     has_samples = any(each.heldout_sampled_accuracy is not None for each in rounds)
     has_drift = any(each.kl_from_start is not None for each in rounds)
+    has_accuracy = any(each.heldout_accuracy is not None for each in rounds)
+    shows_reward = not has_accuracy and any(each.heldout_reward is not None for each in rounds)
     columns: dict[str, tuple[bool, Callable[[RoundSummary], str]]] = {
         "round": (True, lambda each: str(each.round)),
         "reward": (True, lambda each: figure(each.reward, ".3f")),
@@ -79,16 +81,45 @@ def round_table(rounds: Sequence[RoundSummary]) -> tuple[list[str], list[list[st
         "KL": (not has_drift, lambda each: figure(each.kl, ".4f")),
         "KL from\nstart": (has_drift, lambda each: figure(each.kl_from_start, ".1f")),
         "held-out\n" + ("greedy" if has_samples else "accuracy"): (
-            True,
+            not shows_reward,
             lambda each: figure(each.heldout_accuracy, ".1%"),
         ),
         "held-out\nsampled": (has_samples, lambda each: figure(each.heldout_sampled_accuracy, ".1%")),
+        "held-out\nreward": (shows_reward, lambda each: figure(each.heldout_reward, ".3f")),
         "reward\nmodel\nAUC" if has_budget else "reward-model\nAUC": (True, _reward_model),
         "unverified\nsignal": (not has_budget, lambda each: figure(each.unverified_signal, ".0%")),
         "time": (True, lambda each: str(timedelta(seconds=round(each.seconds)))),
     }
     shown = {heading: cell for heading, (is_shown, cell) in columns.items() if is_shown}
     return list(shown), [[cell(each) for cell in shown.values()] for each in rounds]
+
+
+def heldout_table(rounds: Sequence[RoundSummary]) -> tuple[list[str], list[list[str]]]:
+    """Return a row for each round's test set, if there is more to show than the main table's one figure."""
+    sources = list(dict.fromkeys(name for each in rounds for name in each.heldout_rewards))
+    if len(sources) < 2 and not any(each.test_sets for each in rounds):
+        return [], []
+    rows = []
+    for each in rounds:
+        main = {
+            "accuracy": each.heldout_accuracy,
+            "reward": each.heldout_reward,
+            "sources": each.heldout_rewards,
+        }
+        sets: dict[str, Any] = {"test": main} | {name: dict(own) for name, own in each.test_sets.items()}
+        for name, own in sets.items() if each.heldout_rewards or each.test_sets else ():
+            values = [own["reward"], *map(own["sources"].get, sources)]
+            rows.append(
+                [str(each.round), name, figure(own["accuracy"], ".1%"), *(figure(v, ".3f") for v in values)]
+            )
+    return ["round", "held-out set", "accuracy", "reward", *sources], rows
+
+
+def _changes(changes: dict[str, Any]) -> str:
+    return ", ".join(
+        f"{key} {old} → {new}" if isinstance(new, int | float) and old is not None else key
+        for key, (old, new) in changes.items()
+    )
 
 
 def _usage(usage: Usage) -> str:
@@ -103,18 +134,20 @@ def _usage(usage: Usage) -> str:
 def print_status(status: Status) -> None:
     """Print the table of rounds, and then the run's state, warnings and error, to standard output."""
     output = Console(markup=False, emoji=False, highlight=False)
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    headings, rows = round_table(status.rounds)
-    for heading in headings:
-        table.add_column(heading, justify="right")
-    for row in rows:
-        table.add_row(*row)
-    if status.rounds and not status.is_rerun:
-        output.print(table)
+    for headings, rows in (round_table(status.rounds), heldout_table(status.rounds)):
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+        for heading in headings:
+            table.add_column(heading, justify="right")
+        for row in rows:
+            table.add_row(*row)
+        if rows and not status.is_rerun:
+            output.print(table)
     extent = f"{status.rounds_done} of {status.rounds_planned} rounds, {status.steps_done} steps"
     lines = [
         f"{status.run}: {status.state}, {'a rerun of one stage' if status.is_rerun else extent}",
         _usage(status.usage),
+        None if status.best_round is None or status.is_rerun else f"best round: {status.best_round}",
+        *(f"round {round} changed: {_changes(own)}" for round, own in status.changes.items()),
         status.weights_digest and f"weights digest: {status.weights_digest}",
         status.forked_from and f"forked from {status.forked_from}",
         *(f"Warning: {warning}" for warning in status.warnings),
@@ -207,8 +240,9 @@ def describe_audit(audit: Audit) -> str:
 
 def describe_pruning(pruning: Pruning, dry_run: bool) -> str:
     """Return the text of `grpo-flow prune`: the space freed, and how many checkpoints it had to keep."""
+    models = f" and {len(pruning.reward_models)} reward model(s)" if pruning.reward_models else ""
     verb = "Would free" if dry_run else "Freed"
-    lines = [f"{verb} {pruning.freed_bytes / 1e6:,.1f} MB from {len(pruning.pruned)} checkpoint(s)."]
+    lines = [f"{verb} {pruning.freed_bytes / 1e6:,.1f} MB from {len(pruning.pruned)} checkpoint(s){models}."]
     if pruning.kept_inexact:
         lines.append(
             f"Kept {len(pruning.kept_inexact)} that could not be rebuilt bit for bit, such as those from "

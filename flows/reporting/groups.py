@@ -7,7 +7,7 @@ from typing import TypeVar
 from ...grpo_stages.core.prompts import as_text, stored_prompt
 from ...grpo_stages.core.rollouts import Rollouts
 from ...grpo_stages.stages.pinned import PinnedInputs
-from ...storage import PINNED_PROMPTS, Artifact, Row, RunFolder
+from ...storage import Artifact, Row, RunFolder
 from ...storage.chosen_labels import chosen_labels
 
 Item = TypeVar("Item")
@@ -66,13 +66,14 @@ def read_groups(
 
     Each text in them is shortened to about `characters` characters.
     """
-    groups = [group for step in advantages for group in _step_groups(folder, step, per_step, characters)]
-    if not groups:
-        return []
-    table = PinnedInputs(folder).prompts(folder.require(PINNED_PROMPTS))
-    prompts = table.by_id(group["prompt_id"] for group in groups)
-    for group in groups:
-        row = prompts[group["prompt_id"]]
-        group["prompt"] = shorten(as_text(stored_prompt(row)), characters)
-        group["answer"] = row["answer"] and shorten(row["answer"], characters)
+    pinned, groups = PinnedInputs(folder), []
+    for step in advantages:
+        own = _step_groups(folder, step, per_step, characters)
+        table = pinned.prompts(folder.input_of(folder.input_of(step, "rollouts"), "prompts"))
+        prompts = table.by_id(group["prompt_id"] for group in own)
+        for group in own:
+            row = prompts[group["prompt_id"]]
+            group["prompt"] = shorten(as_text(stored_prompt(row)), characters)
+            group["answer"] = row["answer"] and shorten(row["answer"], characters)
+        groups += own
     return groups

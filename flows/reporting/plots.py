@@ -36,18 +36,17 @@ class Curves:
         """Read a run's figures from its manifests, up to and including `last_round`."""
         record = folder.record()
         artifacts = [artifact for artifact in folder.artifacts() if artifact.address.round <= last_round]
-        per_round = record.config["steps_per_round"]
         seconds: dict[str, float] = defaultdict(float)
         for artifact in artifacts:
             seconds[artifact.address.stage] += artifact.manifest.seconds
         hacking = [event.details for event in record.events if event.kind == "reward_hacking"]
         return cls(
-            steps=step_rows(artifacts, per_round),
-            rounds=round_rows(artifacts, per_round),
+            steps=step_rows(artifacts, record),
+            rounds=round_rows(artifacts, record),
             resets=[
-                each.address.round * per_round for each in artifacts if each.address.facts.points_to_policy
+                record.steps_done(each.address) for each in artifacts if each.address.facts.points_to_policy
             ],
-            warnings=[(details["round"] - 1) * per_round + details["step"] for details in hacking],
+            warnings=[record.steps_in(details["round"] - 1) + details["step"] for details in hacking],
             seconds=seconds,
         )
 

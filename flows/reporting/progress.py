@@ -12,16 +12,17 @@ from ...grpo_stages.execution.job import Job, JobWrapper, RunJob
 from ...grpo_stages.operations.opening import OpenRun
 from ...storage import Artifact
 from ...storage.status import thinning_of
-from .display import console, describe_step, figure
+from .display import console, describe_step
+from .heldout import describe_heldout
 
 
 class _Tracker:
     def __init__(self, opened: OpenRun, progress: Progress) -> None:
         self._progress = progress
-        self._steps_per_round = opened.config.steps_per_round
-        self._total = opened.rounds * self._steps_per_round
-        self._steps_bar = progress.add_task("run", total=self._total, note="")
-        self._round_bar = progress.add_task("round 0", total=self._steps_per_round, note="")
+        self._record, self._is_training = opened.folder.record(), opened.plan is None
+        self._total = self._record.steps_in(opened.rounds)
+        self._steps_bar = progress.add_task("run", total=self._total, note="", visible=self._is_training)
+        self._round_bar = progress.add_task("round 0", note="")
         self._folder = opened.folder
         self._first_step: tuple[float, int] | None = None  # Its start time, and the steps done before it.
 
@@ -33,33 +34,31 @@ class _Tracker:
 
     def before(self, job: Job) -> None:
         address = job.address
-        in_round = (
-            self._steps_per_round * bool(address.round) if address.step is None else max(0, address.step - 1)
-        )
-        done = max(0, address.round - 1) * self._steps_per_round + in_round
+        earlier, whole = self._record.steps_in(address.round - 1), self._record.steps_in(address.round)
+        in_round = whole - earlier if address.step is None else max(0, address.step - 1)
+        done, title = earlier + in_round, f"round {address.round}" if self._is_training else "evaluation"
         if address.step is not None and self._first_step is None:
             self._first_step = (time.monotonic(), done)
         self._progress.update(self._steps_bar, completed=done)
         self._progress.update(
-            self._round_bar, description=f"round {address.round}", completed=in_round, note=address.stage
+            self._round_bar,
+            description=title,
+            completed=in_round,
+            total=whole - earlier or None,
+            note=address.stage,
         )
 
     def after(self, artifact: Artifact) -> None:
         address, summary = artifact.address, artifact.summary
         if address.facts.is_update:
-            done = address.steps_before(self._steps_per_round) + 1
+            done = self._record.steps_done(address)
             note = f"{describe_step(self._folder, artifact, '  ')}  {self._time_left(done)}"
             self._progress.update(self._steps_bar, completed=done, note=note)
             if not console.is_terminal:
                 console.print(f"step {done}/{self._total}  {note}")
-        elif address.facts.is_evaluation:
-            accuracy = "" if summary["accuracy"] is None else f"accuracy {summary['accuracy']:.1%}, "
-            if (sampled := summary["sampled_accuracy"]) is not None:
-                accuracy = f"accuracy {sampled:.1%} sampled and {figure(summary['accuracy'], '.1%')} greedy, "
-            if "environment_reward" in summary:
-                accuracy += f"environment's reward {summary['environment_reward']:.2f}, "
+        elif address.facts.is_evaluation and self._is_training:
             when = f"Round {address.round}" + (f", step {address.step}" if address.step else "")
-            console.print(f"{when}: held-out {accuracy}mean length {summary['mean_length']:.1f}.")
+            console.print(describe_heldout(f"{when}: held-out", summary))
             if warning := thinning_of(artifact):
                 log.warning("%s", warning)
 

@@ -12,6 +12,8 @@ import jinja2
 
 from ...grpo_stages.config import stored_config
 from ...storage import RunFolder, UserError, flatten, read_status
+from ...storage.buckets.locations import BucketPath
+from ...storage.buckets.transfers import written_to
 from .display import round_table
 from .groups import read_groups, spread
 from .plots import COLOURS, Curves, plot, titles_for
@@ -25,11 +27,11 @@ _FILES = resources.files("grpo_flow.flows.reporting")
 
 def _names(folders: Sequence[RunFolder]) -> list[str]:
     names = [folder.path.name for folder in folders]
-    return names if len(set(names)) == len(names) else [str(folder.path) for folder in folders]
+    return names if len(set(names)) == len(names) else [str(folder) for folder in folders]
 
 
 def _describe(folder: RunFolder, name: str, colour: str) -> dict[str, Any]:
-    status, record = read_status(folder.path), folder.record()
+    status, record = read_status(str(folder)), folder.record()
     algorithm = stored_config(folder).algorithm.resolved().model_dump()
     group_size = record.config["sampling"]["group_size"]
     steps = spread(folder.addresses("advantage"), min(MAX_STEPS, max(2, MAX_OUTPUTS // group_size)))
@@ -43,7 +45,9 @@ def _describe(folder: RunFolder, name: str, colour: str) -> dict[str, Any]:
         **dict(zip(("headings", "rounds"), round_table(status.rounds), strict=True)),
         "hacking": [event.details for event in record.events if event.kind == "reward_hacking"],
         "groups": read_groups(folder, list(map(folder.require, steps)), per_step, MAX_CHARACTERS),
-        "groups_in_all": len(folder.addresses("advantage")) * record.config["prompts_per_step"],
+        "groups_in_all": sum(
+            record.phase_of(each.round).config["prompts_per_step"] for each in folder.addresses("advantage")
+        ),
     }
 
 
@@ -66,19 +70,19 @@ def _page(folders: Sequence[RunFolder]) -> str:
     )
 
 
-def write_report(runs: Sequence[str | Path], out: str | Path) -> Path:
-    """Write the report on these runs to `out`, which must be named as HTML. Return its absolute path."""
-    out = Path(out).absolute()
+def write_report(runs: Sequence[str | Path], out: str | Path) -> Path | str:
+    """Write the report on these runs to `out`, which must be named as HTML. Return its path or address."""
     if not runs:
         raise UserError("A report needs at least one run folder.")
-    if out.suffix.lower() not in (".html", ".htm"):
+    if Path(out).suffix.lower() not in (".html", ".htm"):
         raise UserError(
             f"The report is HTML, so it will not be written to {out}. Give a name that ends in .html."
         )
     page = _page([RunFolder(run) for run in runs])
     try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        out.write_text(page, encoding="utf-8", errors="backslashreplace")
+        with written_to(out) as path:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(page, encoding="utf-8", errors="backslashreplace")
     except OSError as error:
         raise UserError(f"Cannot write {out}: {error.strerror}. Give another --out.") from error
-    return out
+    return str(place) if (place := BucketPath.parse(out)) else path

@@ -15,10 +15,12 @@ from prefect import artifacts, get_run_logger
 
 from ...grpo_stages.core.log import log
 from ...grpo_stages.execution.job import Job, JobWrapper, RunJob
+from ...grpo_stages.operations.evaluation.results import Evaluation
 from ...grpo_stages.operations.opening import OpenRun
 from ...storage import Artifact, Audit, Comparison, Row, RunFolder, first_line, read_status
 from .display import describe_step, figure, round_table
 from .groups import read_groups, shorten, spread
+from .heldout import describe_difference, figure_parts, name_of
 
 SHOWN_STEPS, SHOWN_OUTPUTS, SHOWN_CHARACTERS = 3, 8, 600
 SHOWN_PANELS = 6
@@ -46,9 +48,9 @@ class _RunView:
     def __init__(self, opened: OpenRun, pool: ThreadPoolExecutor) -> None:
         self._opened = opened
         self._folder = opened.folder
-        self._run = str(opened.folder.path)
+        self._run = str(opened.folder)
         self._pool = pool
-        self._round_ends_with = opened.folder.record().round_ends_with
+        self._record = opened.folder.record()
         self._progress: Any = None  # The id of Prefect's progress artifact, once there is one.
         self._events_seen = len(opened.folder.record().events)
 
@@ -66,8 +68,7 @@ class _RunView:
         self._pool.submit(copy_context().run, publish)
 
     def _show_progress(self, update: Artifact) -> None:
-        per_round = self._opened.config.steps_per_round
-        done, total = update.address.steps_before(per_round) + 1, self._opened.rounds * per_round
+        done, total = self._record.steps_done(update.address), self._record.steps_in(self._opened.rounds)
         note = f"Step {done} of {total}: {describe_step(self._folder, update, ', ')}"
         get_run_logger().info("%s", note)
         if self._progress is None:
@@ -130,7 +131,7 @@ class _RunView:
                 self._later(self._show_warnings)
         if job.address.facts.is_update:
             self._later(self._show_progress, artifact)
-        if job.stage.name == self._round_ends_with and job.address.round > 0 and job.address.step is None:
+        if self._record.ends_round(job.address) and job.address.round > 0:
             self._later(self._show_summary, job.address.round)
             self._later(self._show_groups, job.address.round)
         return artifact
@@ -159,6 +160,24 @@ def show_comparison(comparison: Comparison, into: str) -> None:
         changes.append(("every file", "identical"))
     rows = [{"what": what, "change": change} for what, change in changes]
     _table(rows, into, "difference", "How the rerun differs from the original")
+
+
+def show_evaluation(result: Evaluation) -> None:
+    """Publish a table of an evaluation's figures, and of the difference if it compared two models."""
+    rows = [
+        {
+            "model": name_of(each),
+            "test set": name,
+            "prompts": figures["prompts"],
+            "figure": figure,
+            "value": value,
+        }
+        for each in filter(None, (result, result.other))
+        for name, figures in ({"test": each.model_dump()} | each.model_dump()["test_sets"]).items()
+        for figure, value in figure_parts(figures)
+    ]
+    about = describe_difference(result.difference) if result.difference else "The evaluation's figures"
+    _table(rows, result.model, "evaluation", about)
 
 
 def show_audit(audit: Audit) -> None:

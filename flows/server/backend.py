@@ -8,7 +8,9 @@ import socket
 import time
 from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from contextvars import copy_context
 from importlib import import_module
 
 import httpx
@@ -60,8 +62,9 @@ def _embedded_server() -> Iterator[None]:
             try:
                 yield
             finally:
-                with suppress(httpx.HTTPError):
-                    _wait_for_records()
+                # In a notebook's event loop, Prefect's functions would return coroutines and not wait.
+                with suppress(httpx.HTTPError), ThreadPoolExecutor(1) as pool:
+                    pool.submit(copy_context().run, _wait_for_records).result()
 
 
 def require_server(cure: str = "Start it, or unset PREFECT_API_URL.") -> None:

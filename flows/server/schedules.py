@@ -44,7 +44,7 @@ def set_schedule(run: str, when: Timing | None, parameters: dict[str, int | None
     slug = f"{re.sub(r'[^a-z0-9]+', '-', run.lower()).strip('-')}-{hash_value(run)[:6]}".lstrip("-")
     if not RUN_NAME.fullmatch(run):
         raise UserError(f"{run!r} is not a run's name. Give the name of its folder, such as `quickstart`.")
-    if not RunFolder(runs_folder() / run).exists():
+    if not RunFolder(f"{runs_folder()}/{run}").exists():
         log.warning("There is no run %s in %s. The schedule needs it on the server.", run, runs_folder())
     with served_api(port), get_client(sync_client=True) as client:
         require_server("Start `grpo-flow serve`, and give its --port or set PREFECT_API_URL.")
@@ -63,6 +63,15 @@ def set_schedule(run: str, when: Timing | None, parameters: dict[str, int | None
             given = {key: value for key, value in parameters.items() if value is not None}
             new = DeploymentScheduleCreate(schedule=when, slug=slug, parameters={"run": run, **given})
             client.create_deployment_schedules(deployment.id, [new])
+
+
+def fell_due_while_busy(folder: RunFolder) -> bool:
+    """Say whether the current flow run is a tick that waited for a free place while the run was training."""
+    context = FlowRunContext.get()
+    run, addresses = context and context.flow_run, folder.addresses()
+    if not (run and run.auto_scheduled and run.expected_start_time and addresses) or run.run_count > 1:
+        return False
+    return run.expected_start_time < folder.require(addresses[-1]).manifest.finished_at
 
 
 def pause_own_schedule() -> None:

@@ -28,7 +28,7 @@ def resume(flow_run_id: str, port: int | None) -> bool:
     """Resume a suspended flow run, and say whether that worked."""
     try:
         with served_api(port):
-            resume_flow_run(UUID(flow_run_id))
+            resume_flow_run(UUID(flow_run_id), _sync=True)  # type: ignore[call-arg] # Also in a notebook.
     except (httpx.HTTPError, PrefectException, RuntimeError) as error:
         log.warning(
             "The suspended flow run was not resumed (%s). Press Resume on its page in the Prefect UI.",

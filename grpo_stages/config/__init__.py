@@ -1,6 +1,7 @@
 """Every setting, with its meaning and default, and how a config is loaded."""
 
 from .fields import Section, added
+from .history import ConfigHistory
 from .loading import build_config, load_config, stored_config
 from .root import Config
 from .runtime import Runtime

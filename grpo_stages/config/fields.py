@@ -49,9 +49,20 @@ class FreeOnResume:
 
 @dataclass(frozen=True)
 class SettledAt:
-    """Marks a setting that acts once, at this address. A later fork could not change it."""
+    """Marks a setting that acts once, at this address. Only a fork from there can change it."""
 
     address: str
+
+
+@dataclass(frozen=True)
+class NotSteered:
+    """Marks another setting that `advance` cannot change. `cure` says what to do instead."""
+
+    cure: str
+
+
+class AtRoundStart:
+    """Marks a setting that a fork can change only at the start of a round."""
 
 
 @dataclass(frozen=True)

@@ -4,16 +4,17 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from .fields import Count, CountOrZero, MayChange, Positive, Section, SettledAt, added
+from .fields import Count, CountOrZero, MayChange, NotSteered, Positive, Section, SettledAt, added
+from .paths import FunctionPath
 from .sections.algorithm import Algorithm
 from .sections.data import Data
 from .sections.hardware import Learner, Ray
-from .sections.judges import HumanJudge, Judge
+from .sections.judges import Function, HumanJudge, Judge
 from .sections.labels import Labels
 from .sections.models import Lora, PolicyOrName
 from .sections.optimizer import Optimizer, Sft
 from .sections.reward_model import Process, RewardModel
-from .sections.rewards import SCORE_COLUMNS, MathAnswerReward, Reward
+from .sections.rewards import SCORE_COLUMNS, MathAnswerReward, Reward, RewardOrFunction
 from .sections.safeguards import Checkpoint, RewardHacking
 from .sections.sampling import Evaluation, Sampling
 from .sections.sandbox import UnitTests
@@ -27,7 +28,7 @@ class Config(Section):
 
     model: Annotated[PolicyOrName, SettledAt("round-000/model")]
     """The model that the policy starts from."""
-    data: Annotated[Data, SettledAt("round-000/prompts")]
+    data: Data
     """The prompts, and how they are shown to the model."""
     seed: int = 0
     """The number from which every random choice of the run follows."""
@@ -35,7 +36,7 @@ class Config(Section):
     """How many rounds are trained. With 0 there is only round 0, which measures the baseline."""
     steps_per_round: Count = 8
     """How many batches are sampled and trained on in each round."""
-    epochs: Positive | None = added(None)
+    epochs: Annotated[Positive | None, NotSteered("Add rounds with --rounds instead.")] = added(None)
     """The run's length, in passes over the training prompts. It replaces `steps_per_round` with as many steps
     as that takes in `rounds` rounds."""
     prompts_per_step: Count = 4
@@ -49,8 +50,9 @@ class Config(Section):
     """A class, as `file.py:Name`, of which each rollout gets an instance. Its public methods are tools."""
     tool_calls: ToolCalls = ToolCalls()
     """The limits on the calls of tools."""
-    rewards: Annotated[tuple[Reward, ...], Field(min_length=1)] = (MathAnswerReward(),)
-    """The reward sources. A rollout's reward is their weighted sum."""
+    rewards: Annotated[tuple[RewardOrFunction, ...], Field(min_length=1)] = (MathAnswerReward(),)
+    """The reward sources. A rollout's reward is their weighted sum. An entry that is only
+    `file.py:name` stands for that function."""
     judge: Judge | None = None
     """What says whether a rollout is right: your own function, `{kind: llm}`, `{kind: unit_tests}` or
     `{kind: human}`. It labels the reward model's examples and measures accuracy, in place of the gold
@@ -78,6 +80,9 @@ class Config(Section):
     """The Ray cluster, for a run with several processes."""
     evaluation: Evaluation = Evaluation()
     """How the policy is measured after each round."""
+    after_round: tuple[FunctionPath, ...] = added(())
+    """Your own functions, each as `file.py:name`, which run after each round and return a table to store.
+    See docs/python.md#a-stage-of-your-own."""
     checkpoint: Checkpoint = Checkpoint()
     """How often weights are stored within a round."""
     reward_hacking: RewardHacking = RewardHacking()
@@ -122,6 +127,16 @@ class Config(Section):
     def unit_tests(self) -> list[UnitTests]:
         """The judge and the rewards that run unit tests."""
         return [each for each in (self.judge, *self.rewards) if isinstance(each, UnitTests)]
+
+    @property
+    def plugins(self) -> list[str]:
+        """The user's functions that run in the training process."""
+        return [path for path in (self.algorithm.advantage, self.algorithm.loss, *self.after_round) if path]
+
+    @property
+    def heldout_rewards(self) -> tuple[Reward, ...]:
+        """The rewards that evaluation measures. A rank within a group says nothing about the policy."""
+        return tuple(each for each in self.rewards if not getattr(each, "ranks", False))
 
     @property
     def acting_judge(self) -> Judge | None:
@@ -251,6 +266,10 @@ class Config(Section):
             raise ValueError(f"{self.algorithm.name} takes pairs, not advantages; remove algorithm.advantage")
         if "test" in self.data.test_sets:
             raise ValueError("`test` is the name of data.test; give that entry of data.test_sets another")
+        if len({Function(path=path).function_name for path in self.after_round}) < len(self.after_round):
+            raise ValueError(
+                "two functions of `after_round` have one name, which names their table; rename one"
+            )
         kinds = [reward.kind for reward in self.rewards]
         columns = [*SCORE_COLUMNS, *(reward.score_column for reward in self.rewards)]
         if taken := [column for column in columns if columns.count(column) > 1]:

@@ -3,15 +3,30 @@
 import os
 from typing import Literal, Self
 
-from ...storage import UserError
+from ...storage import Address, UserError
 from .fields import Section
 from .root import Config
 from .sections.hardware import Learner, Ray
 from .sections.sampling import Vllm
 
 
+class EarlierRounds(Section):
+    """What a run had done when its settings last changed. Steps, prompts and budgets count on from there."""
+
+    next_round: int = 0  # The first that has the present settings.
+    steps: int = 0
+    prompts: int = 0  # Those that the steps took.
+    budgeted_rollouts: int = 0  # Those that were sampled under `labels`.
+    questions: int = 0  # Those that a judge answered outside the `label` stage.
+
+    def steps_done(self, address: Address, steps_per_round: int) -> int:
+        """Return how many steps of the whole run are complete once this step, or this round, is."""
+        rounds = address.round - (address.step is not None) - max(0, self.next_round - 1)
+        return self.steps + rounds * steps_per_round + (address.step or 0)
+
+
 class Runtime(Section):
-    """How stages are computed, not what they compute. A change here affects results by rounding at most."""
+    """How stages are computed, and where in the run they stand. No fingerprint covers it."""
 
     learner: Learner
     engine: Literal["auto", "vllm", "torch"]
@@ -24,6 +39,7 @@ class Runtime(Section):
     ray: Ray = Ray()
     max_temperature: float = 1.0  # The highest that training or evaluation samples with.
     prompts_per_step: int = 0
+    earlier: EarlierRounds = EarlierRounds()
 
     @classmethod
     def of(cls, config: Config, rounds: int = 0) -> Self:
@@ -96,6 +112,7 @@ class Runtime(Section):
                     "max_new_tokens",
                     "max_temperature",
                     "prompts_per_step",
+                    "earlier",
                 }
             ),
             learner=self.learner.model_copy(update=learner),

@@ -16,6 +16,7 @@ class PromptNeeds(Section):
     evaluation_prompts: int
     tests_columns: tuple[str, ...] = added(())  # The columns that hold unit tests.
     has_environment: bool = added(False)  # Its `reset` reads the whole row, and may supply the prompt.
+    is_evaluation: bool = added(False)  # Only the test sets are read, as nothing is trained.
 
     @classmethod
     def of(cls, config: Config) -> Self:

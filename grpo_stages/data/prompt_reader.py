@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -175,6 +175,10 @@ class PromptReader:
             self._copies.clear()
         self._in_tests = seen
         return sets
+
+    def leave_out(self, prompt_ids: Iterable[str]) -> None:
+        """Treat these prompts as those of one more test set."""
+        self._in_tests.update(prompt_ids)
 
     def read(self, source: Source, split: str) -> PromptSet:
         """Read a source. `split` is the one to take if it has several and names none."""

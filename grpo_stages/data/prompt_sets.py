@@ -1,6 +1,6 @@
 """Loading and filtering a run's train and test prompts, before any model is loaded."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import pyarrow.compute as pc
@@ -71,10 +71,16 @@ def _why_empty(prompts: PromptSet, limit: int) -> str:
 
 
 def load_prompt_sets(
-    data: Data, needs: PromptNeeds, renderer: Renderer, context_length: int, is_readable: AnswerCheck
+    data: Data,
+    needs: PromptNeeds,
+    renderer: Renderer,
+    context_length: int,
+    is_readable: AnswerCheck,
+    held_ids: Collection[str] = (),
 ) -> PromptSets:
     """Read and filter every prompt set. If evaluation needs a test set and has none, hold one out.
 
+    `held_ids` are those of a test set that was held out earlier, and that the caller keeps.
     Too few usable prompts do not raise an error here. The result's `shortage` reports them.
     """
     limit = min(data.max_prompt_tokens, context_length - needs.max_new_tokens)
@@ -86,6 +92,12 @@ def load_prompt_sets(
     reader = PromptReader(data, needs, lengths, is_readable)
     others = reader.read_test_sets(({"test": data.test} if data.test else {}) | data.test_sets)
     test = others.pop("test", None)
+    if test and needs.is_evaluation:
+        shortage = None if test.batches else _why_empty(test, limit)
+        return PromptSets(
+            test, test, False, limit, limit if needs.has_environment else lengths.longest, shortage, others
+        )
+    reader.leave_out(held_ids)
     sources = {name: reader.read(source, "train") for name, source in data.train_sources.items()}
     train = mixed(sources)
     table = train.table
@@ -98,7 +110,7 @@ def load_prompt_sets(
     for prompts in (*sources.values(), *([test, *others.values()] if needs.evaluation_prompts else ())):
         if prompts is not None and not prompts.batches:
             shortage = _why_empty(prompts, limit)
-    held_out = bool(test is None and needs.evaluation_prompts and not shortage)
+    held_out = bool(test is None and needs.evaluation_prompts and not shortage and not held_ids)
     if held_out and table.num_rows < 2:
         shortage = (
             "One prompt is too few to hold any out. "

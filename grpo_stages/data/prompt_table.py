@@ -24,16 +24,17 @@ class PromptTable:
         """Whether a source had a column of gold answers."""
         return any(each["layout"]["answer"] is not None for each in self._sources.values())
 
-    def batch(self, size: int, batches_before: int, seed: int) -> list[Row]:
-        """Return the rows of one batch of training. They follow from its number."""
-        weighted = [
-            (each["kept"], each["weight"])
-            for each in self._sources.values()
-            if each.get("weight") and each["kept"]
-        ]
-        if weighted:
-            return self.take(mixed_rows(weighted, size, batches_before, seed))
-        return self.take(batch_rows(len(self), size, batches_before, seed))
+    @property
+    def is_weighted(self) -> bool:
+        """Whether its sources take turns by weights of their own."""
+        return any(each.get("weight") for each in self._sources.values())
+
+    def batch(self, size: int, start: int, seed: int) -> list[Row]:
+        """Return the rows of one batch of training, which follows `start` earlier prompts."""
+        if self.is_weighted:
+            weighted = [(each["kept"], each["weight"]) for each in self._sources.values() if each["kept"]]
+            return self.take(mixed_rows(weighted, size, start, seed))
+        return self.take(batch_rows(len(self), size, start, seed))
 
     def sources(self, prompt_ids: Sequence[str]) -> dict[str, list[int]]:
         """Return the places among these ids of each source's prompts. With only one source it is empty."""

@@ -7,6 +7,7 @@ from functools import cache, partial
 from types import CodeType
 from typing import Any
 
+from ..config.inline import file_of
 from ..config.toolset import Toolset
 from ..core.seeds import derive_seed
 from ..data.tool_columns import Schemas
@@ -21,7 +22,7 @@ INSTANCES = "environments"  # The argument in which TRL gives a reward function 
 
 
 def _named(path: str) -> Any:
-    location, _, name = path.rpartition(":")
+    location, name = file_of(path.rpartition(":")[0]), path.rpartition(":")[2]
     if not hasattr(_module(location), name):
         raise LookupError(f"{location} has nothing named `{name}`")
     return getattr(_module(location), name)

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 from ...storage import Artifact, DamagedRunError, Event, RunFolder, first_line
-from ...storage.files import move
 from ..core.errors import NotReproducibleError
 from ..core.log import log
 from ..stages.checkpoint import CHECKPOINT
@@ -64,7 +63,7 @@ class Checkpoints:
         with self._folder.draft(checkpoint.address) as draft:
             draft.write_table("checkpoint", [checkpoint.summary])
             if draft.files()[TABLE] == checkpoint.manifest.files[TABLE]:
-                move(draft.path / TABLE, checkpoint.path / TABLE)
+                self._folder.put(draft.path / TABLE, checkpoint.path / TABLE)
 
     def _rebuild(self, damaged: Artifact, names: list[str]) -> None:
         """Re-apply the updates that led to a damaged checkpoint, and save the result."""

@@ -22,8 +22,9 @@ from ...storage import (
 from ...storage.labelling import WAITING, Waiting
 from ...storage.manifest import Event, Manifest, fingerprint_of, flatten, id_of, now
 from ...storage.unfinished import UnfinishedWork
-from ...storage.verdicts import VerdictStore
-from ..config import Config, Runtime
+from ...storage.verdicts import VerdictStore, count_calls, stored_verdicts
+from ..config import ConfigHistory, Runtime
+from ..config.runtime import EarlierRounds
 from ..config.toolset import Toolset
 from ..core.errors import NotReproducibleError, UnusableArtifactError, WaitingForLabels, WorkerLostError
 from ..core.log import log
@@ -35,7 +36,7 @@ from ..rewards.scorer import Asking
 from ..stages.common.budget import Budget, sizes_of_test_sets
 from ..stages.stage import StageContext
 from .checkpointing import Checkpoints
-from .job import Job, JobWrapper, RunJob, StopWalk, walk
+from .job import Job, JobWrapper, Plan, RunJob, StopWalk, training, walk
 from .reapplying import Reapplier
 from .services import Services
 
@@ -72,22 +73,40 @@ def _explain_out_of_memory(address: Address) -> Iterator[None]:
 class Executor:
     """Runs the stages that a run still lacks, and commits them. The caller must hold the run's lock."""
 
-    def __init__(self, folder: RunFolder, config: Config) -> None:
+    def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
-        self._config = config
-        self._runtime = Runtime.of(config, folder.record().rounds)
+        self._configs = ConfigHistory.of(folder)
         self._is_rerun = folder.record().is_rerun
-        if self._is_rerun and (origin := folder.inheritance):  # Reward functions are told this number.
-            planned = origin.parent.require(origin.at).manifest.runtime["planned_steps"]
-            self._runtime = self._runtime.model_copy(update={"planned_steps": planned})
         self._sources: dict[str, str] = {}
         self._losses: Counter[Address] = Counter()  # How often each stage has lost its workers.
         self._performing = PINNED_MODELS
         self._verdicts = VerdictStore(folder)
-        self._limit_is_unchecked = config.labels is not None
-        reapplier = Reapplier(folder, on_inexact=self._record_inexact)
-        self.services = Services(folder, self._runtime, reapplier, Toolset.of(config))
-        self._checkpoints = Checkpoints(folder, self.services.policies, self._run_and_commit)
+        self._verdicts.recover_unsent()
+        self._enter_phase(max((address.round for address in folder.addresses()), default=0))
+
+    def _runtime_of(self, round: int) -> Runtime:
+        record, earlier = self._folder.record(), self._configs.before(round)
+        planned = record.steps_in(record.rounds)
+        if self._is_rerun and (
+            origin := self._folder.inheritance
+        ):  # The stage must be told what it was then.
+            recorded = origin.parent.require(origin.at).manifest.runtime
+            planned, earlier = recorded["planned_steps"], EarlierRounds(**recorded.get("earlier", {}))
+        elif earlier.next_round:
+            asked = ((Address.parse(each.address), each) for each in stored_verdicts(self._folder))
+            fixed = (each for at, each in asked if at.round < earlier.next_round and at.stage != "label")
+            earlier = earlier.model_copy(update={"questions": count_calls(fixed)})
+        return Runtime.of(self._configs.at(round)).model_copy(
+            update={"planned_steps": planned, "earlier": earlier}
+        )
+
+    def _enter_phase(self, round: int) -> None:
+        """Take up a round's config, with new services, since samplers and workers are sized for a config."""
+        self._config, self._runtime = self._configs.at(round), self._runtime_of(round)
+        self._limit_is_unchecked, self._sources = self._config.labels is not None, {}
+        reapplier = Reapplier(self._folder, on_inexact=self._record_inexact)
+        self.services = Services(self._folder, self._runtime, reapplier, Toolset.of(self._config))
+        self._checkpoints = Checkpoints(self._folder, self.services.policies, self._run_and_commit)
 
     def _record_inexact(self, first: Address, last: Address) -> None:
         # If no later stage has begun, the weights were rebuilt to repair that round's checkpoint.
@@ -102,7 +121,7 @@ class Executor:
         A function or a sandbox that cannot be started then fails before the stage does any work.
         """
         functions = functions_of(self._config)
-        for path in (self._config.algorithm.advantage, self._config.algorithm.loss):
+        for path in self._config.plugins:
             Plugin.of(path)
         for tests in self._config.unit_tests:
             require_working(tests)
@@ -112,8 +131,10 @@ class Executor:
         for key, function in functions.items():
             self.services.scorer.caller(function, sources[key]).start()
         known = self._folder.record().functions
-        changes = {
-            key: (known[key], source) for key, source in sources.items() if known.get(key, source) != source
+        changes = {  # Under a new config, a key may stand for a function of another name.
+            key: (known[key], source)
+            for key, source in sources.items()
+            if known.get(key, source) != source and known[key].partition("@")[0] == source.partition("@")[0]
         }
         for key in changes:
             log.info("%s has changed. Committed scores stay as they are.", functions[key].path)
@@ -124,14 +145,19 @@ class Executor:
     def perform(self, job: Job) -> Artifact:
         """Run one job, and commit its artifact. After a checkpoint, delete the ones that it replaces."""
         self._performing = job.address
+        if self._configs.at(job.address.round) is not self._config:
+            self.services.close()
+            self._enter_phase(job.address.round)
         if "scorer" in job.stage.needs or not self._is_rerun:
             self._load_functions()
-        if self._limit_is_unchecked and job.address.order > PINNED_PROMPTS.order:
-            sizes = sizes_of_test_sets(self._folder.require(PINNED_PROMPTS))
+        if self._limit_is_unchecked and not job.address.facts.pins_inputs:
+            sizes = sizes_of_test_sets(self._folder.newest("prompts") or self._folder.require(PINNED_PROMPTS))
             spent = sum(
                 self._folder.require(at).summary["spent"] for at in self._folder.addresses("label")[-1:]
             )
-            Budget.of(self._config).for_labels(self._runtime.planned_steps, sizes, spent)
+            Budget.of(self._config).for_labels(
+                self._runtime.planned_steps, sizes, spent, self._runtime.earlier
+            )
             self._limit_is_unchecked = False
         artifact = self._run_and_commit(job)
         if job.address.facts.is_checkpoint:
@@ -187,7 +213,7 @@ class Executor:
         self.services.committed(artifact)
         return artifact
 
-    def _walk(self, rounds: int, perform: RunJob) -> None:
+    def _walk(self, plan: Plan, perform: RunJob) -> None:
         newest_update = max(
             (address.position for address in self._folder.addresses("update")), default=(0, 0)
         )
@@ -202,7 +228,7 @@ class Executor:
                 if job.stage.is_due and not job.stage.is_due(self.services.labelling, job.address):
                     return None
                 artifact = perform(job)
-            elif artifact.manifest.inputs != job.links():
+            elif not job.was_input_of(artifact):
                 raise DamagedRunError(
                     f"{artifact.path} was made from other inputs than the run now holds. "
                     "Restore the run from a copy."
@@ -211,7 +237,7 @@ class Executor:
                 raise StopWalk
             return artifact
 
-        walk(self._config, rounds, visit)
+        walk(plan, visit)
 
     def _replace_workers(self, error: WorkerLostError) -> None:
         address = self._performing
@@ -228,11 +254,11 @@ class Executor:
             ) from error
         log.warning("%s failed. %s Starting new workers.", address, error)
 
-    def _walk_until_done(self, rounds: int, perform: RunJob) -> None:
+    def _walk_until_done(self, plan: Plan, perform: RunJob) -> None:
         while True:
             try:
                 self._checkpoints.mend()
-                return self._walk(rounds, perform)
+                return self._walk(plan, perform)
             except WorkerLostError as error:
                 self._replace_workers(error)
             except UnusableArtifactError as error:
@@ -248,14 +274,14 @@ class Executor:
                     raise GrpoFlowError(note) from error
                 log.warning("%s The run goes on from there.", note)
 
-    def run(self, rounds: int, *wrappers: JobWrapper) -> None:
-        """Bring the run to the end of round `rounds`, and record how that went."""
+    def run(self, rounds: int, *wrappers: JobWrapper, plan: Plan | None = None) -> None:
+        """Bring the run to the end of round `rounds`, or through another plan, and record how that went."""
         perform: RunJob = self.perform
         for wrap in wrappers:
             perform = partial(wrap, perform)
         try:
             self._checkpoints.drop_superseded()
-            self._walk_until_done(rounds, perform)
+            self._walk_until_done(plan or training(self._configs, rounds), perform)
         except WaitingForLabels:
             self._folder.amend_record(outcome="waiting")
             self._checkpoints.save_before_stopping()
@@ -272,6 +298,6 @@ class Executor:
             raise
         finally:
             self.services.close()
-        (self._folder.path / WAITING).unlink(missing_ok=True)
+        self._folder.delete(self._folder.path / WAITING)
         is_finished = self._is_rerun or rounds >= self._folder.record().rounds
         self._folder.amend_record(outcome="finished" if is_finished else None, advancing=None)

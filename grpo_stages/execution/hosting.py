@@ -9,6 +9,7 @@ from ..config import Runtime
 from ..engines.cpu.allocator import MemoryTrimmer
 from ..engines.options import HostOptions
 from ..scaling.cluster import connected
+from .gpu_turns import turn_on_gpus
 
 if TYPE_CHECKING:
     from ..engines.host import Host
@@ -24,6 +25,7 @@ class Hosting:
         self.memory = MemoryTrimmer()
         self._host: Host[Any] | None = None
         self._at_close = ExitStack()
+        self._has_turn = False
 
     @cached_property
     def _on_ray(self) -> Runtime:
@@ -33,6 +35,9 @@ class Hosting:
     @property
     def host(self) -> "Host[Any]":
         """The host, which is started if it is not running."""
+        if not self._has_turn:
+            self._at_close.enter_context(turn_on_gpus(self.runtime))
+            self._has_turn = True
         if self._host is None and self.runtime.uses_ray:
             runtime = self._on_ray  # This comes first, because its error says how to install Ray.
             from ..scaling.ray_host import RayHost
@@ -71,6 +76,7 @@ class Hosting:
             host.close()
 
     def close(self) -> None:
-        """Stop the host, and leave Ray."""
+        """Stop the host, leave Ray, and let the next run have the GPUs."""
         self.stop_host()
         self._at_close.close()
+        self._has_turn = False

@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import cast
 
 from ...storage import Address, Artifact
 from ...storage.manifest import Link
-from ..config import Config
-from ..plan import iterative_grpo
+from ..config import Config, ConfigHistory
+from ..plan import Run, iterative_grpo
 from ..stages.stage import Inputs, Stage
 
 
@@ -24,6 +25,13 @@ class Job:
     def is_optional(self) -> bool:
         """Whether the plan can go on without its artifact."""
         return self.stage.is_optional or self.stage.is_due is not None or self.address.is_step_checkpoint
+
+    def was_input_of(self, artifact: Artifact) -> bool:
+        """Say whether an artifact was made from these inputs. An older version of a stage may take fewer."""
+        stored, links = artifact.manifest.inputs, self.links()
+        if artifact.manifest.stage_version < self.stage.version:
+            links = {name: link for name, link in links.items() if name in stored}
+        return stored == links
 
     def links(self) -> dict[str, Link]:
         """Return the links to the inputs, as a manifest stores them. A list's entries are `NAME.INDEX`."""
@@ -45,8 +53,16 @@ class StopWalk(Exception):
     """Ends `walk` early, without an error. The `visit` function raises it."""
 
 
-def walk(config: Config, rounds: int, visit: Callable[[Job], Artifact | None]) -> None:
-    """Call `visit` on each job of the plan in order, up to the end of round `rounds`.
+Plan = Callable[[Run], None]  # It asks for stages in order.
+
+
+def training(configs: ConfigHistory, rounds: int) -> Plan:
+    """Return the plan that trains up to the end of round `rounds`."""
+    return partial(iterative_grpo, configs, rounds)
+
+
+def walk(plan: Plan, visit: Callable[[Job], Artifact | None]) -> None:
+    """Call `visit` on each job of a plan in order.
 
     `visit` returns the job's artifact, which later jobs take as an input. For an optional job it may return
     None.
@@ -59,11 +75,11 @@ def walk(config: Config, rounds: int, visit: Callable[[Job], Artifact | None]) -
         return cast(Artifact, visit(Job(stage, Address(round, step, stage.name), inputs)))
 
     with suppress(StopWalk):
-        iterative_grpo(config, rounds, run)
+        plan(run)
 
 
 def last_stage_of_round(config: Config) -> Stage:
     """Return the stage whose commit completes a round."""
     jobs: list[Job] = []
-    walk(config.model_copy(update={"steps_per_round": 1}), 1, jobs.append)
+    walk(training(ConfigHistory.constant(config.model_copy(update={"steps_per_round": 1})), 1), jobs.append)
     return jobs[-1].stage

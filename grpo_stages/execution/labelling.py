@@ -16,12 +16,12 @@ class StoredLabels:
         self._questions: set[str] = set()
 
     def questions(self, newest: Artifact | None) -> Collection[str]:
-        """Return the questions of a `label` artifact and of all those before it."""
+        """Return the questions of a `label` artifact and of all those before it that had its judge."""
         found: set[str] = set()
         artifact = newest
         while artifact is not None and artifact.id != self._newest_id:
             found.update(filter(None, artifact.table("labels", ["question"])["question"].to_pylist()))
-            has_previous = "previous" in artifact.manifest.inputs
+            has_previous = "previous" in artifact.manifest.inputs and not artifact.summary.get("is_new_judge")
             artifact = self._folder.input_of(artifact, "previous") if has_previous else None
         if artifact is None:
             self._questions = set()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ...storage import Address, Artifact, Row, RunFolder
+from ..config.runtime import EarlierRounds
 from ..core.errors import NotReproducibleError
 from ..core.log import log
 from ..engines.protocols import Learner
@@ -36,7 +37,8 @@ def _reapply(folder: RunFolder, learner: Learner, update: Artifact, precision: s
     """
     batch = read_batch(*(folder.input_of(update, name) for name in ("rollouts", "logprobs", "advantages")))
     settings, runtime = Settings.model_validate(update.manifest.settings), update.manifest.runtime
-    steps = optimise(learner, batch, update.address, settings, runtime["learner"]["token_budget"], math.inf)
+    budget, earlier = runtime["learner"]["token_budget"], EarlierRounds(**runtime.get("earlier", {}))
+    steps = optimise(learner, batch, update.address, settings, budget, math.inf, earlier)
     if all(steps[-1][key] == update.summary[key] for key in ("weights_digest", "critic_digest")):
         return True
     # The figures below would not show every edit: a loss with its sign flipped has the same gradient norm.

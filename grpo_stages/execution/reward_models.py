@@ -13,16 +13,18 @@ class RewardModelCache:
         self._learned: ScoringModel | None = None
         self._equals: tuple[str, bool] | None = None  # The id of its artifact, and whether it is frozen.
         self._classifiers: dict[str, ScoringModel] = {}
+        self._pinned_by: str | None = None  # The id of the artifact that pinned the classifiers.
         self.is_in_training = False  # It becomes the running stage's artifact at the commit.
 
-    def classifier(self, column: str) -> ScoringModel:
-        """Return the frozen model of the reward that has this score column."""
+    def classifier(self, column: str, pinned: Artifact | None) -> ScoringModel:
+        """Return the frozen model of the reward with this score column. None stands for round 0's pins."""
         host = self._hosting.host
         host.make_room()
+        if self._pinned_by != (pinned_by := pinned.id if pinned else None):
+            self._classifiers, self._pinned_by = {}, pinned_by
         if column not in self._classifiers:
-            self._classifiers[column] = host.reward_model(
-                self._hosting.specs.classifier(f"classifier_{column}")
-            )
+            spec = self._hosting.specs.classifier(f"classifier_{column}", pinned)
+            self._classifiers[column] = host.reward_model(spec)
         return self._classifiers[column]
 
     def learned(self, artifact: Artifact, *, to_train: bool = False) -> ScoringModel:

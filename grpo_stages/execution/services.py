@@ -24,7 +24,7 @@ class Services:
         self, folder: RunFolder, runtime: Runtime, reapplier: Reapplier, toolset: Toolset | None = None
     ) -> None:
         self.hosting = Hosting(folder, runtime)
-        self.pinned = PinnedInputs(folder)
+        self.pinned = PinnedInputs(folder, runtime.earlier.next_round)
         self.policies = PolicyCache(folder, self.hosting, reapplier)
         self.reward_models = RewardModelCache(self.hosting)
         self.sampler = CheckedSampler(self.hosting, self.pinned, self.policies)

@@ -89,6 +89,13 @@ def _message(scores: Sequence[Artifact], steps: Sequence[Step], sign: Sign, drif
     )
 
 
+def _graders(scores: Artifact) -> object:
+    """Return a step's rewards and its judge. Steps that differ in those cannot show a trend."""
+    settings = scores.manifest.settings
+    judge = settings["verifier"]["judge"] or {}
+    return settings["rewards"], [judge.get(key) for key in ("kind", "path", "model", "rubric")]
+
+
 class HackingWatch:
     """Checks for reward hacking as the run goes.
 
@@ -117,8 +124,7 @@ class HackingWatch:
             each.address: self._steps.get(each.address) or _read_step(self._folder, each)
             for each in self._scores
         }
-        rewards = newest.manifest.settings["rewards"]  # A fork with other rewards ignores the older steps.
-        return [each for each in self._scores if each.manifest.settings["rewards"] == rewards]
+        return [each for each in self._scores if _graders(each) == _graders(newest)]
 
     def _look(self, job: Job) -> None:
         scores = self._window(job)

@@ -137,7 +137,7 @@ def require_trackers(config: Config) -> None:
 class _Tracking:
     def __init__(self, folder: RunFolder, config: Config) -> None:
         self._folder = folder
-        self._steps_per_round = config.steps_per_round
+        self._record = folder.record()
         self._trackers: dict[str, Tracker] = {}
         for name in config.trackers:
             with self._dropped_on_failure(name):
@@ -159,18 +159,18 @@ class _Tracking:
 
     def _send(self, artifact: Artifact, is_history: bool = False) -> None:
         address = artifact.address
-        rows: list[Row] = round_rows([artifact], self._steps_per_round)
+        rows: list[Row] = round_rows([artifact], self._record)
         if address.facts.is_update:
             step = (
                 self._folder.find(address._replace(stage=stage))
                 for stage in STAGES
                 if stage not in ("label", "evaluate")
             )
-            rows = step_rows(filter(None, step), self._steps_per_round)
+            rows = step_rows(filter(None, step), self._record)
         elif address.facts.is_evaluation:
-            rows = [heldout_row(artifact, self._steps_per_round)]
+            rows = [heldout_row(artifact, self._record)]
         elif address.stage == "label":  # It follows its step's update.
-            step_count = address.steps_done(self._steps_per_round)
+            step_count = self._record.steps_done(address)
             rows = [
                 {"global_step": step_count} | {key: artifact.summary[key] for key in STEP_FIGURES["label"]}
             ]

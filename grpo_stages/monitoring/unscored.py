@@ -1,7 +1,7 @@
 """Stopping a run whose rewards or judge have given nothing for several steps, as when a service is down."""
 
 from ...storage import Artifact, RunFolder
-from ..config import Config, HumanJudge
+from ..config import Config, ConfigHistory, HumanJudge
 from ..core.errors import UnusableArtifactError
 from ..execution.job import Job, RunJob
 
@@ -10,20 +10,20 @@ class UnscoredWatch:
     """Checks each new `score` and `label` artifact. A resume makes those that it rejects again."""
 
     def __init__(self, folder: RunFolder, config: Config, rounds: int) -> None:
-        self._folder, self._config = folder, config
-        self._limit = min(config.max_unscored_steps, rounds * config.steps_per_round)
+        self._folder, self._configs = folder, ConfigHistory.of(folder)
+        self._limit = min(config.max_unscored_steps, folder.record().steps_in(rounds))
 
     def _is_empty(self, artifact: Artifact) -> bool | None:
         """Say whether a stage got no value at all. None means that it asked for none that matters."""
-        summary = artifact.summary
+        summary, config = artifact.summary, self._configs.at(artifact.address.round)
         if artifact.address.stage == "label":
-            is_program = not isinstance(self._config.judge, HumanJudge)
+            is_program = not isinstance(config.judge, HumanJudge)
             return not summary["labelled"] if summary["asked"] and is_program else None
         if summary["reward"] is not None:
             failed = [row["source"] for row in artifact.rows("errors")] if summary["errors"] else []
             return failed.count("judge") == artifact.manifest.files["scores.parquet"].rows
         is_given = self._folder.input_of(artifact, "rollouts").summary["is_given"]
-        return None if is_given or self._config.algorithm.recipe.needs_verdicts else True
+        return None if is_given or config.algorithm.recipe.needs_verdicts else True
 
     def _empty_run(self, stage: str) -> list[Artifact]:
         """Return this run's last artifacts of a stage, back to the last one that had a value."""

@@ -102,7 +102,7 @@ def check_config(config: Config, call: bool = False) -> dict[str, Any]:
     required = _required_columns(config)
     for limits in config.unit_tests:
         require_working(limits)
-    for path in (config.algorithm.advantage, config.algorithm.loss):
+    for path in config.plugins:
         Plugin.of(path)
     pairs = (
         read_pairs(config.reward_model.pairs) if config.reward_model and config.reward_model.pairs else None

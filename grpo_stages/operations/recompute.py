@@ -14,7 +14,9 @@ from typing import Any
 from ...storage import Address, Artifact, Draft, GrpoFlowError, RunFolder, UserError, first_line, flatten
 from ...storage.audit import Audit, Finding, add_findings
 from ...storage.comparison import Difference, differences
+from ...storage.errors import BucketDownError, PrunedError
 from ..config import Runtime
+from ..config.inline import restore_functions
 from ..core.errors import UntrustedCodeError, WorkerLostError
 from ..core.log import log
 from ..execution.executor import library_versions
@@ -100,8 +102,9 @@ class _Recomputation:
         self.scorer.artifact, self._pinned.manifest = artifact, artifact.manifest
         settings = stage.recorded_settings(artifact)
         for _, value in settings:
-            if isinstance(value, Plugin):
-                self._check_code(value)
+            for each in value if isinstance(value, tuple) else [value]:
+                if isinstance(each, Plugin):
+                    self._check_code(each)
         sampler = RecordedSampler(artifact, self._policies.trusts_digests)
         with tempfile.TemporaryDirectory() as scratch:
             draft = Draft(Path(scratch), stage.name)
@@ -160,6 +163,8 @@ class _Recomputation:
     def check(self, artifact: Artifact) -> None:
         if artifact.address.order >= self._inexact_from:
             self._policies.trusts_digests, self._reapplier.is_inexact = False, True
+        if artifact.address.facts.pins_inputs:
+            self._pinned = RecordedInputs(self._folder, artifact.address.round)
         stage = STAGES_BY_NAME[artifact.address.stage]
         try:
             if artifact.address.facts.is_checkpoint:
@@ -172,8 +177,10 @@ class _Recomputation:
                 self._recompute(stage, artifact)
         except UntrustedCodeError as error:
             self._audit.notes.append(f"Not recomputed: {artifact.address.stage}. {error}")
+        except PrunedError:
+            self._audit.notes.append(f"Not recomputed: {artifact.address.stage}, where its model was pruned.")
         except (GrpoFlowError, LookupError, ValueError) as error:
-            if isinstance(error, UserError | WorkerLostError):
+            if isinstance(error, UserError | WorkerLostError | BucketDownError):
                 raise  # The fault is not in the run. For example, a model cannot be downloaded.
             self.problems.append((artifact.address, f"it cannot be recomputed: {first_line(error)}"))
 
@@ -191,6 +198,7 @@ def recompute(audit: Audit, trust_code: bool, processes: int | None = None) -> N
     artifacts = folder.artifacts()
     if not artifacts:
         return
+    restore_functions(folder)
     runtime = _runtime((folder.artifacts("update") or artifacts)[-1], processes)
     with closing(_Recomputation(folder, audit, runtime, trust_code)) as recomputation:
         for artifact in artifacts:

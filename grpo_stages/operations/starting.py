@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...storage import PINNED_PROMPTS, RunFolder, UserError
+from ...storage.buckets.transfers import local_copy
 from ..config import Config, stored_config
 from ..core.context_length import context_length
 from ..data.prompt_needs import PromptNeeds
@@ -30,7 +31,7 @@ class Preview(NamedTuple):
 def refuse_huge_rows(config: Config) -> None:
     """Look at the start of the data files, which is quicker than importing any library."""
     for source in config.data.by_key.values():
-        require_short_first_line(Path(source.path or ""))
+        require_short_first_line(local_copy(source.path or ""))
 
 
 def preview(config: Config) -> Preview:
@@ -80,10 +81,20 @@ def with_length(config: Config, train_size: int, earlier: Config | None = None) 
     return config.model_copy(update={"steps_per_round": steps, "optimizer": optimizer})
 
 
-def settled(config: Config, folder: RunFolder) -> Config:
+def resettled(config: Config, old: Config) -> Config:
+    """Let a number of steps that an override has set replace the epochs or the ratio that it came from."""
+    if config.steps_per_round != old.steps_per_round and config.epochs == old.epochs:
+        config = config.model_copy(update={"epochs": None})
+    optimizer, before = config.optimizer, old.optimizer
+    if optimizer.warmup_steps != before.warmup_steps and optimizer.warmup_ratio == before.warmup_ratio:
+        config = config.model_copy(update={"optimizer": optimizer.model_copy(update={"warmup_ratio": 0.0})})
+    return config
+
+
+def settled(config: Config, folder: RunFolder, earlier: Config | None = None) -> Config:
     """Return the config with its numbers of steps, for the run in this folder or for a fork of it."""
     if pinned := folder.exists() and folder.find(PINNED_PROMPTS):
-        return with_length(config, pinned.summary["train"]["kept"], stored_config(folder))
+        return with_length(config, pinned.summary["train"]["kept"], earlier or stored_config(folder))
     refuse_huge_rows(config)
     sets = preview(config).sets if config.epochs else None
     if sets and sets.shortage:

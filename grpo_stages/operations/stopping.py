@@ -1,27 +1,27 @@
 """When a schedule should stop advancing a run."""
 
-from ...storage import RunFolder, UserError, rounds_done
+from ...storage import RunFolder, UserError
+from ...storage.best_round import best_round
 
 
 def reason_to_stop(folder: RunFolder, max_rounds: int | None, patience: int | None) -> str | None:
     """Return a sentence that says why the run should stop, or None if it should continue.
 
-    It should stop after `max_rounds` rounds, or after `patience` rounds without a new best held-out accuracy.
+    It should stop after `max_rounds` rounds, or after `patience` rounds without a new best held-out score.
     None turns a limit off.
     """
-    done = rounds_done(folder)
+    done = folder.rounds_done()
     if max_rounds is not None and done >= max_rounds:
         return f"The run has reached its limit of {max_rounds} rounds."
     if patience is None:
         return None
-    at_ends = (each for each in folder.artifacts("evaluate") if each.address.step is None)
-    accuracies = {each.address.round: each.summary["accuracy"] for each in at_ends}
-    if not folder.record().config["evaluation"]["max_prompts"] or set(accuracies.values()) == {None}:
+    best, newest = best_round(folder), folder.newest("evaluate")
+    lacks_score = best is None and newest is not None and "fixed_reward" in newest.summary
+    if not folder.record().config["evaluation"]["max_prompts"] or lacks_score:
         raise UserError(
-            f"{folder.path} measures no held-out accuracy, which patience goes by. Limit the rounds instead."
+            f"{folder} measures no held-out accuracy or reward, which patience goes by. Limit the rounds "
+            "instead."
         )
-    accuracies = {round: accuracy for round, accuracy in accuracies.items() if accuracy is not None}
-    best = max(accuracies, key=accuracies.__getitem__, default=done)  # The earliest of equals.
-    if done - best >= patience:
-        return f"Held-out accuracy has not risen above {accuracies[best]:.1%} since round {best}."
+    if best and done - best.round >= patience:
+        return f"Held-out {best.measure} has not risen above {best.shown} since round {best.round}."
     return None

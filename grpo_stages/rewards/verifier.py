@@ -46,6 +46,11 @@ class Verifier(Section):
         """The judge, or None if the verifier checks gold answers."""
         return Grader(self.judge, self.judge_source) if self.judge else None
 
+    @property
+    def identity(self) -> str:
+        """What decides its verdicts. It changes with a judge's code, and not with its limits."""
+        return self.grader.identity if self.grader else f"{self.kind} {self.ignore_case}"
+
     def is_judge(self, grader: Grader) -> bool:
         """Say whether a function or a language model is this judge, whatever its role."""
         return self.grader is not None and self.grader.identity == grader.identity

@@ -1,29 +1,29 @@
-"""Measure accuracy on held-out prompts, by the verifier.
+"""Measure the policy on held-out prompts, by the verifier and by every reward source.
 
 Each prompt gets one greedy rollout, and `evaluation.samples` more for Pass@K and similar rates.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-from ...storage import Artifact, Difference
-from ..algorithms import pass_rates
+from ...storage import Artifact, Difference, PrunedError, Row, UserError, first_line
 from ..algorithms.means import mean
-from ..config import Config, LlmJudge, added
+from ..config import Config, LlmJudge, Reward, added
 from ..core.log import log
 from ..core.rollouts import Rollouts
 from ..data.prompt_table import PromptTable
-from ..rewards.math.extraction import final_answer
-from ..rewards.math.forms import comparable
-from ..rewards.math.numbers import plain_number
-from ..rewards.math.thinking import visible_part
+from ..rewards.outputs import RewardValue
 from ..rewards.verifier import Verifier
 from .common.conversations import TurnSettings
-from .common.judging import VERIFIER_LOCATIONS, judge, reward_inputs
+from .common.judging import judge, report_errors, reward_inputs, trainer_state
 from .common.model_rewards import learned_values
+from .common.rates import rate_rows
+from .common.reward_values import REWARD_LOCATIONS, RewardSources, function_sources
 from .common.sampling import DecodingSettings, GroupSettings, length_summary, sample_groups
+from .common.scores import score_rows, weighted_sum
 from .stage import Stage, StageContext, Summary
 
-MIN_JUDGED_SHARE = 0.5  # With verdicts on fewer of the prompts, no accuracy is given.
+MIN_JUDGED_SHARE = 0.5  # With values for fewer of the rollouts, no accuracy or reward is given.
 
 
 class Settings(DecodingSettings):
@@ -35,6 +35,10 @@ class Settings(DecodingSettings):
     max_new_tokens: int
     verifier: Verifier
     turns: TurnSettings | None = added(None)
+    rewards: tuple[Reward, ...] = added(())
+    sources: dict[str, str] = added({})  # Score column -> name and hash of its function.
+    step_delimiter: str = added("\n")
+    is_frozen: bool = added(False)  # The policy will not be trained, so it is loaded without its optimizer.
 
 
 def settings(config: Config) -> Settings:
@@ -48,65 +52,100 @@ def settings(config: Config) -> Settings:
         temperature=temperature,
         verifier=Verifier.of(config),
         turns=TurnSettings.of(config, repeats_tasks=True),
+        rewards=config.heldout_rewards,
+        sources=function_sources(config),
+        step_delimiter=config.process.delimiter,
     )
 
 
-def _votes(group: Rollouts, verifier: Verifier) -> Iterator[Hashable | None]:
-    """Yield each rollout's answer for the majority vote, or None if it has no answer.
+@dataclass
+class _Measurement:
+    """Samples and scores the rollouts of one evaluation."""
 
-    Equal numbers count as the same answer. Other answers do if they are spelt alike.
-    """
-    texts = (
-        whole if last is None else last for whole, last in zip(group.completion, group.reply, strict=True)
-    )
-    for text, reason, opens_think in zip(texts, group.finish_reason, group.opens_think, strict=True):
-        if verifier.kind != "math_answer":
-            yield visible_part(text, opens_think).strip() or None
-        else:
-            answer = final_answer(text, reason == "stop", opens_think)
-            yield None if answer is None else plain_number(answer) or comparable(answer)
+    context: StageContext
+    settings: Settings
+    policy: Artifact
+    reward_model: Artifact | None
+    scoring_models: Artifact | None
+    scores: dict[str, Row] = field(default_factory=dict)  # By rollout id.
+    errors: list[Row] = field(default_factory=list)
 
+    @property
+    def rewards(self) -> list[Reward]:
+        return [each for each in self.settings.rewards if each.kind != "reward_model" or self.reward_model]
 
-def _rates(greedy: Rollouts, samples: Rollouts, settings: Settings) -> Iterator[tuple[str, int, list[float]]]:
-    """Yield each metric, its K, and its value on each prompt that has verdicts."""
-    yield "greedy", 1, [float(correct) for correct in greedy.correct if correct is not None]
-    groups = [group for group in samples.groups() if None not in group.correct]
-    verdicts = [list(map(bool, group.correct)) for group in groups]
-    votes = [list(_votes(group, settings.verifier)) for group in groups]
-    scores = [[score for score in group.score if score is not None] for group in groups]
-    ranked = [pair for pair in zip(verdicts, scores, strict=True) if len(pair[0]) == len(pair[1])]
-    for k in sorted({settings.samples, *(2**power for power in range(settings.samples.bit_length()))} - {0}):
-        yield "pass", k, [pass_rates.pass_at_k(correct, k) for correct in verdicts]
-        yield "majority", k, [pass_rates.majority_at_k(a, b, k) for a, b in zip(verdicts, votes, strict=True)]
-        yield "best_of", k, [pass_rates.best_of_k(*pair, k) for pair in ranked]
+    def _values(self, sources: RewardSources, reward: Reward) -> list[RewardValue]:
+        """Ask a source. A test set may lack what a reward function needs, which must not stop the run."""
+        try:
+            return sources.values_of(reward)
+        except UserError as error:
+            if reward.kind != "function" or isinstance(error, PrunedError):
+                raise
+            return [RewardValue(None, f"failed ({first_line(error)[:300]})")] * len(sources.outputs)
 
+    def _score(self, batch: Rollouts, table: PromptTable, labels: list[RewardValue] | None) -> None:
+        context, verifier, outputs = self.context, self.settings.verifier, reward_inputs(batch, table)
+        progress = trainer_state(context, context.steps_done(verifier.steps_per_round))
+        sources = RewardSources(
+            context, self.settings, batch, outputs, labels, progress, self.reward_model, self.scoring_models
+        )
+        columns = {reward.score_column: self._values(sources, reward) for reward in self.rewards}
+        for name, values in columns.items():
+            self.errors += [] if values is labels else report_errors(name, outputs, values)
+        self.scores |= {row["rollout_id"]: row for row in score_rows(batch, self.rewards, columns)}
 
-def _test(
-    context: StageContext,
-    settings: Settings,
-    policy: Artifact,
-    table: PromptTable,
-    name: str,
-    reward_model: Artifact | None,
-) -> tuple[Rollouts, Rollouts]:
-    """Return the greedy rollouts and the sampled rollouts of one test set, with their verdicts."""
-
-    def sample(size: int, temperature: float, tag: str) -> Rollouts:
+    def _batch(self, table: PromptTable, name: str, size: int, temperature: float, tag: str) -> Rollouts:
+        context, settings, verifier = self.context, self.settings, self.settings.verifier
         groups = GroupSettings.pick(settings, group_size=size, temperature=temperature)
         prompts = table.shuffled(0, settings.max_prompts) if size else []
-        batch = sample_groups(
-            context, policy, table, prompts, groups, tag if name == "test" else f"{name}-{tag}"
-        )
-        if not settings.verifier.ranks:
-            judge(context, batch, table, settings.verifier)
+        tag = tag if name == "test" else f"{name}-{tag}"
+        batch = sample_groups(context, self.policy, table, prompts, groups, tag, settings.is_frozen)
+        labels = None if verifier.ranks else judge(context, batch, table, verifier)
+        self.errors += [
+            {"rollout_id": rollout_id, "source": verifier.kind, "error": error}
+            for rollout_id, error in zip(batch.rollout_id, batch.label_error, strict=True)
+            if error
+        ]
         batch.test_set = [name] * len(batch)
+        if batch and self.rewards:
+            self._score(batch, table, labels)
         return batch
 
-    greedy, samples = sample(1, 0, "g"), sample(settings.samples, settings.temperature, "s")
-    if reward_model is not None:
-        values = learned_values(context, reward_model, samples, reward_inputs(samples, table))
-        samples.score = [value.number for value in values]
-    return greedy, samples
+    def test(self, table: PromptTable, name: str) -> tuple[Rollouts, Rollouts]:
+        """Return the greedy rollouts and the sampled rollouts of one test set, with their verdicts."""
+        greedy = self._batch(table, name, 1, 0, "g")
+        samples = self._batch(table, name, self.settings.samples, self.settings.temperature, "s")
+        if self.reward_model is not None and self.settings.samples:
+            values = learned_values(self.context, self.reward_model, samples, reward_inputs(samples, table))
+            samples.score = [value.number for value in values]
+        return greedy, samples
+
+    def _rows(self, batch: Rollouts) -> list[Row]:
+        return [self.scores[name] for name in batch.rollout_id] if self.rewards else []
+
+    def figures(self, greedy: Rollouts, samples: Rollouts) -> Summary:
+        """Return a test set's accuracies and rewards.
+
+        `fixed_reward` leaves out the run's own reward model, which changes from round to round.
+        """
+        rows, fixed = self._rows(greedy), [each for each in self.rewards if each.kind != "reward_model"]
+        scored = self._rows(samples or greedy)
+        return {
+            "prompts": len(greedy) - greedy.correct.count(None) or len(greedy),
+            "accuracy": _mean_of_most(greedy.correct),
+            "sampled_accuracy": _mean_of_most(samples.correct),
+            "reward": _mean_of_most([row["reward"] for row in rows]),
+            "fixed_reward": _mean_of_most(
+                [None if row["reward"] is None else weighted_sum(fixed, row) for row in scored]
+            ),
+            "sources": {
+                each.score_column: mean(row[each.score_column] for row in rows) for each in self.rewards
+            },
+        }
+
+
+def _mean_of_most(values: Sequence[float | None]) -> float | None:
+    return mean(values) if len(values) - values.count(None) >= MIN_JUDGED_SHARE * len(values) else None
 
 
 def run(
@@ -116,11 +155,13 @@ def run(
     policy: Artifact,
     prompts: Artifact,
     reward_model: Artifact | None = None,
+    scoring_models: Artifact | None = None,
 ) -> Summary:
-    """Write the rollouts and rates of every test set. A `reward_model` ranks rollouts for best-of-K."""
+    """Write the rollouts, rewards and rates of every test set. A `reward_model` also ranks for best-of-K."""
+    measurement = _Measurement(context, settings, policy, reward_model, scoring_models)
     splits = {"test": "test"} | {name: f"test_{name}" for name in prompts.summary["named_tests"]}
     tables = {name: context.pinned.prompts(prompts, split) for name, split in splits.items()}
-    results = {name: _test(context, settings, policy, tables[name], name, reward_model) for name in tables}
+    results = {name: measurement.test(tables[name], name) for name in tables}
     parts = dict(results)  # Prompts that were held out of several sources are also measured source by source.
     places = [tables["test"].sources(batch.prompt_id) for batch in results["test"]]
     for source in places[0]:
@@ -128,39 +169,37 @@ def run(
             batch.take(own.get(source, [])) for batch, own in zip(results["test"], places, strict=True)
         )
         parts[f"test/{source}"] = greedy, samples
+    verifier, main = settings.verifier, results["test"][0]
     rates = [
-        {"test_set": name, "metric": metric, "k": k, "value": mean(values), "prompts": len(values)}
-        | dict(zip(("low", "high"), pass_rates.wilson_interval(values), strict=True))
-        for name, result in parts.items()
-        for metric, k, values in _rates(*result, settings)
-        if values
+        row for name, part in parts.items() for row in rate_rows(name, *part, settings.samples, verifier)
     ]
-    main = results["test"][0]
     if any(not 0 <= (label or 0) <= 1 for label in main.label):
         log.warning("The judge grades outside 0 to 1. Accuracy counts every grade from 0.5 up as correct.")
     greedy, samples = (Rollouts.concat(batches) for batches in zip(*results.values(), strict=True))
-    summary = {"accuracy": mean(main.correct), "prompts": len(main), **length_summary(main)}
-    summary["sampled_accuracy"] = mean(results["test"][1].correct)
+    figures = {name: measurement.figures(*part) for name, part in parts.items()}
+    summary = figures.pop("test") | length_summary(main) | {"test_sets": figures}
     verdicts = [*greedy.correct, *samples.correct]
-    has_verifier = (settings.verifier.judge and not settings.verifier.ranks) or any(
-        each is not None for each in verdicts
-    )
-    if context.version > 2 and has_verifier:  # Earlier versions counted prompts without a verdict too.
+    if context.version < 3:  # Those versions counted prompts without a verdict too.
+        sampled = mean(results["test"][1].correct)
+        summary |= {"accuracy": mean(main.correct), "sampled_accuracy": sampled, "prompts": len(main)}
+    elif (verifier.judge and not verifier.ranks) or any(each is not None for each in verdicts):
         judged = len(main) - main.correct.count(None)
         summary |= {"prompts": judged, "rollouts": len(verdicts), "unjudged": verdicts.count(None)}
-        if judged < MIN_JUDGED_SHARE * len(main):
-            summary["accuracy"] = None
-        if results["test"][1].correct.count(None) > (1 - MIN_JUDGED_SHARE) * len(results["test"][1]):
-            summary["sampled_accuracy"] = None
     greedy.write(context.draft, "rollouts")
     samples.write(context.draft, "samples")
+    if columns := [each.score_column for each in measurement.rewards]:
+        context.draft.write_table("scores", list(measurement.scores.values()), columns)
+        context.draft.write_table("errors", measurement.errors)
     context.draft.write_table("rates", rates)
     context.draft.write_table("metrics", [summary])
     return summary
 
 
 def _may_round(artifact: Artifact, difference: Difference) -> bool:
-    """Allow rounding in the reward model's scores, and in the rates, some of which depend on them."""
+    """Allow rounding in the models' scores, and in the totals and rates that depend on them."""
+    if difference.file == "scores.parquet":
+        rewards = Settings.model_validate(artifact.manifest.settings).rewards
+        return any(each.is_learned and difference.column in (each.score_column, "reward") for each in rewards)
     is_ranked = "reward_model" in artifact.manifest.inputs
     return is_ranked and (difference.column == "score" or difference.file == "rates.parquet")
 
@@ -170,8 +209,8 @@ EVALUATE = Stage(
     run,
     settings,
     ("sampler", "tools", "scorer", "reward_models"),
-    version=3,
-    locations=VERIFIER_LOCATIONS,
+    version=4,
+    locations=REWARD_LOCATIONS,
     is_optional=True,
     may_round=_may_round,
     files_of_answers=("rates.parquet",),  # The majority vote.

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import chain, cycle, islice
 from typing import Literal
 
@@ -49,17 +49,17 @@ def _due(context: StageContext, budget: Budget, prompts: Artifact, before: Summa
     What is left of the budget is spread evenly over the steps that are left, also after `advance` adds some.
     """
     planned = context.runtime.planned_steps
-    total = budget.for_labels(planned, sizes_of_test_sets(prompts))
-    if context.address.round == 0:
-        return budget.initial_share * total
-    steps = context.address.steps_done(budget.steps_per_round) - before["steps"]
+    total = budget.for_labels(planned, sizes_of_test_sets(prompts), earlier=context.runtime.earlier)
+    if not context.address.step:  # These labels are for a reward model that has none yet.
+        return before["due"] + budget.initial_share * max(0, total - before["due"])
+    steps = context.steps_done(budget.steps_per_round) - before["steps"]
     return before["due"] + max(0, total - before["due"]) * steps / max(steps, planned - before["steps"])
 
 
 def _first_rollouts(
     context: StageContext, groups: GroupSettings, policy: Artifact, table: PromptTable, count: int
 ) -> Rollouts:
-    """Sample the rollouts of round 0, which has no training step. Only those to be labelled are sampled."""
+    """Sample a reward model's first rollouts, outside any step. Only those to be labelled are sampled."""
     size = math.ceil(count / groups.group_size)
     order = random.Random(context.seed).sample(range(len(table)), min(size, len(table)))
     batch = sample_groups(context, policy, table, table.take([*islice(cycle(order), size)]), groups)
@@ -76,28 +76,32 @@ def _with_scores(rollouts: Artifact, scores: Artifact) -> Rollouts:
     return batch
 
 
+def _identity(labels: Artifact) -> str:
+    return Verifier.model_validate(labels.manifest.settings["verifier"]).identity
+
+
 def _choose(
     context: StageContext,
     settings: Settings,
     batch: Rollouts,
     table: PromptTable,
     room: int,
-    previous: Artifact | None,
+    known: Collection[str],
 ) -> Rollouts:
     """Return the rollouts to label."""
     verifier, members = settings.verifier, dict[str, list[int]]()
     for index, group_id in enumerate(batch.group_id):
         members.setdefault(group_id, []).append(index)
-    is_informed = settings.choice == "favourites" and context.address.round > 0
+    is_informed = settings.choice == "favourites" and bool(context.address.step)
     scores = [score or 0.0 for score in batch.score] if is_informed else None
     sets = candidates([*members.values()], settings.groups.group_size, scores, random.Random(context.seed))
 
     def questions_of(indices: list[int]) -> list[str]:
         return question_keys(reward_inputs(batch.take(indices), table), by_text=True, ranks=verifier.ranks)
 
-    steps_done = context.address.steps_done(verifier.steps_per_round)
+    steps_done = context.steps_done(verifier.steps_per_round)
     may_cut = steps_done in (0, context.runtime.planned_steps) and not verifier.ranks
-    chosen = list(within_budget(sets, room, may_cut, questions_of, context.labelling.questions(previous)))
+    chosen = list(within_budget(sets, room, may_cut, questions_of, known))
     labelled = batch.take(chain.from_iterable(each.indices for each in chosen))
     labelled.is_random = [each.is_random for each in chosen for _ in each.indices]
     labelled.question = [question for each in chosen for question in each.questions]
@@ -114,25 +118,27 @@ def run(
     scores: Sequence[Artifact] = (),
     previous: Artifact | None = None,
 ) -> Summary:
-    """Write the labels of some of the `rollouts`, or in round 0 of new rollouts from the `policy`.
+    """Write the labels of some of the `rollouts`, or else of new rollouts from the `policy`.
 
     `previous` is this stage's last artifact, whose summary says how much of the budget has been spent.
     """
     table, verifier = context.pinned.prompts(prompts), settings.verifier
-    before: Summary = previous.summary if previous else {"due": 0.0, "spent": 0, "steps": 0}
+    start = context.runtime.earlier.steps
+    before: Summary = previous.summary if previous else {"due": 0.0, "spent": 0, "steps": start}
     due = _due(context, settings.budget, prompts, before)
     room = math.floor(round(due, 6)) - before["spent"] if table.has_answers or verifier.judge else 0
     if policy is not None:
         batch = _first_rollouts(context, settings.groups, policy, table, room)
     else:
         batch = Rollouts.concat(list(map(_with_scores, rollouts, scores)))
-    labelled = _choose(context, settings, batch, table, room, previous)
+    is_new_judge = previous is not None and _identity(previous) != verifier.identity
+    known = context.labelling.questions(None if is_new_judge else previous)
+    labelled = _choose(context, settings, batch, table, room, known)
     judge(context, labelled, table, verifier)
     # A question without a label is not known later on. It has cost a call only if a program answered None.
     answered = labelled.where(label is not None for label in labelled.label)
     has_not_failed = labelled.where(error in (None, NAN.error) for error in labelled.label_error)
     paid = set((answered if isinstance(verifier.judge, HumanJudge) else has_not_failed).question)
-    known = context.labelling.questions(previous)
     bought = sum(question not in known for question in paid)
     labelled.question = [
         None if label is None else question
@@ -146,11 +152,12 @@ def run(
         groups = answered.where(answered.is_random).groups()
         tally = tally.plus([label or 0.0 for label in group.label] for group in groups)
     return {
+        "is_new_judge": is_new_judge,
         "asked": len(labelled),
         "labelled": len(answered),
         "spent": before["spent"] + bought,
         "due": due,
-        "steps": context.address.steps_done(verifier.steps_per_round),
+        "steps": context.steps_done(verifier.steps_per_round),
         "tally": tally._asdict(),
         # The estimate covers the round so far.
         **dict(zip(("true_score", "true_score_low", "true_score_high"), tally.estimate(), strict=True)),

@@ -7,14 +7,15 @@ import shutil
 from functools import partial
 from importlib import resources
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from ...storage import UserError
+from ...storage.buckets.transfers import local_copy
 from ..config import Config, Lora, Model, Section, added
 from ..config.sections.rewards import ClassifierReward
 from ..core.context_length import context_length
 from ..core.text_files import open_text
-from ..data.local_files import contents_digest
+from ..data.local_files import contents_digest, is_at_hand
 from .stage import Stage, StageContext, Summary
 
 if TYPE_CHECKING:
@@ -36,6 +37,17 @@ class Settings(Section):
     trains_reward_model: bool
     precision: str
     lora: dict[str, Lora]  # By role.
+
+    def new_since(self, before: Self) -> Self:
+        """Return these settings with only the models that `before` does not have in the same role."""
+        keys = {"name", "revision", "label", "chat_template"}
+        old = {role: each.model_dump(include=keys) for role, each in before.models.items()}
+        new = {
+            role: each
+            for role, each in self.models.items()
+            if role != "policy" and each.model_dump(include=keys) != old.get(role)
+        }
+        return self.model_copy(update={"models": new})
 
 
 def settings(config: Config) -> Settings:
@@ -77,11 +89,11 @@ def locate(model: PinnedModel, seed: int, scratch: Path) -> "ModelSource":
     if model.name.startswith(scratch_model.PREFIX):
         scratch_model.write_scratch_model(model.name, seed, scratch)
         return loading.ModelSource(str(scratch))
-    if not Path(model.name).is_absolute():
+    if not (folder := local_copy(model.name)).is_absolute():
         return loading.pin_revision(loading.ModelSource(model.name, model.revision))
-    if not Path(model.name, "config.json").is_file():
+    if not (folder / "config.json").is_file():
         raise UserError(f"{model.name} has no config.json. Give a Hugging Face model folder, or a hub id.")
-    return loading.ModelSource(model.name)
+    return loading.ModelSource(str(folder))
 
 
 def check_roles(
@@ -94,7 +106,7 @@ def check_roles(
     from ..engines.models import loading
 
     configs = {role: loading.check_architecture(source, role) for role, source in sources.items()}
-    if settings.trains_reward_model and "reward_model" not in sources:
+    if settings.trains_reward_model and "reward_model" not in sources and "policy" in sources:
         loading.check_architecture(sources["policy"], "reward_model")
     classes = {}
     for role, model in settings.models.items():
@@ -133,6 +145,24 @@ def eos_ids(tokenizer: Any, *configs: Any) -> list[int]:
     return [token for token in dict.fromkeys(ids) if token is not None]
 
 
+def pin(
+    context: StageContext, settings: Settings
+) -> tuple[dict[str, "ModelSource"], dict[str, Any], Summary]:
+    """Pin the models. Return each one's source and Hugging Face config, and what the summary says of them."""
+    sources = {
+        role: locate(model, context.seed, context.draft.path / role)
+        for role, model in settings.models.items()
+    }
+    configs, rewarded_classes = check_roles(settings, sources)
+    local = {role: model for role, model in settings.models.items() if is_at_hand(model.name)}
+    for role in local:
+        _copy_folder(sources[role], role, context.draft.path / role)
+    names = [source.name if source.revision else None for source in sources.values()]
+    context.draft.write_columns("sources", [*sources], names, [each.revision for each in sources.values()])
+    digests = {model.setting: contents_digest(model.name) for model in local.values()}
+    return sources, configs, {"rewarded_classes": rewarded_classes, "local_sources": digests}
+
+
 def run(context: StageContext, settings: Settings) -> Summary:
     """Pin every model, and store the policy's tokenizer and Hugging Face config."""
     from ..engines.models import adapters, loading
@@ -140,21 +170,12 @@ def run(context: StageContext, settings: Settings) -> Summary:
     engine = context.sampler.engine  # An engine that cannot run here is refused before any download.
     if settings.lora:
         adapters.require_peft()
-    sources = {
-        role: locate(model, context.seed, context.draft.path / role)
-        for role, model in settings.models.items()
-    }
-    configs, rewarded_classes = check_roles(settings, sources)
-    local = {role: model for role, model in settings.models.items() if Path(model.name).is_absolute()}
-    for role in local:
-        _copy_folder(sources[role], role, context.draft.path / role)
+    sources, configs, pinned = pin(context, settings)
     config = configs["policy"]
     tokenizer = policy_tokenizer(settings, sources["policy"])
     tokenizer.save_pretrained(context.draft.path / "tokenizer")
     config.save_pretrained(context.draft.path / "tokenizer")
     loading.copy_processor_files(sources["policy"], context.draft.path / "tokenizer")
-    names = [source.name if source.revision else None for source in sources.values()]
-    context.draft.write_columns("sources", [*sources], names, [each.revision for each in sources.values()])
     return {
         "engine": engine,
         "revision": sources["policy"].revision,
@@ -162,11 +183,10 @@ def run(context: StageContext, settings: Settings) -> Summary:
             tokenizer, config.get_text_config(), loading.load_generation_config(sources["policy"])
         ),
         "context_length": context_length(config),
-        "rewarded_classes": rewarded_classes,
-        "local_sources": {model.setting: contents_digest(Path(model.name)) for model in local.values()},
+        **pinned,
     }
 
 
 # A model's name counts only as a location. The artifact's files, and so its id, identify the model.
-_LOCATIONS = {"models": {"__all__": {"name", "chat_template"}}}
-MODEL = Stage("model", run, settings, ("sampler",), version=2, locations=_LOCATIONS, can_be_recomputed=False)
+LOCATIONS = {"models": {"__all__": {"name", "chat_template"}}}
+MODEL = Stage("model", run, settings, ("sampler",), version=2, locations=LOCATIONS, can_be_recomputed=False)

@@ -1,4 +1,4 @@
-"""What round 0 pinned, read once: the tokenizer, the prompts and the date."""
+"""What the run has pinned, read once: the tokenizer, the prompts and the date."""
 
 import json
 from collections.abc import Sequence
@@ -16,10 +16,10 @@ from ..environments.chat_format import ChatFormat
 
 
 class PinnedInputs:
-    """The results of round 0 that every stage may read. It loads no weights."""
+    """The pinned inputs that every stage may read, as they stand in a round. It loads no weights."""
 
-    def __init__(self, folder: RunFolder) -> None:
-        self._folder = folder
+    def __init__(self, folder: RunFolder, round: int = 0) -> None:
+        self._folder, self._round = folder, round
         self._tables: dict[tuple[str, str], PromptTable] = {}
 
     @cached_property
@@ -29,7 +29,7 @@ class PinnedInputs:
 
     @cached_property
     def _prompts(self) -> Artifact:
-        return self._folder.require(PINNED_PROMPTS)
+        return self._folder.newest("prompts", self._round) or self._folder.require(PINNED_PROMPTS)
 
     @property
     def longest_prompt(self) -> int:

@@ -2,7 +2,8 @@
 
 import json
 from datetime import date
-from pathlib import Path
+
+import pyarrow.compute as pc
 
 from ...storage import Artifact, UserError
 from ..config import Config, Data, Section, Source, added
@@ -11,10 +12,11 @@ from ..core.log import log
 from ..data.local_files import contents_digest
 from ..data.preference_pairs import read_pairs
 from ..data.prompt_needs import PromptNeeds
-from ..data.prompt_sets import load_prompt_sets
+from ..data.prompt_sets import PromptSets, load_prompt_sets
 from ..data.rendering import Renderer
 from ..environments.checking import with_tools
 from ..rewards.rules import ANSWER_CHECKS
+from .pinned import PinnedInputs
 from .stage import Stage, StageContext, Summary
 
 
@@ -40,30 +42,74 @@ def settings(config: Config) -> Settings:
     )
 
 
-def run(context: StageContext, settings: Settings, *, model: Artifact) -> Summary:
-    """Load and check the prompt sets, and write a table for each. Record the date and the tools."""
-    data = settings.data
-    renderer = Renderer.of(context.pinned.tokenizer, data, date.today())
-    renderer = with_tools(
-        renderer, settings.toolset, model.summary["eos_ids"], settings.needs_environment_reward
-    )
-    sets = load_prompt_sets(
-        data, settings.needs, renderer, model.summary["context_length"], ANSWER_CHECKS[settings.needs.gold]
-    )
+def _kept_test(settings: Settings, previous: Artifact | None) -> list[str]:
+    """Return the ids of a test set that was held out earlier. It stays, so that rounds can be compared."""
+    if previous is None or settings.data.test or previous.manifest.settings["data"]["test"]:
+        return []
+    return previous.table("test", ["prompt_id"])["prompt_id"].to_pylist()
+
+
+def read(pinned: PinnedInputs, settings: Settings, previous: Artifact | None) -> tuple[Renderer, PromptSets]:
+    """Load and check the prompt sets. `previous` is the stage's last artifact, if the run has one."""
+    data, model = settings.data, pinned.model.summary
+    today = date.fromisoformat(previous.summary["date"]) if previous else date.today()
+    renderer = Renderer.of(pinned.tokenizer, data, today)
+    renderer = with_tools(renderer, settings.toolset, model["eos_ids"], settings.needs_environment_reward)
+    is_readable, held = ANSWER_CHECKS[settings.needs.gold], _kept_test(settings, previous)
+    sets = load_prompt_sets(data, settings.needs, renderer, model["context_length"], is_readable, held)
     if sets.shortage:
         raise UserError(sets.shortage)
+    return renderer, sets
+
+
+def _write_unseen(context: StageContext, sets: PromptSets, previous: Artifact) -> Summary:
+    """Write the prompts that training takes first: those still waiting from `previous`, and then the new."""
+    ids, known = sets.train.table["prompt_id"], previous.table("train", ["prompt_id"])["prompt_id"]
+    place = context.runtime.earlier.prompts
+    waiting = previous.table("unseen")["prompt_id"] if "unseen" in previous.table_names else ids[:0]
+    waiting = waiting[place - previous.summary.get("first_place", 0) :]
+    new = ids.filter(pc.invert(pc.is_in(ids, known))).sort()  # Ids are hashes, so this shuffles them.
+    unseen = [*waiting.filter(pc.is_in(waiting, ids)).to_pylist(), *new.to_pylist()]
+    context.draft.write_columns("unseen", unseen)
+    log.info("%s of the training prompts are new.", f"{len(new):,}")
+    for each in sets.all[1:]:
+        if count := pc.sum(pc.is_in(each.table["prompt_id"], known)).as_py():
+            log.warning("%d test prompt(s) of %s were training prompts until now.", count, each.source)
+    return {"first_place": place, "new": len(new)}
+
+
+def run(
+    context: StageContext, settings: Settings, *, model: Artifact, previous: Artifact | None = None
+) -> Summary:
+    """Write a table for each prompt set. Record the date and the tools."""
+    data, (renderer, sets) = settings.data, read(context.pinned, settings, previous)
     for warning in (*renderer.unread_variables(), *sets.warnings):
         log.warning("%s", warning)
     for line in sets.describe():
         log.info("%s", line)
     train = sets.train.table
     context.draft.write_arrow("train", train)
-    context.draft.write_arrow("test", sets.test.table if sets.test else train.slice(0, 0))
+    later = _write_unseen(context, sets, previous) if previous else {}
+    if previous and _kept_test(settings, previous):
+        context.draft.copy_table(previous, "test")
+        longest = max(sets.longest_prompt, previous.summary["longest_prompt"])
+        later |= {"test": previous.summary["test"], "longest_prompt": longest}
+    else:
+        context.draft.write_arrow("test", sets.test.table if sets.test else train.slice(0, 0))
     for name, prompts in sets.test_sets.items():
         context.draft.write_arrow(f"test_{name}", prompts.table)
-    if settings.pairs:
+    sources, digests = data.by_key, {}
+    if (
+        settings.pairs
+        and previous
+        and previous.manifest.settings["pairs"] == settings.pairs.model_dump(mode="json")
+    ):
+        context.draft.copy_table(previous, "pairs")
+        digests = {key: each for key, each in previous.summary["local_sources"].items() if "pairs" in key}
+    elif settings.pairs:
         context.draft.write_table("pairs", read_pairs(settings.pairs))
-    sources = data.by_key | ({"reward_model.pairs": settings.pairs} if settings.pairs else {})
+        sources |= {"reward_model.pairs": settings.pairs}
+    digests |= {f"{key}.path": contents_digest(source.path) for key, source in sources.items() if source.path}
     shows_tools = renderer.tools or any(each.has_tools_column for each in sets.all)
     return {
         **({"tools": json.dumps(renderer.tools)} if shows_tools else {}),
@@ -73,11 +119,8 @@ def run(context: StageContext, settings: Settings, *, model: Artifact) -> Summar
         **{f"test_{name}": prompts.summary() for name, prompts in sets.test_sets.items()},
         "date": renderer.today.isoformat(),
         "longest_prompt": sets.longest_prompt,
-        "local_sources": {
-            f"{key}.path": contents_digest(Path(source.path))
-            for key, source in sources.items()
-            if source.path
-        },
+        "local_sources": digests,
+        **later,
     }
 
 

@@ -54,8 +54,8 @@ class RewardModels(Protocol):
     def learned(self, artifact: Artifact, *, to_train: bool = False) -> ScoringModel:
         """Return a trained reward model, or the pretrained model that the first one starts from."""
 
-    def classifier(self, column: str) -> ScoringModel:
-        """Return the frozen model of the reward that has this score column."""
+    def classifier(self, column: str, pinned: Artifact | None) -> ScoringModel:
+        """Return the frozen model of the reward with this score column. None stands for round 0's pins."""
 
 
 class Correction(NamedTuple):
@@ -72,7 +72,7 @@ class Labelling(Protocol):
     """Provides what the run's judge has been asked, and the labels that people have imported."""
 
     def questions(self, newest: Artifact | None) -> Collection[str]:
-        """Return the questions of a `label` artifact and of all those before it."""
+        """Return the questions of a `label` artifact and of all those before it that had its judge."""
 
     def imports(self, round: int) -> list[Import]:
         """Return the files of labels that join the run at the start of a round."""

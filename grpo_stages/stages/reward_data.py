@@ -94,7 +94,9 @@ def _given_pairs(
             settings.sampling.model_copy(update={"initial_prompts": 0}),
             context.pinned.prompts(prompts),
         )
-        sampled_ids = set(gather_samples(context, sampling, policy, table, (), ())[1].prompt_id)
+        sampled_ids = set(
+            gather_samples(context, sampling, policy, table, (), (), is_first=True)[1].prompt_id
+        )
     share = settings.heldout_share * (context.version > 2)  # Earlier versions held no pair out.
     if all(is_held_out(pair["prompt_id"], share) for pair in prompts.stream("pairs")):
         share = 0
@@ -133,12 +135,12 @@ def _step_examples(context: StageContext, labels: Artifact, table: PromptTable, 
 
 
 def _replayed(
-    context: StageContext, settings: Settings, history: Sequence[Artifact], fresh: int
+    context: StageContext, settings: Settings, history: Sequence[Artifact], fresh: int, is_new_model: bool
 ) -> Iterator[Row]:
     """Yield all or a random draw of the earlier fresh examples, which come first in their tables."""
     sizes = [artifact.summary["fresh"] for artifact in history]
-    if settings.history == "all":
-        for artifact, size in zip(history if fresh else (), sizes, strict=False):
+    if settings.history == "all" or is_new_model:
+        for artifact, size in zip(history if fresh or is_new_model else (), sizes, strict=False):
             yield from (row | {"replayed": True} for row in islice(artifact.stream("examples"), size))
         return
     wanted = replay_count(fresh, sum(sizes), settings.replay_fraction, settings.replay_of)
@@ -159,6 +161,7 @@ def _write(
     examples: Iterable[Row],
     history: Sequence[Artifact],
     corrections: Corrections,
+    is_new_model: bool,
 ) -> Summary:
     counts, place = {"fresh": 0, "replayed": 0}, str(context.address).rpartition("/")[0]
 
@@ -177,7 +180,9 @@ def _write(
                 "source_round": context.address.round,
                 "replayed": False,
             }
-        for replayed in filter(is_current, _replayed(context, settings, history, counts["fresh"])):
+        for replayed in filter(
+            is_current, _replayed(context, settings, history, counts["fresh"], is_new_model)
+        ):
             counts["replayed"] += 1
             yield replayed
 
@@ -197,12 +202,13 @@ def run(
     labels: Artifact | None = None,
     chosen: Sequence[Artifact] = (),
     imported: Artifact | None = None,
+    new_model: Artifact | None = None,
 ) -> Summary:
     """Write the fresh examples, then the replayed ones, and what the reward model is measured on.
 
     The fresh examples come from step `labels`, from `imported` labels, from the rollouts that were `chosen`
-    for the judge, or else from all `rollouts`. Round 0 takes the user's preference pairs, if there are any,
-    in place of the last. `history` holds this stage's earlier artifacts.
+    for the judge, or else from all `rollouts`. `history` holds this stage's earlier artifacts. Without any,
+    the user's preference pairs take the place of the last. A `new_model` gets the whole history.
     """
     table, generator = context.pinned.prompts(prompts), random.Random(context.seed)
     held = [
@@ -211,13 +217,16 @@ def run(
     given: Iterable[Row] = ()
     corrections = context.labelling.corrections(context.address.round)
     batches: Iterable[Rollouts] = ()
+    is_sampled = not (chosen or settings.sampling.verifier.has_budget or (imported and history))
     if labels is not None:
         given = _step_examples(context, labels, table, settings.step_labels)
-    elif context.address.round == 0 and "pairs" in prompts.table_names:
+    elif not history and "pairs" in prompts.table_names:
         given, pairs = _given_pairs(context, settings, policy, prompts)
         held.append(pairs)
-    elif not (chosen or imported):
-        steps, _ = gather_samples(context, settings.sampling, policy, table, rollouts, scores)
+    elif is_sampled:
+        steps, _ = gather_samples(
+            context, settings.sampling, policy, table, rollouts, scores, is_first=not history
+        )
         batches = (with_prompts(step, table) for step in steps)
     if imported is not None:
         batch = Rollouts.read(imported, "labels")
@@ -229,11 +238,11 @@ def run(
             for each in held
         ]
         trained, measured = _hold_out(batch, _held_prompts(settings, table, batch.prompt_id))
-        batches, held = ([trained], [*held, measured]) if trained else ([batch], held)
-    elif chosen:
+        batches, held = chain(batches, [trained or batch]), [*held, measured] if trained else held
+    if chosen:
         batch = with_prompts(Rollouts.concat([Rollouts.read(each, "labels") for each in chosen]), table)
         trained, measured = _hold_out(batch, _held_prompts(settings, table, ()))
-        batches, held = [trained], [*held, measured]
+        batches, held = chain(batches, [trained]), [*held, measured]
     if heldout := Rollouts.concat(held):
         _corrected(heldout, corrections).write(context.draft, "heldout_labels")
     groups = (group for batch in batches for group in _corrected(batch, corrections).groups())
@@ -244,7 +253,7 @@ def run(
     alike = [
         each for each in history if each.manifest.settings["loss"] == settings.loss or context.version < 3
     ]
-    return _write(context, settings, chain(given, sampled), alike, corrections)
+    return _write(context, settings, chain(given, sampled), alike, corrections, new_model is not None)
 
 
 REWARD_DATA = Stage(

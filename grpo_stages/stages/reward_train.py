@@ -84,7 +84,7 @@ def run(
     """Train the reward model on the examples, and write its weights and its held-out metrics.
 
     If the examples can teach it nothing, it stays as it was. It also does with `keep_better`, if training
-    made it worse. Only round 0 then stores its weights.
+    made it worse. Only a model's first training then stores its weights.
     """
     heldout = _heldout(examples, context.pinned.prompts(prompts))
     model = context.reward_models.learned(reward_model, to_train=True)
@@ -126,7 +126,8 @@ def run(
     require_finite((norm for _, norm in steps), context.address, "reward_model")
     losses = [{"step": step, "loss": loss, "grad_norm": norm} for step, (loss, norm) in enumerate(steps, 1)]
     summary |= measure("after")
-    may_reject = trained and settings.keep_better and context.address.round > 0
+    is_first = not reward_model.address.facts.trains_reward_model
+    may_reject = trained and settings.keep_better and not is_first
     rejected = may_reject and is_worse(
         groups["before"], groups["after"], pooled=not pairwise, seed=context.seed
     )
@@ -140,7 +141,7 @@ def run(
             "so the reward model stays as it was.",
             context.address.round,
         )
-    if (trained and not rejected) or context.address.round == 0:
+    if (trained and not rejected) or is_first:
         model.save(context.draft.path / "reward_model")
     summary |= {
         "trained": trained and not rejected,

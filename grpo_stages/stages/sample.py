@@ -6,6 +6,7 @@ from ...storage import Artifact, Row, UserError
 from ..algorithms.means import mean
 from ..config import Config, Section
 from ..core.prompts import Messages
+from ..core.seeds import derive_seed
 from ..data.columns import RowError, reply_of
 from .common.sampling import GroupSettings, given_groups, length_summary, sample_groups, solution_of
 from .stage import Stage, StageContext, Summary
@@ -48,11 +49,29 @@ def _given(settings: Settings, row: Row, columns: Row) -> list[str | Messages | 
         ) from error
 
 
+def _step_prompts(context: StageContext, settings: Settings, prompts: Artifact) -> list[Row]:
+    """Return the step's prompts. Those that joined the run later come first, unless weights set the mix."""
+    table, earlier, size = context.pinned.prompts(prompts), context.runtime.earlier, settings.prompts_per_step
+    start = earlier.prompts + (context.steps_done(settings.steps_per_round) - 1 - earlier.steps) * size
+    if "unseen" not in prompts.table_names:
+        return table.batch(size, start, settings.order_seed)
+    start, seed = (
+        start - prompts.summary["first_place"],
+        derive_seed(settings.order_seed, str(prompts.address)),
+    )
+    unseen = prompts.table("unseen")["prompt_id"][: 0 if table.is_weighted else None]
+    first = unseen[start : start + size].to_pylist()
+    rows = table.by_id(first)
+    return [
+        *(rows[each] for each in first),
+        *table.batch(size - len(first), max(0, start - len(unseen)), seed),
+    ]
+
+
 def run(context: StageContext, settings: Settings, *, policy: Artifact, prompts: Artifact) -> Summary:
     """Choose the step's prompts by its position in the run, and write a group of rollouts for each."""
     table = context.pinned.prompts(prompts)
-    steps_before = context.address.steps_before(settings.steps_per_round)
-    rows = table.batch(settings.prompts_per_step, steps_before, settings.order_seed)
+    rows = _step_prompts(context, settings, prompts)
     given = [_given(settings, row, table.columns(row)) for row in rows]
     if not any(given):
         batch = sample_groups(

@@ -2,33 +2,20 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import cache
 
 from ...storage import Artifact, Difference, Draft, Row
 from ..algorithms.means import mean
 from ..config import Config, Reward, Section
-from ..config.sections import rewards as kinds
 from ..core.log import log
 from ..core.rollouts import Rollouts
-from ..environments.protocols import ENVIRONMENT_REWARD
-from ..rewards import rules
-from ..rewards.functions.function_source import source_id
-from ..rewards.judges.questions import Grader
 from ..rewards.outputs import RewardValue
-from ..rewards.scorer import as_value, environment_values
+from ..rewards.scorer import environment_values
 from ..rewards.verifier import Verifier
 from .common.conversations import require_same_function
-from .common.judging import (
-    FUNCTION_LOCATIONS,
-    VERIFIER_LOCATIONS,
-    report_errors,
-    reward_inputs,
-    set_labels,
-    trainer_state,
-)
-from .common.model_rewards import learned_values, model_values
-from .common.reasoning_steps import ReasoningStep, steps_of
-from .common.scores import MAX_REWARD, learned_reward, total_reward, weighted_sum
+from .common.judging import report_errors, reward_inputs, set_labels, trainer_state
+from .common.reasoning_steps import ReasoningStep
+from .common.reward_values import REWARD_LOCATIONS, RewardSources, function_sources
+from .common.scores import MAX_REWARD, learned_reward, score_rows, total_reward, weighted_sum
 from .stage import Stage, StageContext, Summary
 
 
@@ -46,7 +33,7 @@ def settings(config: Config) -> Settings:
     """Take this stage's settings from the config, with the current hash of each reward function's file."""
     return Settings(
         rewards=config.rewards,
-        sources={r.score_column: source_id(r) for r in config.rewards if isinstance(r, kinds.FunctionReward)},
+        sources=function_sources(config),
         verifier=Verifier.of(config),
         max_new_tokens=config.sampling.max_new_tokens,
         step_delimiter=config.process.delimiter,
@@ -94,75 +81,28 @@ def run(
     rollouts: Artifact,
     prompts: Artifact,
     reward_model: Artifact | None = None,
+    scoring_models: Artifact | None = None,
 ) -> Summary:
     """Write each reward source's value for each rollout, their weighted sum, and the verifier's verdict."""
     scorer, verifier, batch = context.scorer, settings.verifier, Rollouts.read(rollouts)
     table = context.pinned.prompts(prompts)
     outputs = reward_inputs(batch, table)
-    steps_before = context.address.steps_before(verifier.steps_per_round)
-    progress = trainer_state(context, steps_before)
+    progress = trainer_state(context, context.steps_done(verifier.steps_per_round) - 1)
     # With a budget, the `label` stage asks the verifier about a few rollouts instead.
-    labels = (
-        [RewardValue(None)] * len(batch)
-        if verifier.has_budget
-        else scorer.labels(verifier, outputs, progress)
-    )
-    set_labels(batch, labels, verifier)
-
-    @cache
-    def steps() -> list[list[ReasoningStep]]:
-        return steps_of(context.pinned.tokenizer, batch, settings.step_delimiter)
-
-    def values_of(reward: Reward) -> list[RewardValue]:
-        match reward:
-            case kinds.MathAnswerReward():
-                is_known = verifier.kind == reward.kind and not verifier.has_budget
-                return labels if is_known else scorer.by_gold(reward, verifier, outputs)
-            case kinds.ExactMatchReward():
-                return scorer.by_gold(reward, verifier, outputs)
-            case kinds.FormatReward():
-                return [as_value(rules.has_format(output)) for output in outputs]
-            case kinds.LengthReward():
-                return [
-                    RewardValue(rules.length_reward(o, reward.target, settings.max_new_tokens))
-                    for o in outputs
-                ]
-            case kinds.FunctionReward():
-                shown, name = outputs, reward.score_column
-                if environment_values(outputs, name):
-                    require_same_function(rollouts, name, settings.sources[name], reward.kwargs)
-                if reward.per_step:
-                    shown = [
-                        o._replace(steps=[step.text for step in own])
-                        for o, own in zip(outputs, steps(), strict=True)
-                    ]
-                return scorer.ask(Grader(reward, settings.sources[name]), verifier, shown, progress)
-            case kinds.LlmReward() | kinds.UnitTestsReward():
-                return scorer.ask(Grader(reward), verifier, outputs, progress)
-            case kinds.EnvironmentReward():  # A reply from the data set has had no environment.
-                return environment_values(outputs, ENVIRONMENT_REWARD) or [RewardValue(None)] * len(outputs)
-            case kinds.ClassifierReward():
-                classifier = context.reward_models.classifier(reward.score_column)
-                return model_values(context, classifier, outputs, reward.max_tokens, reward.sigmoid)
-            case kinds.LearnedReward():
-                assert reward_model is not None
-                return learned_values(
-                    context, reward_model, batch, outputs, reward.sigmoid, settings.step_delimiter
-                )
-
-    columns = {reward.score_column: values_of(reward) for reward in settings.rewards}
+    known = None if verifier.has_budget else scorer.labels(verifier, outputs, progress)
+    set_labels(batch, labels := known or [RewardValue(None)] * len(batch), verifier)
+    for each in settings.rewards:
+        if each.kind == "function" and environment_values(outputs, name := each.score_column):
+            require_same_function(rollouts, name, settings.sources[name], each.kwargs)
+    asked = RewardSources(context, settings, batch, outputs, known, progress, reward_model, scoring_models)
+    columns = {reward.score_column: asked.values_of(reward) for reward in settings.rewards}
     errors = [error for name, values in columns.items() for error in report_errors(name, outputs, values)]
     if not any(values is labels for values in columns.values()):
         errors += report_errors(verifier.kind, outputs, labels)
-    scores: list[Row] = [
-        {"rollout_id": batch.rollout_id[index], "label": batch.label[index], "correct": batch.correct[index]}
-        | {"reward": total_reward(settings.rewards, values, MAX_REWARD if context.version > 2 else math.inf)}
-        | {name: value.number for name, value in zip(columns, values, strict=True)}
-        for index, values in enumerate(zip(*columns.values(), strict=True))
-    ]
+    scores = score_rows(batch, settings.rewards, columns, MAX_REWARD if context.version > 2 else math.inf)
     context.draft.write_table("scores", scores, list(columns))
     if any(value.steps for values in columns.values() for value in values):
-        rows = zip(scores, steps(), *columns.values(), strict=True)
+        rows = zip(scores, asked.steps, *columns.values(), strict=True)
         by_step = [
             step for row, own, *values in rows for step in _step_rows(settings.rewards, row, own, values)
         ]
@@ -190,9 +130,6 @@ def run(
     }
 
 
-_LOCATIONS = VERIFIER_LOCATIONS | {"rewards": {"__all__": FUNCTION_LOCATIONS | {"model": True}}}
-
-
 def _may_round(artifact: Artifact, difference: Difference) -> bool:
     """Allow rounding in a model's own column, and in the total if it is the sum of the stored columns."""
     rewards = Settings.model_validate(artifact.manifest.settings).rewards
@@ -202,5 +139,11 @@ def _may_round(artifact: Artifact, difference: Difference) -> bool:
 
 
 SCORE = Stage(
-    "score", run, settings, ("scorer", "reward_models"), version=3, locations=_LOCATIONS, may_round=_may_round
+    "score",
+    run,
+    settings,
+    ("scorer", "reward_models"),
+    version=3,
+    locations=REWARD_LOCATIONS,
+    may_round=_may_round,
 )

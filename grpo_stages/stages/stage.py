@@ -38,6 +38,10 @@ class StageContext:
     labelling: Labelling = field(init=False, repr=False)
     tools: Tools = field(init=False, repr=False)
 
+    def steps_done(self, steps_per_round: int) -> int:
+        """Return how many steps of the whole run are complete once this stage's step, or round, is."""
+        return self.runtime.earlier.steps_done(self.address, steps_per_round)
+
 
 class NoSettings(Section):
     """The settings of a stage that has none."""

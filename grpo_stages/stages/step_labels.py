@@ -95,7 +95,7 @@ def run(
     """Write a label for each reasoning step of some rollouts, and the completions that decided it."""
     table, generator = context.pinned.prompts(prompts), random.Random(context.seed)
     samples, heldout = gather_samples(
-        context, settings.sampling, policy, table, rollouts, scores, TOKEN_COLUMNS
+        context, settings.sampling, policy, table, rollouts, scores, TOKEN_COLUMNS, is_first=not rollouts
     )
     chosen = [
         _some_distinct(each, settings.max_outputs, generator, context.draft.path)

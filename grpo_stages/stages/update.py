@@ -9,6 +9,7 @@ from ...storage import Address, Artifact, Row, UserError
 from ..algorithms.means import mean
 from ..algorithms.schedule import learning_rate
 from ..config import Algorithm, Config, Optimizer, Section, added
+from ..config.runtime import EarlierRounds
 from ..core.errors import UnusableArtifactError
 from ..core.log import log
 from ..core.rollouts import Rollouts
@@ -102,14 +103,20 @@ def _parts(batch: Rollouts, settings: Settings) -> Iterator[tuple[Rollouts, "Grp
 
 
 def optimise(
-    learner: Learner, batch: Rollouts, address: Address, settings: Settings, budget: int, gap_limit: float
+    learner: Learner,
+    batch: Rollouts,
+    address: Address,
+    settings: Settings,
+    budget: int,
+    gap_limit: float,
+    earlier: EarlierRounds,
 ) -> list[Row]:
     """Take the optimizer steps on one batch, and return a row of metrics for each."""
     from ..algorithms.batch_losses import value_loss_of
     from .common.gradients import backward, users_loss
 
     algorithm, function, adamw = settings.algorithm, settings.function, settings.optimizer.to(AdamWOptions)
-    rate = learning_rate(settings.optimizer, address.steps_before(settings.steps_per_round))
+    rate = learning_rate(settings.optimizer, earlier.steps_done(address, settings.steps_per_round) - 1)
     blank: Row = dict.fromkeys(address.facts.tables["metrics"])
     blank |= {"update": 1, "learning_rate": rate, "skipped": True}
     if batch := batch.where(batch.kept):
@@ -170,12 +177,13 @@ def run(
             rollouts.address, f"{problem} Run the same command again to sample afresh."
         )
     limit = max_gap(context.runtime.max_logprob_gap, context.policies.precision, runtime["precision"])
-    metrics = optimise(learner, batch, context.address, settings, context.runtime.learner.token_budget, limit)
+    budget, earlier = context.runtime.learner.token_budget, context.runtime.earlier
+    metrics = optimise(learner, batch, context.address, settings, budget, limit, earlier)
     if any(row["skipped"] and row["grad_norm"] is not None for row in metrics):
         log.warning("%s: a gradient was not finite, and was not applied.", context.address)
     if settings.optimizer.learning_rate and not metrics[0]["learning_rate"] and context.address.step == 1:
         log.warning(
-            "%s: the learning rate has fallen to 0, so this round learns nothing. To go on, fork with a "
+            "%s: the learning rate has fallen to 0, so this round learns nothing. To go on, advance with a "
             "higher optimizer.final_fraction.",
             context.address,
         )

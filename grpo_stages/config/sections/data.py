@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, TypeAdapter, field_validator, model_validator
 
-from ..fields import Count, Location, Name, Positive, Section, Shorthand, added
+from ..fields import Count, Location, Name, Positive, Section, SettledAt, Shorthand, added
 from ..paths import file_path, path_or_name
 
 _HUB_DATASET = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -15,6 +15,7 @@ _NOT_TEMPLATE_VARIABLES = {
     *("messages", "conversation", "chat_template", "add_generation_prompt", "continue_final_message"),
     *("tokenize", "return_assistant_tokens_mask", "strftime_now"),
 }
+_SHOWN = SettledAt("round-000/prompts")  # The policy has learnt from prompts that are shown so.
 
 Task = Literal[
     "sums", "sums_with_slips", "word_problems", "products", "products_with_calls", "reviews", "blank"
@@ -26,7 +27,7 @@ class Source(Shorthand):
 
     path: Annotated[Name, Location(file_path)] | None = None
     """A JSONL, JSON, CSV, TSV, XLSX or Parquet file, a pattern such as `data/*.parquet`, a folder of shards,
-    or a folder that `save_to_disk` wrote."""
+    or a folder that `save_to_disk` wrote. It may lie in a bucket, as `s3://bucket/prompts.jsonl` does."""
     dataset: Name | None = None
     """The id of a data set on the Hugging Face hub."""
     subset: str | None = None
@@ -113,13 +114,13 @@ class Data(Section):
     answer_column: str | None = None
     """The column that holds the gold answer. By default it is found by its name. In both settings, a
     dot reaches into a column, as in `extra_info.answer`."""
-    system_prompt: str | None = None
+    system_prompt: Annotated[str | None, _SHOWN] = None
     """A system message for the prompts that have none."""
-    prompt_template: str | None = None
+    prompt_template: Annotated[str | None, _SHOWN] = None
     """Text with `{prompt}` and any `{column}`, which replaces the last user message."""
-    chat_template: bool = True
+    chat_template: Annotated[bool, _SHOWN] = True
     """Whether plain-text prompts go through the model's chat template."""
-    chat_template_kwargs: dict[str, JsonValue] = added({})
+    chat_template_kwargs: Annotated[dict[str, JsonValue], _SHOWN] = added({})
     """Options of the chat template, such as Qwen3's `{enable_thinking: false}`. An option that the template
     never reads gets a warning."""
     max_prompt_tokens: Count = 1024

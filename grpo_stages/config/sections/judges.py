@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 from pydantic import BeforeValidator, Discriminator, Field, JsonValue, Tag, field_validator
 
 from ..fields import Count, Location, MayChange, Name, NonNegative, Positive, Section, Shorthand, added
+from ..inline import as_path, file_of
 from ..paths import FunctionPath, function_path
 from .sandbox import UnitTests
 
@@ -45,7 +46,7 @@ class Function(Shorthand, CallLimits):
     @property
     def location(self) -> str:
         """The file or module that holds the function."""
-        return self.path if self.path.endswith(".py") else self.path.rpartition(":")[0]
+        return file_of(self.path if self.path.endswith(".py") else self.path.rpartition(":")[0])
 
     @property
     def function_name(self) -> str:
@@ -113,7 +114,7 @@ def _kind(judge: Any) -> Any:
 
 def _without_kind(judge: Any) -> Any:
     """Drop `kind: function`, which may be written but is not stored."""
-    return {key: judge[key] for key in judge if key != "kind"} if isinstance(judge, dict) else judge
+    return {key: judge[key] for key in judge if key != "kind"} if isinstance(judge, dict) else as_path(judge)
 
 
 Judge = Annotated[

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from ..fields import Count, MayChange, Section, SettledAt, Share
+from ..fields import AtRoundStart, Count, MayChange, Section, Share
 
 DEFAULT_SHARE = 0.1
 
@@ -26,7 +26,7 @@ class Labels(Section):
     choice: MayChange[Literal["random", "favourites"]] = "random"
     """Which rollouts are labelled: `random` ones, or in every second group the reward model's
     `favourites`."""
-    every_steps: Annotated[Count | None, SettledAt("round-001/step-0001/sample")] = None
+    every_steps: Annotated[Count | None, AtRoundStart()] = None
     """The judge is asked after this many steps, and before each retraining. The default is 1. People are
     by default asked only before each retraining."""
 

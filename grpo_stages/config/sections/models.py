@@ -12,8 +12,8 @@ class Model(Shorthand):
     """A Hugging Face model. One string stands for its `name`. See docs/models.md."""
 
     name: ModelName
-    """A hub id, a folder, or `scratch:WIDTHxLAYERS` for a random Llama. Remote code is never run, and a
-    quantised checkpoint is refused."""
+    """A hub id, a folder on disk or in a bucket, or `scratch:WIDTHxLAYERS` for a random Llama. Remote code
+    is never run, and a quantised checkpoint is refused."""
     revision: str | None = None
     """A branch, tag or commit on the hub. The default is `main`. Round 0 pins it to a commit."""
 

@@ -33,7 +33,7 @@ class Optimizer(Section):
     @model_validator(mode="after")
     def _horizon(self) -> Self:
         if self.schedule == "constant" and self.decay_steps is not None:
-            raise ValueError("set `decay_steps` together with a linear or cosine `schedule`")
+            raise ValueError("set `decay_steps` together with a linear or cosine `schedule`, or to null")
         return self
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from ..fields import BelowOne, Count, CountOrZero, Name, Positive, Section, SettledAt
+from ..fields import AtRoundStart, BelowOne, Count, CountOrZero, Name, Positive, Section
 from ..paths import ModelName
 from .data import SourceOrName
 from .models import Lora
@@ -22,13 +22,13 @@ class RewardModel(Section):
     """A branch, tag or commit of that model on the hub."""
     label: str | None = None
     """The class to reward, for a classifier with more than two."""
-    pairs: Annotated[SourceOrName | None, SettledAt("round-000/prompts")] = None
-    """Chosen and rejected replies to train on in round 0."""
+    pairs: SourceOrName | None = None
+    """Chosen and rejected replies for its first training."""
     supervision: Literal["outcome", "process"] = "outcome"
     """Whether it scores a rollout's `outcome`, or each reasoning step of its `process`."""
     retrain: bool = True
     """Whether it is trained again after each round. If not, the model of round 0 stays."""
-    refresh_steps: Annotated[Count | None, SettledAt("round-001/step-0001/sample")] = None
+    refresh_steps: Annotated[Count | None, AtRoundStart()] = None
     """With `retrain`, it is also retrained after this many steps within a round. Each retraining stores its
     weights."""
     history: Literal["replay", "all"] | None = None
@@ -40,7 +40,7 @@ class RewardModel(Section):
     keep_better: bool | None = None
     """Whether the previous model stays if the retrained one is worse on held-out labels. The default is true
     with `labels`."""
-    lora: Annotated[Lora | None, SettledAt("round-000/model")] = None
+    lora: Lora | None = None
     """Adapters to train in place of the whole reward model."""
     loss: Literal["pairwise", "pointwise"] = "pairwise"
     """The loss: `pairwise` for Bradley-Terry, or `pointwise` for cross-entropy."""

@@ -1,10 +1,11 @@
-"""The kinds of reward. A new kind is a class here and a case in `stages/score.py`."""
+"""The kinds of reward. A new kind is a class here and a case in `stages/common/reward_values.py`."""
 
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
-from ..fields import CountOrZero, Section
+from ..fields import CountOrZero, Location, Section
+from ..paths import function_path
 from .judges import Function, LlmJudge
 from .models import ModelOrName
 from .sandbox import UnitTests
@@ -139,3 +140,11 @@ Reward = Annotated[
     | ClassifierReward,
     Field(discriminator="kind"),
 ]
+
+
+def _of_function(entry: object) -> object:
+    is_function = callable(entry) or (isinstance(entry, str) and (":" in entry or entry.endswith(".py")))
+    return {"kind": "function", "path": entry} if is_function else entry
+
+
+RewardOrFunction = Annotated[Reward, BeforeValidator(_of_function), Location(function_path)]

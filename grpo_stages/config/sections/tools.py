@@ -5,13 +5,13 @@ from typing import Annotated
 from pydantic import Field
 
 from ..fields import Count, Location, MayChange, Positive, Section
-from ..paths import function_path
+from ..paths import AS_PATH, function_path
 from .sandbox import CodeLimits
 
 PYTHON_TOOL = "python"
 _NAMED = r".+\.py:\w+|[\w.]+:\w+"
-ToolPath = Annotated[str, Field(pattern=f"^({_NAMED}|{PYTHON_TOOL})$"), Location(function_path)]
-EnvironmentPath = Annotated[str, Field(pattern=f"^({_NAMED})$"), Location(function_path)]
+ToolPath = Annotated[str, Field(pattern=f"^({_NAMED}|{PYTHON_TOOL})$"), AS_PATH, Location(function_path)]
+EnvironmentPath = Annotated[str, Field(pattern=f"^({_NAMED})$"), AS_PATH, Location(function_path)]
 
 
 class ToolCalls(Section):

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ....storage import UserError, first_line
+from ....storage.buckets.transfers import local_copy
 from ....storage.errors import is_full_disk
 from ...config import Source
 from ...core.text_files import detect_encoding
@@ -69,7 +70,7 @@ def _dataset_rows(source: Source, split: str) -> Iterator[dict[str, Any]]:
         if source.path is None:
             data = datasets.load_dataset(source.dataset, source.subset, split=split, revision=source.revision)
         else:
-            data = datasets.load_from_disk(source.path)
+            data = datasets.load_from_disk(str(local_copy(source.path)))
     except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
         if is_full_disk(error):
             raise
@@ -87,7 +88,7 @@ def _dataset_rows(source: Source, split: str) -> Iterator[dict[str, Any]]:
 
 def guess_encoding(source: Source) -> str | None:
     """Return the detected encoding of a text file whose source names none, and otherwise None."""
-    path = Path(source.path or "")
+    path = local_copy(source.path or "")
     is_text = suffix_of(path) in (*JSON_SUFFIXES, *DELIMITED_SUFFIXES) and path.is_file()
     return detect_encoding(path) if is_text and not source.encoding else None
 
@@ -101,7 +102,7 @@ def read_rows(source: Source, split: str, is_known: IsKnown) -> Rows:
         return numbered(generate(source.task, split, source.size))
     if source.path is None:
         return numbered(_dataset_rows(source, split))
-    path = Path(source.path)
+    path = local_copy(source.path)
     if path.is_dir() and is_saved_dataset(path):
         return numbered(_dataset_rows(source, split))
     if path.is_dir() or is_pattern(path):

@@ -6,6 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 from ....storage import Row, RunFolder, UserError
+from ....storage.buckets.transfers import is_taken, written_to
 from ....storage.labelling import OF_ITS_GROUP, Waiting, stored_imports
 from ....storage.verdicts import VerdictStore
 from ...algorithms.label_choice import candidates
@@ -61,10 +62,13 @@ def export_labels(run: str | Path, file: str | Path, count: int | None = None) -
         if not rows:
             raise UserError(waiting.describe(folder))
     elif not (rows := list(islice(_unlabelled(folder), count or DEFAULT_COUNT))):
-        raise UserError(f"{folder.path} has no rollout that is left to label. Train it for a round first.")
+        raise UserError(f"{folder} has no rollout that is left to label. Train it for a round first.")
     sheet = [
         {"id": sheet_id(row), "prompt": _shown(row), "output": row["completion"], "label": None}
         for row in rows
     ]
-    write_sheet(Path(file).expanduser(), sheet)
+    if is_taken(file):
+        raise UserError(f"{file} already exists, and may hold someone's labels. Give another name.")
+    with written_to(file) as path:
+        write_sheet(path, sheet)
     return len(sheet)

@@ -22,6 +22,7 @@ from ....storage.labelling import (
 )
 from ....storage.verdicts import Verdict, VerdictStore, stored_verdicts
 from ...config import Config, Source, stored_config
+from ...config.paths import file_path
 from ...core.log import log
 from ...data.columns import Columns, RowError, lookup
 from ...data.first_rows import first_rows
@@ -29,6 +30,7 @@ from ...data.label_sheets import read_label
 from ...data.local_files import contents_digest
 from ...data.preference_pairs import as_labels, pairs_in
 from ...data.readers.rows import Rows
+from ..phases import next_open_round
 from .rollout_ids import StoredRollouts, sheet_id
 
 BY_PEOPLE = "It was imported from a sheet."  # The reason that is stored with a person's verdict.
@@ -81,7 +83,7 @@ def _of_stored_rollouts(folder: RunFolder, labels: Labels, where: str) -> Iterat
     for name, (place, label) in labels.items():
         if (rollout := stored.find(name)) is None:
             raise UserError(
-                f"{where}, {place} has the id {name!r}, and {folder.path} has no such rollout. "
+                f"{where}, {place} has the id {name!r}, and {folder} has no such rollout. "
                 "Import a sheet into the run that it came from, with its ids unchanged. Nothing was imported."
             )
         if known.get(rollout["rollout_id"]) == label:
@@ -158,16 +160,15 @@ def _answer(folder: RunFolder, waiting: Waiting, answers: dict[str, float], wait
     return unanswered
 
 
-def _join(folder: RunFolder, config: Config, path: Path, labels: list[ImportedLabel]) -> int:
+def _join(folder: RunFolder, config: Config, path: str, labels: list[ImportedLabel]) -> int:
     """Store labels for the next round that has not begun, and return that round."""
     if config.reward_model is None or config.has_process_model:
         raise UserError(
-            f"{folder.path} has no reward model of whole rollouts, so nothing could learn from these labels. "
+            f"{folder} has no reward model of whole rollouts, so nothing could learn from these labels. "
             "Start a run with a `reward_model` section and outcome supervision. Nothing was imported."
         )
-    begun = [*folder.addresses()[-1:], *([folder.inheritance.at] if folder.inheritance else [])]
-    round = 1 + max(address.round for address in begun)
-    add_import(folder, Import(round=round, source=str(path), sha256=contents_digest(path), labels=labels))
+    round = next_open_round(folder)
+    add_import(folder, Import(round=round, source=path, sha256=contents_digest(path), labels=labels))
     return round
 
 
@@ -177,9 +178,9 @@ def import_labels(run: str | Path, file: str | Path, *, wait: bool = False) -> I
     A waiting run goes on without the labels that are still missing, unless `wait` says that more will come.
     If the file has a mistake, nothing is imported.
     """
-    folder, path = RunFolder(run), Path(file).expanduser().absolute()
+    folder, path = RunFolder(run), file_path(str(file), Path.cwd())
     config, result = stored_config(folder), Imported()
-    columns, rows = first_rows(Source(path=str(path)), "train", "prompt", "id", "label", "chosen", "rejected")
+    columns, rows = first_rows(Source(path=path), "train", "prompt", "id", "label", "chosen", "rejected")
     with folder.locked():
         folder.require(PINNED_PROMPTS)
         waiting, answers = Waiting.of(folder), {}
@@ -201,6 +202,6 @@ def import_labels(run: str | Path, file: str | Path, *, wait: bool = False) -> I
         if waiting and answers:
             result.answered, result.unanswered = len(answers), _answer(folder, waiting, answers, wait)
             result.goes_on = not (wait and result.unanswered)
-        details = {"source": str(path), "sha256": contents_digest(path), **result.model_dump()}
+        details = {"source": path, "sha256": contents_digest(path), **result.model_dump()}
         folder.amend_record(Event(kind="labels_imported", details=details))
     return result

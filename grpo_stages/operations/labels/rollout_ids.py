@@ -27,7 +27,9 @@ class StoredRollouts:
             artifact = self._folder.find(Address.parse(address)) if Address.is_valid(address) else None
             names = [name for name in ROLLOUT_TABLES if artifact and name in artifact.table_names]
             rows = [row for name in names if artifact for row in artifact.rows(name, _COLUMNS)]
-            table = self._pinned.prompts(self._folder.require(PINNED_PROMPTS))
+            has_own = artifact and "prompts" in artifact.manifest.inputs
+            pinned = self._folder.input_of(artifact, "prompts") if artifact and has_own else None
+            table = self._pinned.prompts(pinned or self._folder.require(PINNED_PROMPTS))
             prompts = table.by_id(row["prompt_id"] for row in rows)
             self._read[address] = {row["rollout_id"]: prompts.get(row["prompt_id"], {}) | row for row in rows}
         return self._read[address]

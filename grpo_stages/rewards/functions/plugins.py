@@ -1,7 +1,8 @@
-"""A user's advantage function or loss. It runs in the training process, with no worker."""
+"""A user's advantage function, loss or stage. It runs in the training process, with no worker."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, Self
 
@@ -25,7 +26,7 @@ def _load(path: str, source: str) -> Callable[..., Any]:
 
 
 class Plugin(Section):
-    """A user's advantage function or loss, as a stage's settings record it. Calling it calls the function."""
+    """Such a function, as a stage's settings record it. Calling it calls the function."""
 
     path: str
     source: str  # The function's name and its file's hash, from `source_id`.
@@ -42,10 +43,20 @@ class Plugin(Section):
         except UserError:
             return False
 
-    def __call__(self, *arguments: Any) -> Any:
+    def loaded(self) -> Callable[..., Any]:
+        """Return the function itself. An exception from loading it becomes a `UserError`."""
+        with self._explained():
+            return _load(self.path, source_id(Function(path=self.path)))
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
         """Call the function, loading it if need be. An exception from it becomes a `UserError`."""
+        with self._explained():
+            return self.loaded()(*arguments, **named)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
         try:
-            return _load(self.path, source_id(Function(path=self.path)))(*arguments)
+            yield
         except UserError:
             raise
         except Exception as error:

@@ -6,8 +6,10 @@ from typing import Self
 
 from ....storage import Artifact, UserError
 from ...config import Config, Function, LlmJudge, Section, added
+from ...config.runtime import EarlierRounds
 
 INITIAL_SHARE, INITIAL_SHARE_IF_FROZEN = 0.2, 0.8
+NONE = EarlierRounds()
 
 
 def sizes_of_test_sets(prompts: Artifact) -> list[int]:
@@ -38,6 +40,7 @@ class Budget(Section):
         elif initial is None:
             initial = INITIAL_SHARE if model.retrain else INITIAL_SHARE_IF_FROZEN
         evaluates = judge is not None and not (isinstance(judge, Function) and judge.ranks)
+        others = [r for r in config.heldout_rewards if isinstance(r, LlmJudge) and not config.is_judge(r)]
         return cls(
             share=labels.effective_share if labels else 1.0,
             limit=labels.limit if labels else None,
@@ -46,29 +49,36 @@ class Budget(Section):
             steps_per_round=config.steps_per_round,
             paid_rewards=sum(isinstance(each, LlmJudge) or config.is_judge(each) for each in config.rewards),
             max_prompts=config.evaluation.max_prompts,
-            questions_per_test_prompt=(1 + config.evaluation.samples) * evaluates,
+            questions_per_test_prompt=(1 + config.evaluation.samples) * (evaluates + len(others)),
             evaluations_per_round=1 + sum(map(config.evaluates_after, range(1, config.steps_per_round))),
         )
 
-    def for_evaluation(self, steps: int, test_sizes: Sequence[int]) -> int:
+    def for_evaluation(self, steps: int, test_sizes: Sequence[int], earlier: EarlierRounds = NONE) -> int:
         """Return the questions of all evaluations, in a run of this many steps."""
         prompts = sum(min(size, self.max_prompts) for size in test_sizes)
-        evaluations = 1 + steps // self.steps_per_round * self.evaluations_per_round
-        return evaluations * prompts * self.questions_per_test_prompt
+        rounds = (steps - earlier.steps) // self.steps_per_round
+        evaluations = (earlier.next_round == 0) + rounds * self.evaluations_per_round
+        return earlier.questions + evaluations * prompts * self.questions_per_test_prompt
 
     def for_rewards(self, steps: int) -> int:
         """Return the questions of the rewards that are judges."""
         return self.paid_rewards * steps * self.rollouts_per_step
 
-    def for_labels(self, steps: int, test_sizes: Sequence[int], spent: int = 0) -> int:
+    def for_labels(
+        self, steps: int, test_sizes: Sequence[int], spent: int = 0, earlier: EarlierRounds = NONE
+    ) -> int:
         """Return how many questions the whole run may choose.
 
         Raise a `UserError` if the others, with those that it has already `spent`, pass the limit.
         """
-        by_share = math.floor(round(self.share * steps * self.rollouts_per_step, 6))
+        rollouts = earlier.budgeted_rollouts + (steps - earlier.steps) * self.rollouts_per_step
+        by_share = math.floor(round(self.share * rollouts, 6))
         if self.limit is None:
             return by_share
-        evaluation, rewards = self.for_evaluation(steps, test_sizes), self.for_rewards(steps)
+        evaluation, rewards = (
+            self.for_evaluation(steps, test_sizes, earlier),
+            self.for_rewards(steps - earlier.steps),
+        )
         if evaluation + rewards > self.limit:
             also = f", and the rewards about {rewards:,}" if rewards else ""
             raise UserError(

@@ -154,7 +154,7 @@ def sample_conversations(
         digests.append(digest)
         return [(each.ids, each.logprobs) for each in completions]
 
-    steps = context.address.steps_done(settings.steps_per_round) - (context.address.stage == "sample")
+    steps = context.steps_done(settings.steps_per_round) - (context.address.stage == "sample")
     progress, parts = trainer_state(context, steps), []
     size = context.tools.max_rollouts or len(whole)
     for start in range(0, len(whole), size):

@@ -91,10 +91,13 @@ def set_labels(batch: Rollouts, labels: Sequence[RewardValue], verifier: Verifie
     batch.label_error = [label.error for label in labels]
 
 
-def judge(context: StageContext, batch: Rollouts, prompts: PromptTable, verifier: Verifier) -> None:
-    """Set the labels of rollouts that no `score` stage sees, such as those of an evaluation."""
+def judge(
+    context: StageContext, batch: Rollouts, prompts: PromptTable, verifier: Verifier
+) -> list[RewardValue]:
+    """Set and return the labels of rollouts that no `score` stage sees, such as those of an evaluation."""
     inputs = reward_inputs(batch, prompts)
-    steps_done = context.address.steps_done(verifier.steps_per_round)
+    steps_done = context.steps_done(verifier.steps_per_round)
     labels = context.scorer.labels(verifier, inputs, trainer_state(context, steps_done))
     report_errors(verifier.kind, inputs, labels)
     set_labels(batch, labels, verifier)
+    return labels

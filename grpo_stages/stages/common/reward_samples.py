@@ -49,10 +49,13 @@ def gather_samples(
     rollouts: Sequence[Artifact],
     scores: Sequence[Artifact],
     more_columns: Sequence[str] = (),
+    *,
+    is_first: bool,
 ) -> tuple[Iterator[Rollouts], Rollouts]:
     """Return the labelled rollouts to train on, which are read a step at a time, and the held-out ones.
 
-    It stores the rollouts that it samples itself. From a step's stored rollouts it reads only the ids, the
+    For a reward model's first examples it samples rollouts itself, and stores them.
+    From a step's stored rollouts it reads only the ids, the
     text, the labels and any `more_columns`.
     """
 
@@ -71,7 +74,7 @@ def gather_samples(
         Rollouts.read(sampled, "rollouts", columns).join(scored, "scores", ["label", "correct"])
         for sampled, scored in zip(rollouts, scores, strict=True)
     )
-    if context.address.round == 0:
+    if is_first:
         steps = [sample(count, count + settings.initial_prompts, "rollouts", "g")]
     heldout_ids = set(heldout.prompt_id)
     return (batch.where(each not in heldout_ids for each in batch.prompt_id) for batch in steps), heldout

@@ -28,6 +28,21 @@ def total_reward(
     return sum(terms) if terms else None
 
 
+def score_rows(
+    batch: Rollouts,
+    rewards: Sequence[Reward],
+    columns: dict[str, list[RewardValue]],
+    limit: float = MAX_REWARD,
+) -> list[Row]:
+    """Return the rows of a `scores` table, from a labelled batch and each reward's values."""
+    return [
+        {"rollout_id": batch.rollout_id[index], "label": batch.label[index], "correct": batch.correct[index]}
+        | {"reward": total_reward(rewards, values, limit)}
+        | {name: value.number for name, value in zip(columns, values, strict=True)}
+        for index, values in enumerate(zip(*columns.values(), strict=True))
+    ]
+
+
 def weighted_sum(rewards: Sequence[Reward], scores: Row) -> float | None:
     """Return the weighted sum of these sources' columns in a row of the `scores` table."""
     return total_reward(rewards, [RewardValue(scores[reward.score_column]) for reward in rewards])

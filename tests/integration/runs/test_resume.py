@@ -140,7 +140,7 @@ def test_a_retry_after_a_failed_commit_never_trains_twice(small, unbroken, tmp_p
 
     monkeypatch.setattr(RunFolder, "commit", failing_once)
     with open_to_train(tmp_path, load_config("tiny", small)) as opened:
-        Executor(opened.folder, opened.config).run(opened.rounds, with_retry)
+        Executor(opened.folder).run(opened.rounds, with_retry)
     assert ids(tmp_path) == unbroken
 
 
@@ -240,5 +240,5 @@ def test_tensor_memory_is_flat_over_rounds(small, tmp_path):
         return artifact
 
     with open_to_train(tmp_path, load_config("tiny", [*small, "rounds=5", "steps_per_round=1"])) as opened:
-        Executor(opened.folder, opened.config).run(opened.rounds, measuring)
+        Executor(opened.folder).run(opened.rounds, measuring)
     assert sizes[0] < sizes[1] == sizes[2] == sizes[5]

@@ -29,7 +29,7 @@ def checked(source, *more):
 
 @given(st.lists(st.tuples(st.integers(1, 9), st.sampled_from([0.1, 0.5, 1, 3])), min_size=1, max_size=4))
 def test_sources_take_turns_by_weight_and_each_has_whole_epochs(sources):
-    rows = [row for batch in range(40) for row in mixed_rows(sources, 5, batch, 7)]
+    rows = [row for batch in range(40) for row in mixed_rows(sources, 5, 5 * batch, 7)]
     start, total = 0, sum(weight for _, weight in sources)
     for size, weight in sources:
         own = [row for row in rows if start <= row < start + size]

@@ -34,11 +34,23 @@ def given(monkeypatch):
         (["train", "--set", "a=1", "b=2", "--", "c"], ("c", None, ("a=1", "b=2"), {"direct": False})),
         (["train", "c", "--run", "none"], ("c", "none", (), {"direct": False})),
         (["train", "--direct", "--", "-odd"], ("-odd", None, (), {"direct": True})),
-        (["advance", "train", "--rounds", "-1"], ("train", -1, (), {"direct": False})),
+        (["advance", "train", "--rounds", "-1"], ("train", -1, (), {"direct": False, "new_prompts": False})),
         (["fork", "--into", "null", "r", "--at", "x"], ("r", "x", "null", (), {"direct": False})),
         (
             ["export", "a b", "[c]", "--trust-code", "--processes", "2"],
-            ("a b", "[c]", None, {"model": "policy", "adapter": False, "trust_code": True, "processes": 2}),
+            (
+                "a b",
+                "[c]",
+                None,
+                {
+                    "model": "policy",
+                    "adapter": False,
+                    "trust_code": True,
+                    "processes": 2,
+                    "push": None,
+                    "public": False,
+                },
+            ),
         ),
     ],
 )
@@ -72,7 +84,7 @@ def test_help_shows_every_command_and_option_that_the_docs_do(cli):
     rows = re.findall(
         r"(?m)^\| `([a-z ]*[a-z])(.*?)` \|", (ROOT / "docs/runs.md").read_text().partition("### Usage")[0]
     )
-    assert len(rows) == 18
+    assert len(rows) == 20
     for command, usage in rows:
         assert command.split()[0] in cli("--help")[1]
         code, output, _ = cli(*command.split(), "--help")

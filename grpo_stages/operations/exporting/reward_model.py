@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from ...storage import Artifact, RunFolder, UserError
-from ..core.context_length import context_length
-from ..core.tokenizing import dated_template
-from ..stages.pinned import PinnedInputs
+from ....storage import Artifact, RunFolder, UserError
+from ...core.context_length import context_length
+from ...core.tokenizing import dated_template
+from ...stages.pinned import PinnedInputs
+from .model_card import history
 
 _AS_CHAT = """\
     messages = [{{"role": "user", "content": prompt}}] if isinstance(prompt, str) else prompt
@@ -63,7 +64,7 @@ def newest_reward_model(folder: RunFolder, at: Artifact | None) -> Artifact:
     if models := [each for each in models if at is None or each.address.order <= at.address.order]:
         return models[-1]
     raise UserError(
-        f"{folder.path} has no reward model{f' by {at.address}' if at else ''}. "
+        f"{folder} has no reward model{f' by {at.address}' if at else ''}. "
         "A run trains one in round 0, if its config has a `reward_model` section."
     )
 
@@ -111,9 +112,9 @@ def _card(trained: Artifact, tokenizer: Any, limit: int, classes: int, rewarded:
 
 def write_reward_model(folder: RunFolder, trained: Artifact, target: Path) -> None:
     """Write a reward model, with any adapters merged, its tokenizer and its card."""
-    from ..engines.models.loading import load_tokenizer, quiet_transformers
-    from ..engines.reward_text import RewardEncoder
-    from ..execution.model_specs import ModelSpecs
+    from ...engines.models.loading import load_tokenizer, quiet_transformers
+    from ...engines.reward_text import RewardEncoder
+    from ...execution.model_specs import ModelSpecs
 
     spec = ModelSpecs(folder).reward_model(trained)
     module, tokenizer = spec.merged(), load_tokenizer(spec.tokenizer)
@@ -130,4 +131,4 @@ def write_reward_model(folder: RunFolder, trained: Artifact, target: Path) -> No
         module.save_pretrained(target)
         tokenizer.save_pretrained(target)
     card = _card(trained, tokenizer, limit, module.config.num_labels, spec.rewarded_class, is_causal)
-    (target / "README.md").write_text(card, encoding="utf-8")
+    (target / "README.md").write_text(f"{card}\n{history(folder, trained)}", encoding="utf-8")

@@ -1,0 +1,22 @@
+"""The arguments that several commands share."""
+
+from typing import Annotated
+
+from cyclopts import Parameter
+
+WHOLE = Parameter(converter=lambda _, tokens: int(tokens[-1].value))  # cyclopts would round 1.5.
+Number = Annotated[int | None, WHOLE]
+Run = Annotated[str, Parameter(help="The run folder, or its address in a bucket.")]
+ConfigName = Annotated[
+    str, Parameter(help="A YAML file, or judged, calculator, tiny, quickstart, gsm8k or deepseekmath.")
+]
+Overrides = Annotated[
+    tuple[str, ...],
+    Parameter("--set", json_list=False, help="KEY=VALUE ..., in YAML. KEY+=VALUE adds to a list."),
+]
+Direct = Annotated[bool, Parameter(help="Run without Prefect.")]
+AsJson = Annotated[bool, Parameter(name="--json", help="Print JSON.")]
+NewPrompts = Annotated[bool, Parameter(help="Read the data again, and take up its new prompts.")]
+Into = Annotated[str, Parameter(help="A new run folder.")]
+Processes = Annotated[Number, Parameter(help="Apply updates again on this many ranks, on Ray.")]
+Port = Annotated[Number, Parameter(help="The server's port. The default is 4200.")]

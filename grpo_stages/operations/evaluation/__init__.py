@@ -1,0 +1,1 @@
+"""Scoring a model on a file of prompts, and comparing two models."""

@@ -1,0 +1,1 @@
+"""Runs and files in object stores. Everything is read and written through a cache on the local disk."""
