@@ -44,6 +44,7 @@ class Checks:
         self.began = time.monotonic()
         self._deadline = self.began + 60 * arguments.minutes
         ours = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
+        ours["GRPO_FLOW_SHARE_GPU"] = "1"  # Some checks run side by side.
         self._environment = ours | OFFLINE | ({"CUDA_VISIBLE_DEVICES": ""} if arguments.small else {})
 
     def run(self, title: str, probe: str, share: float = 1.0) -> Result:

@@ -12,6 +12,7 @@ from ..config import Runtime
 from ..core.log import log
 from ..scaling.cluster import address_of
 
+SHARE_VARIABLE = "GRPO_FLOW_SHARE_GPU"
 LOCKS = Path("/tmp")  # Not TMPDIR, which may differ from run to run.
 _users: Counter[str] = Counter()  # In this process, which must not wait for itself.
 
@@ -39,7 +40,8 @@ def _turn(gpu: str) -> Iterator[None]:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             log.warning(
-                "Another run is using the GPU, so this one waits. learner.shares_gpu=true starts it anyway."
+                "Another run is using the GPU, so this one waits. With %s=1 it would start at once.",
+                SHARE_VARIABLE,
             )
             fcntl.flock(file, fcntl.LOCK_EX)
         _users[gpu] += 1
@@ -56,7 +58,7 @@ def turn_on_gpus(runtime: Runtime) -> Iterator[None]:
     import torch
 
     with ExitStack() as stack:
-        for gpu in [] if runtime.learner.shares_gpu else gpus_of(runtime):
+        for gpu in [] if os.environ.get(SHARE_VARIABLE) == "1" else gpus_of(runtime):
             stack.enter_context(_turn(gpu))
             stack.callback(torch.cuda.empty_cache)  # The process may live on, as a notebook does.
             stack.callback(gc.collect)

@@ -68,7 +68,7 @@ class Bucket:
             return UserError(
                 f"Access to {place} was refused. Check the keys in the environment, and their rights."
             )
-        if isinstance(error, FileNotFoundError) or is_full_disk(error):
+        if isinstance(error, FileNotFoundError | TypeError) or is_full_disk(error):
             return error
         return BucketDownError(
             f"Cannot reach {place} ({first_line(error)[:300]}). Check the endpoint, the region and the "
@@ -135,6 +135,7 @@ class Bucket:
 
     def write(self, name: str, content: bytes, mode: str | Version = "overwrite") -> Version:
         """Write an object. If `mode` is `create` or the version to replace, this may raise a conflict."""
+        mode = mode if isinstance(mode, str) else {key: value for key, value in mode.items() if value}
         return self._ask(lambda store: store.put(self._key(name), content, mode=mode, use_multipart=False))
 
     def upload(self, name: str, path: Path, before_end: Callable[[], None] = lambda: None) -> Version:

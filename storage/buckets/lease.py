@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 from pydantic import BaseModel, ValidationError
 
-from ..errors import GrpoFlowError, RunInUseError, UserError
+from ..errors import BucketDownError, GrpoFlowError, RunInUseError, UserError
 from .client import Bucket, ConflictError, Version
 
 LEASE = "lease.json"
@@ -171,5 +171,5 @@ class Lease:
     def release(self) -> None:
         """Give the lease back, so that the next writer need not wait."""
         self.stop()
-        with self._writing:
+        with self._writing, suppress(BucketDownError):  # Then it ends by itself.
             self._write(0)

@@ -14,8 +14,6 @@ class Learner(Section):
     """With more than 1, every model is sharded over that many devices, on Ray."""
     device: MayChange[Literal["auto", "cpu", "cuda"]] = "auto"
     """The device: `cpu`, `cuda`, or `auto` for a GPU if there is one."""
-    shares_gpu: MayChange[bool] = False
-    """Whether the run starts on a GPU that another run of this machine is using. By default it waits."""
     precision: Annotated[Literal["auto", "float32", "bfloat16"], NotSteered("Change it in a fork.")] = "auto"
     """The precision of matrix products and frozen weights. `auto` is `bfloat16` on a GPU that has it, and
     otherwise `float32`. Weights that are trained are always float32."""
