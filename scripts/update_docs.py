@@ -15,7 +15,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from grpo_flow.grpo_stages.config import CallLimits, CodeLimits, Config, Model, Section
-from grpo_flow.grpo_stages.config.fields import FreeOnResume
+from grpo_flow.grpo_stages.config.fields import FreeOnResume, NotSteered, SettledAt
 from grpo_flow.grpo_stages.config.lookup import marks, sections_of
 from grpo_flow.grpo_stages.config.sections.rewards import RewardSource
 
@@ -64,11 +64,16 @@ def _linked(text: str | None) -> str:
     return re.sub(r"docs/(\w+\.md)(#[\w-]+)?", r"[\1](\1\2)", text or "")
 
 
+def _mark(field: FieldInfo) -> str:
+    if marks([field], SettledAt) or marks([field], NotSteered):
+        return " †"
+    return " ↻" if marks([field], FreeOnResume) else ""
+
+
 def _block(section: type[Section], title: str) -> str:
     about = _linked(inspect.getdoc(section))
     rows = [
-        f"| `{name}`{' ↻' if marks([field], FreeOnResume) else ''} | {_default(field)} "
-        f"| {' '.join(_linked(field.description).split())} |\n"
+        f"| `{name}`{_mark(field)} | {_default(field)} | {' '.join(_linked(field.description).split())} |\n"
         for name, field in section.model_fields.items()
         if name in inspect.get_annotations(section) and (name != "kind" or section is RewardSource)
     ]

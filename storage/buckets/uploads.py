@@ -170,12 +170,12 @@ class Uploads:
             self._journals = dict.fromkeys(self._journals, 0)
             self._add(self._send_journals)
             while self._changes and not self._is_closed:
-                since, problem = min([*self._failures.values(), (time.monotonic(), "")])
-                if time.monotonic() - since > OUTAGE_SECONDS:
-                    raise GrpoFlowError(
-                        f"{problem}\nThe work that the bucket lacks is kept in {self._root}. "
-                        "The next command that writes to the run from this machine uploads it."
-                    )
+                for since, problem in [*self._failures.values()]:
+                    if time.monotonic() - since > OUTAGE_SECONDS:
+                        raise GrpoFlowError(
+                            f"{problem}\nThe work that the bucket lacks is kept in {self._root}. "
+                            "The next command that writes to the run from this machine uploads it."
+                        )
                 self._news.wait(1)
         self.lease.require()
 

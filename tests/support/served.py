@@ -55,11 +55,11 @@ class Served:
         self.folder, self.runs, self.url = folder, folder / "runs", f"http://127.0.0.1:{self.port}"
         self.api = httpx.Client(base_url=f"{self.url}/api", trust_env=False, timeout=120, transport=Patient())
 
-    def start(self):
+    def start(self, *options):
         log = self.folder / "serve.log"
         with log.open("w") as file:
             self.process = psutil.Popen(
-                [sys.executable, "-m", "grpo_flow.flows.cli", "serve", "--port", str(self.port)],
+                [sys.executable, "-m", "grpo_flow.flows.cli", "serve", "--port", str(self.port), *options],
                 cwd=self.folder,
                 env=os.environ | {"PREFECT_HOME": str(self.folder / "prefect")},
                 stdout=file,

@@ -80,7 +80,7 @@ class Sampling(Section):
 
 
 class Evaluation(Section):
-    """How the policy is measured on held-out prompts after each round. See docs/methods.md#evaluation."""
+    """How the policy is measured on held-out prompts after each round. See docs/evaluating.md."""
 
     max_prompts: CountOrZero = 200
     """The most prompts of each test set that are used. 0 turns evaluation off."""

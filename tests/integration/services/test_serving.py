@@ -14,7 +14,8 @@ import pytest
 from runs import ids, manifests, table, write_jsonl
 from served import HOSTILE, Served, is_gone, open_page, until
 
-from grpo_flow.flows.api import export_labels, fork, report
+from grpo_flow.flows.api import advance, export_labels, fork, report, train
+from grpo_flow.grpo_stages.data.readers.tasks import generate
 from grpo_flow.storage import read_status
 
 
@@ -147,6 +148,39 @@ def test_a_schedule_advances_a_run_over_two_ticks_and_then_pauses(served, tiny_r
     assert read_status(run).weights_digest == read_status(tiny_run).weights_digest
 
 
+def test_two_policies_are_compared_from_the_form(served, page, tiny_run):
+    shutil.copytree(tiny_run, served.runs / "compared")
+    flow_run = submit(page, served, "evaluate", model="compared", at="round-000 last")
+    assert "The second differs in accuracy by" in served.outcome(flow_run)["message"]
+    show_artifact(page, served, flow_run, "compared-evaluation")
+    page.get_by_text(f"{read_status(tiny_run).rounds[-1].heldout_accuracy:.1%} (").first.wait_for()
+
+
+@pytest.mark.slow
+def test_with_one_place_late_ticks_are_skipped_and_each_tick_takes_new_prompts(small, tmp_path):
+    rows, served = list(generate("sums", "train", 60)), Served(tmp_path)
+    (tmp_path / "slow.py").write_text(
+        "import time\ndef slow(completions):\n    time.sleep(12)\n    return [0] * len(completions)"
+    )
+    data = write_jsonl(tmp_path / "prompts.jsonl", rows[:50])
+    train("tiny", run := served.runs / "job", [*small, "rounds=0", f"data.train={data}"], direct=True)
+    advance(run, overrides=[f"rewards+={tmp_path}/slow.py:slow"], direct=True)
+    write_jsonl(data, rows)
+    served.start("--limit", "1")
+    try:
+        assert command(served, "schedule", "job", "--every", "20s", "--new-prompts").returncode == 0
+
+        def ended():
+            ticks = served.api.post("/flow_runs/filter", json={"sort": "EXPECTED_START_TIME_ASC"}).json()
+            return [each["state_name"] for each in ticks if each["state_type"] == "COMPLETED"]
+
+        until(lambda: len(ended()) >= 3, 300)
+        assert ended()[:3] == ["Completed", "Skipped", "Skipped"]
+    finally:
+        served.stop()
+    assert "prompts" in read_status(run).changes[1]
+
+
 def reach(served, name, address):
     until((served.runs / name / address).exists)
 
@@ -242,6 +276,13 @@ def test_the_deployments_run_on_a_work_pool(served, tiny_run, tmp_path):
     environment = os.environ | {"PREFECT_API_URL": f"{served.url}/api"}
     code = f"from grpo_flow.flows.deployments import deploy; deploy('gpus', {str(tmp_path)!r})"
     subprocess.run([sys.executable, "-c", code], env=environment, check=True)
+    template = {"job_configuration": {}, "variables": {"properties": {"image": {}, "env": {}}}}
+    served.api.post("/work_pools/", json={"name": "boxes", "type": "docker", "base_job_template": template})
+    asking = (
+        "from grpo_flow.flows.deployments import deploy; deploy('boxes', 's3://a/b', 'mine', {'gpus': 1})"
+    )
+    refused = subprocess.run([sys.executable, "-c", asking], env=environment, capture_output=True, text=True)
+    assert "has no job variable 'gpus'" in refused.stderr
     served.process.suspend()  # Its server goes on, and its runner does not take the flow run.
     flow_run = served.trigger("audit", run="pooled")
     worker = [sys.executable, "-m", "prefect", "worker", "start", "--pool", "gpus", "--run-once"]
