@@ -21,7 +21,7 @@ SETTINGS = ["rounds=2", "steps_per_round=5", "evaluation.max_prompts=4", "reward
 
 
 def measure(bucket: str | None) -> dict[str, float | str]:
-    """Train once, and return the seconds of its steps, those after its last stage, and its weights' digest."""
+    """Train once. Return the seconds of its steps, those after its last stage, and its weights' digest."""
     with tempfile.TemporaryDirectory() as folder:
         run = f"{bucket}/{uuid.uuid4().hex[:8]}" if bucket else f"{folder}/run"
         command = [

@@ -63,6 +63,8 @@ def write_sheet(path: Path, rows: Sequence[Row]) -> None:
     if write is None:
         raise UserError(f"Cannot tell the format of {path}. End its name with .xlsx, .csv or .jsonl.")
     try:
+        if path.exists():
+            raise UserError(f"{path} already exists, and may hold someone's labels. Give another name.")
         path.parent.mkdir(parents=True, exist_ok=True)
         write(path, rows)
     except OSError as error:

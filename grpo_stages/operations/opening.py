@@ -53,7 +53,9 @@ def resume_with(folder: RunFolder, config: Config) -> None:
     stored, files = stored_config(folder), changed_files(folder, config)
     lasting = lasting_changes(folder, stored, config)
     refused = {key: f"{old!r} in the run, {new!r} now" for key, (old, new) in lasting.items()}
-    if refused := refused | {key: f"{path} does not hold what the run copied" for key, path in files.items()}:
+    if refused := refused | {
+        key: f"{path} does not hold what the run began with" for key, path in files.items()
+    }:
         raise _refusal(folder, refused, files)
     take_at_once(folder, config, changed_settings(stored, config))
 

@@ -20,7 +20,7 @@ def run(context: StageContext, settings: Sft, *, policy: Artifact, prompts: Arti
     learner = context.policies.learner(policy, to_train=True)
     metrics = []
     for step in range(settings.steps):
-        rows = table.batch(settings.batch_size, step, context.seed)
+        rows = table.batch(settings.batch_size, step * settings.batch_size, context.seed)
         batch = episodes(given_groups(context, rows, [[solution_of(row) or ""] for row in rows]))
         loss = SftLoss(per_output_mean_weights([episode.length for episode in batch]))
         logprobs = learner.backward(batch, loss, 1.0, context.runtime.learner.token_budget)

@@ -6,6 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 from ....storage import Row, RunFolder, UserError
+from ....storage.buckets.locations import BucketPath
 from ....storage.buckets.transfers import is_taken, written_to
 from ....storage.labelling import OF_ITS_GROUP, Waiting, stored_imports
 from ....storage.verdicts import VerdictStore
@@ -67,8 +68,8 @@ def export_labels(run: str | Path, file: str | Path, count: int | None = None) -
         {"id": sheet_id(row), "prompt": _shown(row), "output": row["completion"], "label": None}
         for row in rows
     ]
-    if is_taken(file):
-        raise UserError(f"{file} already exists, and may hold someone's labels. Give another name.")
+    if BucketPath.parse(file) and is_taken(file):
+        raise UserError(f"The bucket already has {file}. Give another name.")
     with written_to(file) as path:
         write_sheet(path, sheet)
     return len(sheet)

@@ -8,7 +8,7 @@ from runs import manifest
 
 from grpo_flow.flows.api import advance, audit, export, rerun
 from grpo_flow.grpo_stages.rewards.math.checker import AnswerChecker, Verdict
-from grpo_flow.grpo_stages.stages import evaluate
+from grpo_flow.grpo_stages.stages.common import rates
 from grpo_flow.storage import open_run
 
 
@@ -33,7 +33,7 @@ def test_verdicts_of_an_older_checker_are_taken_as_stored(tmp_path, monkeypatch,
     shutil.unpack_archive(CASES / f"{name}.tar.gz", tmp_path)
     expected = audit(tmp_path / "run", recompute=True).recomputed
     monkeypatch.setattr(AnswerChecker, "check", lambda *_: Verdict(True))
-    monkeypatch.setattr(evaluate, "final_answer", lambda text, *_: text)
+    monkeypatch.setattr(rates, "final_answer", lambda text, *_: text)
     result = audit(tmp_path / "run", recompute=True)
     assert (result.sound, result.recomputed) == (True, expected)
     assert any("math_answer were taken as stored" in note for note in result.notes)

@@ -204,7 +204,7 @@ def test_repeating_an_interrupted_advance_finishes_it(small, tmp_path, cli):
     train("tiny", tmp_path, [*small, "rounds=0"], direct=True)
     with stopping_before("round-002/step-0002/score"):
         advance(tmp_path, 2, direct=True)
-    assert cli("advance", tmp_path, "--rounds", 2, "--direct", "--set", "seed=1")[0] == 2
+    assert cli("advance", tmp_path, "--rounds", 2, "--direct", "--set", "sft.steps=1")[0] == 2
     assert advance(tmp_path, 2, ["learner.token_budget=64"], direct=True).rounds_done == 2
     assert advance(tmp_path, 2, direct=True).rounds_done == 4
 

@@ -54,7 +54,7 @@ def test_a_failing_judge_loses_no_samples_and_no_verdicts(
     assert not list((tmp_path / "run/unfinished").iterdir())
 
 
-@pytest.mark.parametrize("orders", [{"none_from": 3}, {"down_from": 3}])
+@pytest.mark.parametrize("orders", [{"none_from": 4}, {"down_from": 4}])
 def test_a_run_without_rewards_stops_and_then_does_those_steps_again(small, tmp_path, orders):
     def run(name, **orders):
         judge.order(**orders)

@@ -103,7 +103,7 @@ def test_forks_reruns_and_audits_buy_nothing_again(done, tmp_path):
     result = audit(run, recompute=True, trust_code=True)
     assert (result.sound, result.not_reproducible_here) == (True, [])
     assert judge.asked == asked
-    with pytest.raises(UserError, match="fork at round-000/reward_data"):
+    with pytest.raises(UserError, match="fork at round-001/step-0001/score"):
         fork(run, "round-001/step-0002/sample", tmp_path / "other", ["labels=null"], direct=True)
 
 

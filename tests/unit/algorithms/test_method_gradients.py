@@ -95,7 +95,9 @@ def test_the_gradient_is_the_oracles_in_the_first_update_and_off_policy(name, op
         return torch.cat([part.flatten() for part in parts])
 
     learner = Watched(model, oracle_gradient)
-    metrics = optimise(learner, batch, Address(1, 1, "update"), update.settings(config), 20, 1.0)
+    metrics = optimise(
+        learner, batch, Address(1, 1, "update"), update.settings(config), 20, 1.0, EarlierRounds()
+    )
     for ours, expected in learner.pairs:
         assert_same_gradient(ours, expected, 3e-4)
     assert (metrics[1]["clip_fraction"] > 0) == (RECIPES[name].loss in ("clipped", "gspo"))

@@ -150,13 +150,10 @@ def test_only_the_settings_of_how_and_how_long_may_change_on_resume():
 @pytest.mark.parametrize(
     ("key", "stage"),
     [
-        *((key, "model") for key in ("model.revision", "lora", "lora.rank", "reward_model.lora.alpha")),
-        *(
-            (key, "prompts")
-            for key in ("data.test_sets.rounds.path", "reward_model.pairs", "data.train.size")
-        ),
+        *((key, "model") for key in ("model.revision", "lora", "lora.rank")),
+        *((key, "prompts") for key in ("data.system_prompt", "data.chat_template_kwargs.seed", "tools.0")),
         ("sft.steps", "sft"),
-        *((key, None) for key in ("reward_model.epochs", "rewards.0.kwargs.model", "seed")),
+        *((key, None) for key in ("reward_model.lora", "data.train.size", "rewards.0.kwargs.model")),
     ],
 )
 def test_a_setting_that_acts_once_says_where(key, stage):
