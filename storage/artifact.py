@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from .address import Address
 from .buckets.downloads import fetch
-from .buckets.locations import BucketPath
+from .buckets.locations import shown
 from .catalog import STAGES
 from .errors import DamagedRunError
 from .files import hash_file
@@ -92,7 +92,7 @@ class Artifact:
         """Return a file's path. Raise `DamagedRunError` if the file is missing or has changed."""
         if not self.is_intact(name):
             raise DamagedRunError(
-                f"{BucketPath.of_run_file(self.path / name) or self.path / name} is missing, or has changed "
+                f"{shown(self.path / name)} is missing, or has changed "
                 "since it was committed. Restore it from a copy of the run."
             )
         return self.path / name

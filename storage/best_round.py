@@ -33,9 +33,8 @@ def _yardstick(folder: RunFolder, evaluation: Artifact, key: str) -> list[object
     test = prompts.manifest.files["test.parquet"] if prompts else FileRecord(sha256="", bytes=0, rows=0)
     prefixes = ("rewards", "sources") if key == "fixed_reward" else ("verifier.kind", "verifier.judge")
     graders = {
-        name: value.partition("@")[0]
-        if "source" in name and value
-        else value  # A corrected file is the same.
+        # A corrected function counts as the same one, unless it is a lambda, whose name is `function`.
+        name: re.sub(r"^(?!function@)(\w+)@.*", r"\1", value) if "source" in name and value else value
         for name, value in flatten(manifest.settings)
         if name.startswith(prefixes) and name not in manifest.locations and not name.endswith("on_error")
     }
@@ -66,8 +65,9 @@ def require_best_round(folder: RunFolder) -> BestRound:
     if best := best_round(folder):
         return best
     raise UserError(
-        f"{folder} has no held-out accuracy or reward, so it has no best round. Name a round, or turn "
-        "evaluation on with evaluation.max_prompts."
+        f"{folder} has no held-out score, so it has no best round. That needs evaluation, and a verifier "
+        "or a "
+        "reward besides the run's own reward model. Name a round instead."
     )
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from pydantic import BaseModel, computed_field
 
 from .artifact import Artifact
+from .buckets.locations import shown
 from .manifest import FileRecord, flatten
 
 if TYPE_CHECKING:
@@ -113,9 +114,11 @@ def differences(original: Artifact, folder: Path, files: dict[str, FileRecord]) 
 def compare(original: Artifact, rerun: Artifact) -> Comparison:
     """Compare the settings and the files of an artifact with those of its rerun."""
     old, new = (dict(flatten(artifact.manifest.settings)) for artifact in (original, rerun))
+    for name in rerun.table_names:
+        rerun.file(f"{name}.parquet")  # This fetches it, if the rerun lies in a bucket.
     return Comparison(
-        original=str(original.path),
-        rerun=str(rerun.path),
+        original=shown(original.path),
+        rerun=shown(rerun.path),
         settings={key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)},
         differences=list(differences(original, rerun.path, rerun.manifest.files)),
     )

@@ -53,6 +53,9 @@ class Mirror:
     def deleted(self, path: Path) -> None:
         """Note that a file or an artifact is gone."""
 
+    def outdated(self, checkpoint: Path) -> None:
+        """Note that a checkpoint is gone. Its copy may go once the copy of a newer one is whole."""
+
     def wait(self) -> None:
         """Wait until the copy has every change so far."""
 

@@ -75,9 +75,10 @@ class RunFolder:
 
     def as_parent_of(self, fork: "RunFolder", at: Address) -> Parent:
         """Return the record by which a fork that begins at `at` finds this run again."""
+        is_alike = bool(self.bucket) == bool(fork.bucket)  # Otherwise a relative path leads into some cache.
         return Parent(
             path=str(self.bucket or self.path.resolve()),
-            relative_path=os.path.relpath(self.path.resolve(), fork.path.resolve()),
+            relative_path=os.path.relpath(self.path.resolve(), fork.path.resolve()) if is_alike else ".",
             created_at=self.record().created_at,
             attempts=len(self.attempts()),
             at=str(at),
@@ -101,7 +102,11 @@ class RunFolder:
                 return Inheritance(parent, Address.parse(record.parent.at), record.parent.attempts)
         raise DamagedRunError(
             f"{self} was forked from {record.parent.path}, which is gone or is another run now. "
-            f"Put that run back, or at {RunFolder(os.path.normpath(beside))}."
+            + (
+                "Put it back."
+                if beside == self.path
+                else f"Put it back, or at {RunFolder(os.path.normpath(beside))}."
+            )
         )
 
     def inherits(self, address: Address) -> bool:
@@ -283,9 +288,11 @@ class RunFolder:
         """Delete an artifact that nothing links to. A kill leaves it whole or gone."""
         with self._scratch() as scratch:
             (self.path / str(address)).rename(scratch / "removed")
-        self.mirror.deleted(self.path / str(address))
-        if not address.is_step_checkpoint:  # Another artifact may take its address.
-            self.mirror.wait()
+        if address.is_step_checkpoint:
+            self.mirror.outdated(self.path / str(address))
+        else:
+            self.mirror.deleted(self.path / str(address))
+            self.mirror.wait()  # Another artifact may take its address.
 
     def restore(self, damaged: Artifact, twin: Artifact, names: Iterable[str]) -> None:
         """Replace some damaged files of an artifact with the equal files of `twin`, and delete `twin`."""

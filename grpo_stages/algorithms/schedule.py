@@ -15,6 +15,7 @@ def learning_rate(optimizer: Optimizer, steps_before: int) -> float:
         return optimizer.learning_rate * (steps_before + 1) / optimizer.warmup_steps
     if optimizer.decay_steps is None:
         return optimizer.learning_rate
-    progress = min((steps_before - optimizer.warmup_steps) / optimizer.decay_steps, 1.0)
+    falling = max(0, steps_before - max(optimizer.warmup_steps, optimizer.decay_after))
+    progress = min(falling / optimizer.decay_steps, 1.0)
     left = 1 - progress if optimizer.schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
     return optimizer.learning_rate * (optimizer.final_fraction + (1 - optimizer.final_fraction) * left)

@@ -23,6 +23,7 @@ from ...storage.buckets.locations import cache_folder
 from ...storage.files import hash_file
 from ...storage.manifest import Phase
 
+UNNAMED = "function"  # The name of every lambda.
 INLINE = re.compile(r"inline/([0-9a-f]{32})\.py")
 _FILE = '''\
 """A function that was given to grpo-flow as a Python object, pickled with the values that it uses."""
@@ -52,7 +53,7 @@ def _pickled(function: object) -> bytes:
 def path_of(function: Callable[..., Any]) -> str:
     """Return the `file.py:name` under which a worker finds this function or class."""
     named = getattr(function, "func", function)  # A `partial` has its function's name.
-    name = re.sub(r"\W", "", getattr(named, "__name__", type(named).__name__)).replace("lambda", "function")
+    name = re.sub(r"\W", "", getattr(named, "__name__", type(named).__name__).replace("<lambda>", UNNAMED))
     module = sys.modules.get(getattr(function, "__module__", ""))
     file = getattr(module, "__file__", None) or ""
     if (

@@ -33,7 +33,7 @@ class PromptSets:
 
     def describe(self) -> Iterator[str]:
         """Yield a line for each set, with its size, its source and the problems found."""
-        yield from self.train.describe("Train")
+        yield from self.train.describe("Train") if self.train is not self.test else ()
         if self.test and self.held_out:
             yield f"Test: {self.test.table.num_rows:,} prompts held out of {self.test.source}."
         elif self.test:

@@ -105,7 +105,7 @@ class UserCode:
             if _needs_instance(function, set()):
                 self._rewards[name] = function, constants
         paths = (*toolset.tools, toolset.environment or "")
-        self._modules = [_module(path.rpartition(":")[0]) for path in paths if ":" in path]
+        self._modules = [_module(file_of(path.rpartition(":")[0])) for path in paths if ":" in path]
         self._instance: Any = None
 
     @property

@@ -19,6 +19,7 @@ from ...storage import (
     UserError,
     first_line,
 )
+from ...storage.buckets.locations import shown
 from ...storage.labelling import WAITING, Waiting
 from ...storage.manifest import Event, Manifest, fingerprint_of, flatten, id_of, now
 from ...storage.unfinished import UnfinishedWork
@@ -230,7 +231,7 @@ class Executor:
                 artifact = perform(job)
             elif not job.was_input_of(artifact):
                 raise DamagedRunError(
-                    f"{artifact.path} was made from other inputs than the run now holds. "
+                    f"{shown(artifact.path)} was made from other inputs than the run now holds. "
                     "Restore the run from a copy."
                 )
             if self._is_rerun:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...storage import PINNED_MODELS, RunFolder, flatten
 from ...storage.manifest import Phase, setting_differences
-from ..config import Config
+from ..config import Config, Function
 from ..config.fields import FreeOnResume
 from ..config.lookup import marks_along
 from ..data.local_files import contents_digest, is_at_hand
@@ -53,10 +53,10 @@ def lasting_changes(folder: RunFolder, old: Config, new: Config) -> Changes:
     # A function may be corrected, in its own file or in another one, if it keeps its name.
     before = functions_of(old)
     for key, function in functions_of(new).items():
-        if key in before and before[key].function_name == function.function_name:
+        if key in before and before[key].lasting_name == function.lasting_name:
             lasting.pop(f"{key}.path", None)
     for index, paths in enumerate(zip(old.after_round, new.after_round, strict=False)):
-        if len({path.rpartition(":")[2] for path in paths}) == 1:
+        if len({Function(path=path).lasting_name for path in paths}) == 1:
             lasting.pop(f"after_round.{index}", None)
     # A file or folder is identified by its contents. It may be moved or deleted, as the run has its own copy.
     for key, digest in _pinned_digests(folder).items():

@@ -12,7 +12,7 @@ from ..config.lookup import marks_along
 from ..stages import model
 from .changes import changed_settings
 from .phases import is_new_reward_model, next_phase, phase_of, require_room, start_of
-from .starting import resettled, settled
+from .starting import resettled, settled, with_late_decay
 from .steering import names_data
 
 
@@ -90,14 +90,18 @@ def fork_settings(
 ) -> ForkSettings:
     """Apply the overrides to the phase `base`. Raise a `UserError` if one has taken effect before `at`."""
     old = phase_config(parent, base)
-    config = settled(resettled(phase_config(parent, base, overrides), old), parent, old)
+    config, record = phase_config(parent, base, overrides), parent.record()
+    if at == start_of(at.round):
+        last = config.rounds if config.rounds != old.rounds else record.rounds
+        config = with_late_decay(config, old, record.steps_in(at.round - 1), last + 1 - at.round)
+    config = settled(resettled(config, old), parent, old)
     marks = [
         (mark.address, key) for key in changed_settings(old, config) for mark in marks_along(key, SettledAt)
     ]
     for address, key in sorted(marks, key=lambda pair: Address.parse(pair[0]).order):
         if Address.parse(address).order < at.order:
             raise _too_late(key, at, address)
-    earlier = [phase for phase in parent.record().phases if phase.first_round < at.round]
+    earlier = [phase for phase in record.phases if phase.first_round < at.round]
     for what, first in filter(None, [_missed_in_round(at, old, config), _turned_off(at, old, config)]):
         is_round_start = at == Address(at.round, 1, "sample") and not is_rerun
         if first.order < at.order and is_round_start:

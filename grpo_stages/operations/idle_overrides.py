@@ -13,6 +13,7 @@ from ..core.log import log
 from ..execution.job import Job, training, walk
 from ..plan import STAGES_BY_NAME
 from .changes import changed_settings
+from .phases import is_new_reward_model
 
 
 def _stages(config: Config, start: Address) -> dict[Address, object]:
@@ -29,8 +30,8 @@ def _stages(config: Config, start: Address) -> dict[Address, object]:
 
 def _first_effect(without: Config, config: Config, start: Address) -> Address | None:
     old, new = _stages(without, start), _stages(config, start)
-    has_other_data = without.data != config.data
-    differing = (each for each in old | new if has_other_data or old.get(each) != new.get(each))
+    pins_anew = without.data != config.data or is_new_reward_model(without, config)
+    differing = (each for each in old | new if pins_anew or old.get(each) != new.get(each))
     return min(differing, key=lambda address: address.order, default=None)
 
 

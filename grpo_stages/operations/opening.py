@@ -180,7 +180,9 @@ def open_to_advance(
         if overrides and _has_no_work(folder):
             _start(folder, settled(stored_config(folder, overrides), folder))
         elif (overrides or new_prompts) and folder.locate(PINNED_PROMPTS):
-            first = steer(folder, overrides, new_prompts)
+            target = stored_config(folder, overrides).rounds if sets_rounds(overrides) else before.rounds
+            last = folder.rounds_done() + more_rounds if more_rounds else target
+            first = steer(folder, overrides, new_prompts, max_rounds or last)
         elif overrides:
             resume_with(folder, settled(stored_config(folder, overrides), folder))
         config = stored_config(folder)

@@ -1,6 +1,7 @@
 """Beginning a new phase: what its settings make the run pin or train again, and whether they can work."""
 
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 from ...storage import PINNED_MODELS, PINNED_PROMPTS, Address, Artifact, RunFolder, UserError
@@ -11,8 +12,9 @@ from ..data.prompt_table import PromptTable
 from ..execution.job import last_stage_of_round
 from ..rewards.functions.function_source import functions_of, source_id
 from ..rewards.functions.plugins import Plugin
+from ..rewards.functions.user_function import UserFunction
 from ..rewards.judges.questions import Grader
-from ..stages import model, prompts
+from ..stages import after_round, model, prompts
 from ..stages.pinned import PinnedInputs
 from .changes import changed_settings
 
@@ -46,7 +48,7 @@ def _prompts_before(folder: RunFolder, round: int) -> Artifact:
 
 def _judge(config: Config) -> str | None:
     judge = config.acting_judge
-    name = judge.function_name if isinstance(judge, Function) else None
+    name = judge.lasting_name if isinstance(judge, Function) else None
     return Grader(judge, name).identity if judge else None
 
 
@@ -127,16 +129,26 @@ def _check_models(before: Config, config: Config) -> None:
         )
 
 
+def _check_functions(before: Config, config: Config) -> None:
+    known = [each.path for each in functions_of(before).values()]
+    for function in functions_of(config).values():
+        source_id(function)
+        if function.path not in known:
+            with closing(UserFunction(function)) as loaded:
+                loaded.start()
+    for plugin in filter(None, map(Plugin.of, config.plugins)):
+        plugin.loaded()
+    for plugin in after_round.settings(config).functions:
+        after_round.argument_names(plugin)
+
+
 def next_phase(folder: RunFolder, round: int, before: Config, config: Config, rereads: bool) -> Phase | None:
     """Return the phase in which `config` follows `before` from this round on, or None if nothing changes.
 
     With `rereads`, the phase also takes up what has changed in the data. A config that cannot work raises a
     `UserError` here, before the run records it.
     """
-    for function in functions_of(config).values():
-        source_id(function)
-    for path in config.plugins:
-        Plugin.of(path)
+    _check_functions(before, config)
     if any(
         key.startswith("reward_model.pairs") for key in changed_settings(before, config)
     ) and not is_new_reward_model(before, config):

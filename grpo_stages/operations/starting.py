@@ -91,6 +91,18 @@ def resettled(config: Config, old: Config) -> Config:
     return config
 
 
+def with_late_decay(config: Config, old: Config, steps_done: int, rounds_left: int) -> Config:
+    """Let a schedule that the run has just gained begin now, and by default last for the rounds to come."""
+    optimizer = config.optimizer
+    if old.optimizer.schedule != "constant" or optimizer.schedule == "constant":
+        return config
+    late = {
+        "decay_after": optimizer.decay_after or steps_done,
+        "decay_steps": optimizer.decay_steps or max(1, rounds_left) * config.steps_per_round,
+    }
+    return config.model_copy(update={"optimizer": optimizer.model_copy(update=late)})
+
+
 def settled(config: Config, folder: RunFolder, earlier: Config | None = None) -> Config:
     """Return the config with its numbers of steps, for the run in this folder or for a fork of it."""
     if pinned := folder.exists() and folder.find(PINNED_PROMPTS):

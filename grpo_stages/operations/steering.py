@@ -12,7 +12,7 @@ from ..config.lookup import marks_along
 from ..core.log import log
 from .changes import Changes, changed_settings, lasting_changes, with_changes
 from .phases import has_new_prompts, next_open_round, next_phase, phase_of, start_of
-from .starting import resettled, settled
+from .starting import resettled, settled, with_late_decay
 
 
 def names_data(overrides: Sequence[str]) -> bool:
@@ -55,19 +55,21 @@ def _first_round(folder: RunFolder, is_correction: bool) -> int:
     return record.first_round if is_redone and record.first_round else first
 
 
-def steer(folder: RunFolder, overrides: Sequence[str], new_prompts: bool) -> int | None:
+def steer(folder: RunFolder, overrides: Sequence[str], new_prompts: bool, last_round: int) -> int | None:
     """Apply the overrides to a locked run. Return the round from which they act, or None if that is now.
 
-    With `new_prompts`, the run also takes up what has changed in its data.
+    With `new_prompts`, the run also takes up what has changed in its data. It is planned up to `last_round`.
     """
     old = stored_config(folder)
     config = stored_config(folder, overrides)
     refused = lasting_changes(folder, old, config)
+    first = _first_round(folder, bool(refused))
+    config = with_late_decay(config, old, folder.record().steps_in(first - 1), last_round + 1 - first)
     config = settled(resettled(config, old), folder)
     changes, lasting = changed_settings(old, config), lasting_changes(folder, old, config)
     if obstacle := next(filter(None, map(obstacle_to_steering, refused)), None):
         raise UserError(obstacle)
-    first, rereads = _first_round(folder, bool(lasting)), new_prompts or names_data(overrides)
+    rereads = new_prompts or names_data(overrides)
     if not lasting and not (rereads and has_new_prompts(folder, config, first + 1)):
         if new_prompts:
             log.info("The data has no new prompts.")
@@ -85,4 +87,11 @@ def steer(folder: RunFolder, overrides: Sequence[str], new_prompts: bool) -> int
     details = {"round": first, "changes": changes, "renews": phase.renews if phase else []}
     record_phases(folder, phases, Event(kind="steered", details=details))
     log.info("From round %d on, the run has new %s.", first, ", ".join(lasting) or "prompts")
+    if lasting and record.outcome in ("failed", "waiting") and (done := folder.rounds_done()) < first - 1:
+        log.warning(
+            "Round %d has begun, so it keeps the settings under which it stopped. To change those, fork "
+            "the run "
+            "with --at round-%03d and these overrides.",
+            *(first - 1, done),
+        )
     return first

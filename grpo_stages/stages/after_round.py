@@ -14,6 +14,8 @@ from ..rewards.functions.plugins import Plugin
 from .common.reward_samples import with_prompts
 from .stage import Stage, StageContext, Summary
 
+ARGUMENTS = ("round", "rollouts", "heldout", "model", "tokenizer")
+
 
 class Settings(Section):
     """The settings of the `after_round` stage."""
@@ -50,15 +52,15 @@ def _as_table(function: Plugin, result: Any) -> pa.Table:
         raise function.mistake(f"returned a table that Parquet cannot hold ({first_line(error)})") from error
 
 
-def _call(function: Plugin, offered: dict[str, Callable[[], Any]]) -> Any:
-    """Call a function with the arguments that it names. Only those are read."""
+def argument_names(function: Plugin) -> list[str]:
+    """Return the arguments that a function takes. Raise a `UserError` if it needs one that it cannot get."""
     parameters = inspect.signature(function.loaded()).parameters.values()
     for each in parameters:
-        if each.name not in offered and each.default is each.empty and each.kind is not each.VAR_KEYWORD:
-            raise function.mistake(f"takes `{each.name}`, and can be given only: {', '.join(offered)}")
-    takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
-    names = offered.keys() if takes_all else [each.name for each in parameters if each.name in offered]
-    return function(**{name: offered[name]() for name in names})
+        if each.kind is each.VAR_KEYWORD:
+            return list(ARGUMENTS)
+        if each.name not in ARGUMENTS and each.default is each.empty:
+            raise function.mistake(f"takes `{each.name}`, and can be given only: {', '.join(ARGUMENTS)}")
+    return [each.name for each in parameters if each.name in ARGUMENTS]
 
 
 def run(
@@ -90,7 +92,7 @@ def run(
             raise PrunedError(f"Its function reads the weights of {policy.address}, which were pruned.")
         return str(policy.folder("policy"))
 
-    offered = {
+    offered: dict[str, Callable[[], Any]] = {
         "round": lambda: context.address.round,
         "rollouts": trained_on,
         "heldout": held_out,
@@ -99,10 +101,8 @@ def run(
     }
     figures: dict[str, float] = {}
     for function in settings.functions:
-        name, table = (
-            Function(path=function.path).function_name,
-            _as_table(function, _call(function, offered)),
-        )
+        result = function(**{name: offered[name]() for name in argument_names(function)})
+        name, table = Function(path=function.path).function_name, _as_table(function, result)
         context.draft.write_arrow(name, table)
         for column, value in table.to_pylist()[0].items() if table.num_rows == 1 else ():
             if isinstance(value, int | float) and math.isfinite(value):

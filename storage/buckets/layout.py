@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from ..address import Address
 from ..manifest import LOST, MANIFEST, PRUNED
 
 _PARENTS = r"(?:parent/)*"  # A detached fork holds a copy of its parent.
@@ -22,7 +23,14 @@ def artifact_of(name: str) -> str | None:
 
 def is_mirrored(name: str) -> bool:
     """Say whether a file belongs to the run itself, and not to its lock, its drafts or something else."""
-    return bool(_IN_ARTIFACT.fullmatch(name) or _DOCUMENT.fullmatch(name))
+    return bool(_IN_ARTIFACT.fullmatch(name) or _DOCUMENT.fullmatch(name)) and "/." not in name
+
+
+def checkpoint_of(name: str) -> Address | None:
+    """Return the address of the run's own checkpoint that holds this file, or None if none does."""
+    artifact = artifact_of(name) or ""
+    address = Address.parse(artifact) if Address.is_valid(artifact) else None
+    return address if address and address.facts.is_checkpoint else None
 
 
 def is_manifest(name: str) -> bool:

@@ -10,6 +10,7 @@ import socket
 import threading
 import time
 import uuid
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -92,11 +93,11 @@ class Lease:
             "Wait for it to end, stop it, or choose another run."
         )
 
-    def _wait_until_free(self, abandoned: str | None) -> Claim:
+    def _wait_until_free(self, abandoned: Collection[str | None]) -> Claim:
         """Wait for a dead writer's lease to end. A lease that is renewed meanwhile has a live writer."""
         first, self._version = read_claim(self._bucket)
         claim, began, has_said = first, time.monotonic(), False
-        while claim.is_live and claim.token != abandoned and time.monotonic() - began < claim.seconds:
+        while claim.is_live and claim.token not in abandoned and time.monotonic() - began < claim.seconds:
             if claim != first:
                 raise self._in_use(claim)
             if not has_said and time.monotonic() - began > 2 * claim.seconds / RENEWALS:
@@ -106,12 +107,12 @@ class Lease:
             claim, self._version = read_claim(self._bucket)
         return claim
 
-    def acquire(self, abandoned: str | None) -> Claim:
-        """Take the lease, and return the claim that it replaces.
+    def acquire(self, abandoned: Collection[str | None], before_taking: Callable[[Claim], None]) -> None:
+        """Take the lease. `before_taking` is given the claim that it is about to replace.
 
-        `abandoned` is the token of a writer that is known to have ended.
+        `abandoned` has the tokens of writers that are known to have ended.
         """
-        previous = self._wait_until_free(abandoned)
+        before_taking(self._wait_until_free(abandoned))
         try:
             self.renew()
         except LeaseLostError:
@@ -124,7 +125,6 @@ class Lease:
                     "damage the run. Use a server that supports If-Match and If-None-Match."
                 )
         threading.Thread(target=self._keep, daemon=True).start()
-        return previous
 
     def _write(self, expires_at: float) -> None:
         content = self._claim.model_copy(update={"expires_at": expires_at}).model_dump_json().encode()

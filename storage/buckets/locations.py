@@ -77,3 +77,8 @@ class BucketPath(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.scheme}://{self.bucket}/{self.key}".rstrip("/")
+
+
+def shown(path: Path) -> str:
+    """Return a path within a run as its user knows it, which may be an address in a bucket."""
+    return str(BucketPath.of_run_file(path) or path)

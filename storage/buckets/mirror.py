@@ -8,6 +8,7 @@ import json
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -18,7 +19,7 @@ from ..manifest import MANIFEST, RECORD, Manifest, RunRecord
 from ..mirror import Mirror
 from .client import Bucket
 from .downloads import download_all, drop_stale, fetch_outline
-from .layout import artifact_of, is_manifest, is_mirrored, local_names
+from .layout import artifact_of, checkpoint_of, is_manifest, is_mirrored, local_names
 from .lease import LEASE, Claim, Lease, LeaseLostError, read_claim
 from .locations import BucketPath
 from .uploads import Uploads
@@ -38,6 +39,7 @@ class CacheState(BaseModel):
 
     etags: dict[str, str] = {}
     writer: str | None = None  # The lease token of a writer whose changes may not all have been uploaded.
+    heir: str | None = None  # The token of a writer that is taking the lease over from it, on this machine.
 
 
 def _verdict_lines(root: Path) -> list[bytes]:
@@ -76,32 +78,44 @@ class BucketMirror(Mirror):
         """Make the local copy equal to the bucket, unless it holds later work of the run's last writer."""
         state = self._state()
         listed = {name: etag for name, etag in self._bucket.listing().items() if is_mirrored(name)}
-        is_ahead = state.writer == last_writer.token
+        is_ahead = last_writer.token in (state.writer, state.heir)
         if not is_ahead:
             if state.writer and (self.root / RECORD).is_file():  # Its verdicts were paid for, and stay valid.
                 created_at = RunRecord.read(self.root / RECORD).created_at.timestamp()
                 with (self.root / f"{UNSENT}-{created_at}").open("ab") as file:
                     file.writelines(_verdict_lines(self.root))
             drop_stale(self.root, listed, state.etags)
-        self._save(state := CacheState(etags=listed, writer=state.writer if is_ahead else None))
+        state = (state if is_ahead else CacheState()).model_copy(update={"etags": listed})
+        self._save(state)
         fetch_outline(self._bucket, self.root, listed)
         self._is_fresh = True
         return state
 
     def refresh(self) -> None:
         """Update the local copy, once. One that is being written to is already the newest."""
-        if not self._is_fresh and self.root not in _writers:
+        is_due = not self._is_fresh and self.root not in _writers
+        if is_due and ((self.root / RECORD).is_file() or self._bucket.etag(RECORD)):  # It may be no run.
             with self._alone():
                 if not is_locked(self.root):
                     self._update(read_claim(self._bucket)[0])
         self._is_fresh = True
+
+    def _own_tokens(self) -> list[str | None]:
+        """Return the token of this copy's last writer, if it has ended without giving the lease back."""
+        return [] if is_locked(self.root) else [self._state().writer]
+
+    def _inherit(self, token: str, last_writer: Claim) -> None:
+        """Note, before the lease changes, that its next holder goes on from the work in this copy."""
+        with self._alone():
+            if last_writer.token in ((state := self._state()).writer, state.heir):
+                self._save(state.model_copy(update={"writer": last_writer.token, "heir": token}))
 
     def has_writer(self) -> bool:
         """Say whether a writer on any machine holds the run's lease."""
         if self.root in _writers or is_locked(self.root):
             return True
         claim, _ = read_claim(self._bucket)
-        return claim.is_live and claim.token != self._state().writer
+        return claim.is_live and claim.token not in self._own_tokens()
 
     def _send_the_rest(self, uploads: Uploads, *, after_kill: bool = False) -> None:
         """Upload what the bucket lacks, and delete what a killed writer's uploads left unfinished."""
@@ -121,10 +135,12 @@ class BucketMirror(Mirror):
             uploads.send_content(self.root / RECORD, (self.root / RECORD).read_bytes())
         present = set(names)
         for name in [name for name in uploads.etags.copy() if name not in present]:
-            manifest = (artifact := artifact_of(name)) and f"{artifact}/{MANIFEST}"
-            if name.startswith(_PASSING) or (
-                manifest and not (manifest in uploads.etags or manifest in present)
-            ):
+            # Other files without a manifest stay, as a stalled writer's manifest may yet commit them.
+            checkpoint, manifest = checkpoint_of(name), f"{artifact_of(name)}/{MANIFEST}"
+            is_orphan = (
+                checkpoint and checkpoint.step and not (manifest in uploads.etags or manifest in present)
+            )
+            if name.startswith(_PASSING) or is_orphan:
                 uploads.delete(self.root / name)
 
     def unsent_verdicts(self) -> Iterator[dict[str, object]]:
@@ -154,13 +170,11 @@ class BucketMirror(Mirror):
         if not self._bucket.etag(RECORD) and set(self._bucket.listing()) - {LEASE, ""}:
             raise UserError(f"{self.place} holds other files. Choose a new or empty run folder.")
         lease = Lease(self._bucket)
-        last_writer = lease.acquire(None if is_locked(self.root) else self._state().writer)
+        lease.acquire(self._own_tokens(), partial(self._inherit, lease.token))
         with ExitStack() as stack:
             stack.callback(lease.stop)
             with self._alone():
                 stack.enter_context(hold_lock(self.root, self.place))
-                if self._state().writer == last_writer.token:  # The new token must not disown that work.
-                    self._save(self._state().model_copy(update={"writer": lease.token}))
                 state = self._update(Claim(token=lease.token))
                 self._save(CacheState(etags=state.etags, writer=lease.token))
             _writers[self.root] = uploads = Uploads(self._bucket, lease, self.root, state.etags)
@@ -200,6 +214,10 @@ class BucketMirror(Mirror):
         """Delete a file or an artifact from the bucket."""
         is_journal = path.suffix == ".jsonl"
         _writers[self.root].delete(path, is_file=is_journal)
+
+    def outdated(self, checkpoint: Path) -> None:
+        """Delete a checkpoint from the bucket, once that has a newer one."""
+        _writers[self.root].delete_once_replaced(checkpoint)
 
     def wait(self) -> None:
         """Wait until the bucket has every change so far."""

@@ -4,14 +4,13 @@ import re
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from ..errors import UserError
 from ..files import hash_value
 from .client import OUTAGE_SECONDS, PARALLEL_REQUESTS, Bucket
-from .downloads import download_all
 from .locations import BucketPath, cache_folder
 
 
@@ -35,14 +34,24 @@ def local_copy(location: str | Path) -> Path:
     if (place := BucketPath.parse(location)) is None:
         return Path(location)
     base, listed = _objects(place)
-    names = [name for name in listed if name and not any(other.startswith(f"{name}/") for other in listed)]
+    folders = {name.rpartition("/")[0] for name in listed}  # A console may store each as an empty object.
+    names = [name for name in listed if name and name not in folders]
     if not names:
         raise UserError(f"There is nothing at {place}. Check the address.")
     root = cache_folder() / "files" / hash_value([str(place.cached("files")), listed])[:16]
-    folder = root / base.bucket / base.key
-    download_all(
-        Bucket(base, OUTAGE_SECONDS), folder, (name for name in names if not (folder / name).exists())
-    )
+    bucket = Bucket(base, OUTAGE_SECONDS)
+
+    def link(name: str) -> None:
+        """Give this state of the folder a file. Each version of an object is downloaded only once."""
+        kept = cache_folder() / "objects" / hash_value([str(base.join(name).cached("files")), listed[name]])
+        if not kept.exists():
+            bucket.download(name, kept, cache_folder() / "downloads")
+        (target := root / base.bucket / base.key / name).parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileExistsError, FileNotFoundError):
+            target.hardlink_to(kept)
+
+    with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
+        list(pool.map(link, names))
     return root / place.bucket / place.key
 
 
@@ -58,7 +67,7 @@ def is_taken(location: str | Path) -> bool:
 def written_to(location: str | Path, last: str = "") -> Iterator[Path]:
     """Yield the local path at which to write a file or a folder. If it is for a bucket, upload it afterwards.
 
-    The files whose names end with `last` go after the others.
+    The file named `last` goes after the others.
     """
     if (place := BucketPath.parse(location)) is None:
         yield Path(location).expanduser().absolute()
@@ -71,5 +80,5 @@ def written_to(location: str | Path, last: str = "") -> Iterator[Path]:
         files, bucket = files if path.is_dir() else {"": path}, Bucket(place, OUTAGE_SECONDS)
         with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
             for is_last in (False, True):
-                names = [name for name in files if name.endswith(last) == is_last]
+                names = [name for name in files if (name == last) == is_last]
                 list(pool.map(bucket.upload, names, map(files.get, names)))

@@ -13,13 +13,23 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
+from ..address import Address
 from ..errors import GrpoFlowError
 from .client import OUTAGE_SECONDS, PARALLEL_REQUESTS, PART_BYTES, Bucket, ConflictError, Version
-from .layout import is_manifest, local_names
+from .layout import artifact_of, checkpoint_of, is_manifest, local_names
 from .lease import Lease, LeaseLostError
 
 log = logging.getLogger("grpo_flow")
+
+
+class Failure(NamedTuple):
+    """A series of failed attempts: when it began, how long it has lasted, and its last error."""
+
+    since: float
+    seconds: float
+    problem: str
 
 
 class Uploads:
@@ -31,7 +41,8 @@ class Uploads:
         self._changes: deque[Callable[[], None]] = deque()
         self._journals: dict[str, float] = {}  # Those that have grown, and when each is due.
         self._news, self._sending_journals = threading.Condition(), threading.Lock()
-        self._failures: dict[str, tuple[float, str]] = {}  # By thread: since when it fails, and how.
+        self._failures: dict[str, Failure] = {}  # By thread.
+        self._outdated: set[str] = set()  # Checkpoints that go once a newer one has arrived.
         self._is_closed = False
         self._pool = ThreadPoolExecutor(PARALLEL_REQUESTS)
         for work in (self._make_changes, self._keep_journals):
@@ -70,12 +81,32 @@ class Uploads:
                 return  # It has been deleted since, as an old checkpoint is.
             left.remove(name)
 
+        leftovers = []  # An earlier writer's attempt at this artifact may have had other files.
+        for manifest in filter(is_manifest, names) if any(name in self.etags for name in left) else ():
+            folder = f"{artifact_of(manifest)}/"
+            leftovers = [name for name in [*self.etags] if name.startswith(folder) and name not in names]
         list(self._pool.map(put, [name for name in names if name in left and not is_manifest(name)]))
         for manifest in filter(is_manifest, names):
             if left == {manifest}:
                 self._send_journals()
+                for name in leftovers:
+                    self._delete(name)
                 self.lease.confirm()
                 put(manifest)
+                self._delete_outdated(manifest)
+
+    def _delete_outdated(self, uploaded: str = "") -> None:
+        """Delete the outdated checkpoints that have a newer one in the bucket."""
+        self._outdated.discard(artifact_of(uploaded) or "")  # A new one has taken its place.
+        names = (
+            filter(is_manifest, [*self.etags])
+            if self._outdated and (not uploaded or checkpoint_of(uploaded))
+            else ()
+        )
+        if orders := [address.order for address in map(checkpoint_of, names) if address]:
+            for name in [each for each in self._outdated if Address.parse(each).order < max(orders)]:
+                self._delete(name)
+                self._outdated.remove(name)
 
     def _delete(self, name: str) -> None:
         names = (
@@ -108,7 +139,8 @@ class Uploads:
         except Exception as error:
             if not self._failures and not self._is_closed:
                 log.warning("Uploads have stalled, and will be repeated. Training goes on. %s", error)
-            self._failures.setdefault(thread, (time.monotonic(), str(error)))
+            since = self._failures[thread].since if thread in self._failures else time.monotonic()
+            self._failures[thread] = Failure(since, time.monotonic() - since, str(error))
             time.sleep(1)
             return False
         if self._failures.pop(thread, None) and not self._failures:
@@ -134,6 +166,7 @@ class Uploads:
         while not self._is_closed:
             with self._news:
                 if (wait := min([*self._journals.values(), time.monotonic() + 60]) - time.monotonic()) > 0:
+                    self._failures.pop(threading.current_thread().name, None)  # What failed is gone or sent.
                     self._news.wait(wait)
                     continue
             self._try(self._send_journals)
@@ -164,14 +197,23 @@ class Uploads:
         if not is_file or name in self.etags:
             self._add(partial(self._delete, name))
 
+    def delete_once_replaced(self, checkpoint: Path) -> None:
+        """Delete a checkpoint, but not while it is the bucket's newest. Slow uploads skip some."""
+
+        def change() -> None:
+            self._outdated.add(self._name(checkpoint))
+            self._delete_outdated()
+
+        self._add(change)
+
     def wait(self) -> None:
         """Wait until the bucket has every change. A lost lease or a long outage raises an error."""
         with self._news:
             self._journals = dict.fromkeys(self._journals, 0)
             self._add(self._send_journals)
             while self._changes and not self._is_closed:
-                for since, problem in [*self._failures.values()]:
-                    if time.monotonic() - since > OUTAGE_SECONDS:
+                for _, seconds, problem in [*self._failures.values()]:
+                    if seconds > OUTAGE_SECONDS:
                         raise GrpoFlowError(
                             f"{problem}\nThe work that the bucket lacks is kept in {self._root}. "
                             "The next command that writes to the run from this machine uploads it."

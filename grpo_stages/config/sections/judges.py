@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 from pydantic import BeforeValidator, Discriminator, Field, JsonValue, Tag, field_validator
 
 from ..fields import Count, Location, MayChange, Name, NonNegative, Positive, Section, Shorthand, added
-from ..inline import as_path, file_of
+from ..inline import INLINE, UNNAMED, as_path, file_of
 from ..paths import FunctionPath, function_path
 from .sandbox import UnitTests
 
@@ -52,6 +52,11 @@ class Function(Shorthand, CallLimits):
     def function_name(self) -> str:
         """The function's name in that file or module."""
         return "compute_score" if self.path.endswith(".py") else self.path.rpartition(":")[2]
+
+    @property
+    def lasting_name(self) -> str:
+        """What a correction of the function keeps. A lambda has no name, so a changed one is new."""
+        return self.path if INLINE.match(self.path) and self.function_name == UNNAMED else self.function_name
 
 
 class LlmJudge(CallLimits):

@@ -27,6 +27,9 @@ class Optimizer(Section):
     decay_steps: Count | None = None
     """How many steps the rate takes to fall. The default is the rest of the steps that are planned when the
     run starts. Adding rounds later changes neither this nor the warm-up."""
+    decay_after: CountOrZero = added(0)
+    """The rate begins to fall after this many steps of the run, or after the warm-up if that is longer. A run
+    that gains a schedule between rounds sets it to the steps that it has done."""
     final_fraction: Share = 0.1
     """The share of the peak at which the rate then stays."""
 

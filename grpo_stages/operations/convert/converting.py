@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from ....storage import UserError
+from ....storage.buckets.transfers import is_taken, written_to
 from ...config import Config, build_config
 from ...config.loading import anchored, read_small_text
 from ...config.lookup import fields_at
@@ -88,7 +89,7 @@ def _nested(settings: Settings) -> dict[str, Any]:
 
 def convert(source: str, out: str | Path | None = None) -> Conversion:
     """Convert TRL's YAML or JSON, or verl's script or command line. Write the config to `out`, if given."""
-    if out is not None and Path(out).exists():
+    if out is not None and is_taken(out):
         raise UserError(f"{out} exists. Remove it, or give another --out.")
     trainer, given = _job(source)
     for other, usual in verl.RENAMED.items():
@@ -124,7 +125,8 @@ def convert(source: str, out: str | Path | None = None) -> Conversion:
     text = header + yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
     if out is not None:
         try:
-            Path(out).write_text(text, encoding="utf-8")
+            with written_to(out) as path:
+                path.write_text(text, encoding="utf-8")
         except OSError as error:
             raise UserError(f"Cannot write {out}: {error.strerror}. Give another --out.") from error
     return Conversion(text, lost, harmless)

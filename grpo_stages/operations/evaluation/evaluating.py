@@ -1,7 +1,6 @@
 """Running an evaluation. It is a small run of its own, which for a run's policy is a fork of that run."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -15,72 +14,56 @@ from ....storage.manifest import phase_fields
 from ...config import Config
 from ...config.loading import ConfigSource, Overrides, override_texts
 from ...data.local_files import contents_digest, is_at_hand
-from ...plan import Run
-from ...stages import evaluate as evaluate_stage
-from ...stages import model, prompts
-from ...stages.scoring_models import SCORING_MODELS
 from ..opening import OpenRun
 from ..phases import phase_of, start_of
+from .plan import EVALUATE, evaluation
 from .results import Evaluation, PerPrompt, evaluation_of, paired_difference, per_prompt
 from .subjects import Subject, configs_of, subjects_of
 
 
-def _prompt_settings(config: Config) -> prompts.Settings:
-    settings = prompts.settings(config)
-    by_gold = any(each.kind in ("math_answer", "exact_match") for each in config.rewards)
-    needs = settings.needs.model_copy(update={"is_evaluation": True, "needs_gold": by_gold})
-    return settings.model_copy(update={"needs": needs, "pairs": None})
+def _pinned_prompts(subjects: Sequence[Subject], config: Config) -> Artifact | None:
+    """Return the first run's own prompts, if it has a test set and the config asks for no other."""
+    for subject in subjects:
+        if subject.run and subject.stage and (own := subject.own_config()):
+            pinned = subject.run.newest("prompts", subject.stage.address.round)
+            is_alike = (config.data, config.tools, config.environment) == (
+                own.data,
+                own.tools,
+                own.environment,
+            )
+            return pinned if pinned and pinned.summary["test"] and is_alike else None
+    return None
 
 
-PROMPTS = replace(prompts.PROMPTS, settings=_prompt_settings)
-# A frozen policy needs no optimizer state.
-EVALUATE = replace(
-    evaluate_stage.EVALUATE,
-    settings=lambda config: evaluate_stage.settings(config).model_copy(update={"is_frozen": True}),
-)
+def _warnings(subject: Subject, folder: RunFolder, evaluated: Artifact) -> Iterator[str]:
+    """Yield what makes an evaluation's figures say less than they seem to."""
+    ids, trained = evaluated.table("rollouts", ["prompt_id"])["prompt_id"].unique(), set()
+    for pinned in subject.run.artifacts("prompts") if subject.run else ():
+        if subject.stage and pinned.address.order <= subject.stage.address.order:
+            trained.update(
+                ids.filter(pc.is_in(ids, pinned.table("train", ["prompt_id"])["prompt_id"])).to_pylist()
+            )
+    if trained:
+        yield f"{len(trained):,} of these prompts are among the run's training prompts."
+    test = folder.input_of(evaluated, "prompts").summary["test"]
+    if left_out := test["rows"] - test["kept"]:
+        yield f"{left_out:,} row(s) were left out, as repeated, too long, empty or with no readable answer."
+    kinds = [each["kind"] for each in evaluated.manifest.settings.get("rewards", ())]
+    if "reward_model" in kinds and "reward_model" not in evaluated.manifest.inputs:
+        yield "It has no reward model, so its reward lacks that source."
 
 
-def _of_model(run: Run) -> None:
-    policy = run(model.MODEL, 0)
-    run(EVALUATE, 0, policy=policy, prompts=run(PROMPTS, 0, model=policy))
-
-
-def _of_run(subject: Subject, config: Config, run: Run) -> None:
-    parent, stage, own = subject.run, subject.stage, subject.own_config()
-    assert parent and stage and own
-    round, first = stage.address.round + 1, parent.artifacts("model")[0]
-    scoring_models, pinned = parent.newest("scoring_models", round - 1), parent.newest("prompts", round - 1)
-    if model.settings(config).new_since(model.settings(own)).models:
-        scoring_models = run(SCORING_MODELS, round, 0, previous=scoring_models or first)
-    is_shown_alike = (config.data, config.tools, config.environment) == (own.data, own.tools, own.environment)
-    if not (pinned and pinned.summary["test"] and is_shown_alike):
-        pinned = run(PROMPTS, round, 0, model=first)
-    trained = [each for each in parent.artifacts("reward_train") if each.address.order <= stage.address.order]
-    kept = [each for each in trained if each.has_folder("reward_model")][-1:]
-    reward_model = trained[-1] if own.reward_model and kept and not kept[0].is_pruned else None
-    inputs = {"reward_model": reward_model, "scoring_models": scoring_models}
-    run(EVALUATE, round, 0, policy=subject.policy, prompts=pinned, **inputs)
-
-
-def _overlap(subject: Subject, evaluated: Artifact) -> list[str]:
-    """Return a warning if the run's training prompts include some of those that were evaluated."""
-    pinned = (
-        subject.run.newest("prompts", subject.stage.address.round) if subject.run and subject.stage else None
-    )
-    ids = evaluated.table("rollouts", ["prompt_id"])["prompt_id"].unique()
-    count = pc.sum(pc.is_in(ids, pinned.table("train", ["prompt_id"])["prompt_id"])).as_py() if pinned else 0
-    return [f"{count:,} of these prompts are among the run's training prompts."] if count else []
-
-
-def _identity(subject: Subject, config: Config) -> str:
+def _identity(subject: Subject, config: Config, pinned: Artifact | None) -> str:
     """Return a hash of what is evaluated, on what, and how."""
     files = [
         config.model.name if subject.run is None else "",
-        *(s.path or "" for s in config.data.by_key.values()),
+        *(s.path or "" for s in config.data.by_key.values() if pinned is None),
     ]
     digests = [contents_digest(path) for path in dict.fromkeys(files) if is_at_hand(path)]
     settings = EVALUATE.settings(config).model_dump(mode="json"), config.data.model_dump(mode="json")
-    return hash_value([subject.name, subject.stage and subject.stage.id, digests, settings, config.seed])[:16]
+    return hash_value(
+        [subject.name, [each and each.id for each in (subject.stage, pinned)], digests, settings, config.seed]
+    )[:16]
 
 
 def _record(subject: Subject, config: Config, folder: RunFolder, identity: str) -> RunRecord:
@@ -96,26 +79,30 @@ def _record(subject: Subject, config: Config, folder: RunFolder, identity: str) 
 
 
 def _evaluate(
-    subject: Subject, config: Config, into: str | None, drive: Callable[[OpenRun], None]
+    subject: Subject,
+    config: Config,
+    pinned: Artifact | None,
+    into: str | None,
+    drive: Callable[[OpenRun], None],
 ) -> tuple[Evaluation, PerPrompt]:
-    identity = _identity(subject, config)
+    identity = _identity(subject, config, pinned)
     folder = RunFolder(into or cache_folder() / "evaluations" / identity)
     if subject.run and folder.path.resolve().is_relative_to(subject.run.path.resolve()):
         raise UserError(f"{folder} is inside the run itself, which is never changed. Give a new folder.")
     with folder.locked():
         if folder.exists() and folder.record().evaluates != identity:
-            is_blank = folder.record().is_evaluation and not any(folder.path.glob("round-*/**/*.parquet"))
+            is_blank = folder.record().is_evaluation and all(map(folder.inherits, folder.addresses()))
             if not is_blank:
                 raise UserError(f"{folder} holds another run or evaluation. Give a new folder.")
         folder.write_record(_record(subject, config, folder, identity))
-        plan = partial(_of_run, subject, config) if subject.run else _of_model
+        plan = partial(evaluation, subject, config, pinned)
         drive(OpenRun(folder, config, folder.record().rounds, plan))
         if waiting := Waiting.of(folder):
             raise UserError(waiting.describe(folder))
         artifact = folder.artifacts("evaluate")[-1]
         values, policy = per_prompt(artifact), subject.policy
         result = evaluation_of(artifact, values, subject.name, str(policy.address) if policy else None)
-        result.warnings += _overlap(subject, artifact)
+        result.warnings += _warnings(subject, folder, artifact)
         if into is None:  # Only the verdicts stay, so that none is bought twice.
             for address in reversed([each for each in folder.addresses() if not folder.inherits(each)]):
                 folder.remove(address)
@@ -134,9 +121,10 @@ def evaluate(
     """Evaluate one model or two. `drive` runs the stages of an open run."""
     subjects = subjects_of(models, addresses)
     configs = configs_of(subjects, config, data, override_texts(overrides))
+    pinned = _pinned_prompts(subjects, configs[0])
     endings = [""] if len(subjects) == 1 else ["/first", "/second"]
     (first, values), *others = (
-        _evaluate(subject, own, f"{into}{ending}" if into else None, drive)
+        _evaluate(subject, own, pinned, f"{into}{ending}" if into else None, drive)
         for subject, own, ending in zip(subjects, configs, endings, strict=True)
     )
     for second, own_values in others:

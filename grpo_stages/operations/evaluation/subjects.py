@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ....storage import Artifact, RunFolder, UserError
 from ....storage.best_round import policy_after, stage_at
 from ...config import Config, build_config, load_config, stored_config
-from ...config.loading import ConfigSource, anchored, key_of, phase_config
+from ...config.loading import ConfigSource, anchored, key_of, phase_config, settings_of
 from ...config.sections.data import Source
 
 ALL_PROMPTS = 10**9
@@ -74,11 +74,12 @@ def _measuring(
     subjects: Sequence[Subject], config: ConfigSource | None, data: str | Path | None
 ) -> dict[str, Any]:
     """Return the settings that all subjects share: those of `config`, or else of the first run."""
-    found = (
-        load_config(config)
-        if config is not None
-        else next(filter(None, map(Subject.own_config, subjects)), None)
-    )
+    found = next(filter(None, map(Subject.own_config, subjects)), None)
+    if config is not None:  # It need not repeat the model and the data that are given beside it.
+        given: dict[str, Any] = {"model": subjects[0].name} | settings_of(config)
+        if data is not None and isinstance(given.setdefault("data", {}), dict):
+            given["data"]["train"] = str(data)
+        found = load_config(given)
     if found is None and data is None:
         raise UserError("A plain model has no prompts of its own. Give a file with --data, or a --config.")
     settings = found.model_dump(mode="json") if found else {"data": {}}
@@ -116,6 +117,8 @@ def configs_of(
             template = {"chat_template": shared.get("model", {}).get("chat_template")}
             settings = shared | {"model": template | {"name": subject.name}, "lora": None}
             settings["reward_model"] = shared.get("reward_model") and {}  # A plain model has none to pin.
+        if (settings["reward_model"] or {}).get("supervision") == "process":
+            settings["labels"] = None
         settings |= {"sft": None, "epochs": None, "trackers": [], "after_round": [], "algorithm": {}}
         configs.append(build_config(anchored(settings, Path.cwd()), "The evaluation's config", overrides))
     if not configs[0].evaluation.max_prompts:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 from ....storage import Artifact, GrpoFlowError, RunFolder, UserError
 from ....storage.best_round import policy_after, stage_at
+from ....storage.buckets.locations import shown
 from ....storage.buckets.transfers import is_taken, local_copy, written_to
 from ....storage.errors import explain_full_disk
 from ...config import Runtime, stored_config
@@ -59,7 +60,7 @@ def _write_policy(services: Services, policy: Artifact, target: Path, as_adapter
     stored, pinned = services.policies.weights.find(policy, weights_only=True), model.manifest.settings
     if "policy" in pinned["lora"]:
         is_copied = model.has_folder("policy")
-        base = str(model.path / "policy") if is_copied else pinned["models"]["policy"]["name"]
+        base = shown(model.path / "policy") if is_copied else pinned["models"]["policy"]["name"]
         adapted = _adapted_model(services, policy, target.with_name("adapters"))
         _write_adapted(adapted, target, as_adapter, (base, model.summary["revision"]))
     elif stored is not None and stored.has_folder("policy"):

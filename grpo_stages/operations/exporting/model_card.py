@@ -12,7 +12,7 @@ import yaml
 
 from ....storage import PINNED_MODELS, Artifact, RunFolder, read_status
 from ....storage.status import changes_by_round
-from ...config import Config, ConfigHistory, Source
+from ...config import Config, ConfigHistory, Data, Source
 
 _USE = """\
 ```python
@@ -63,9 +63,14 @@ def _lineage(folder: RunFolder, weights: Artifact, config: Config) -> Iterator[s
     )
     if digest := weights.summary.get("weights_digest"):
         yield f"- The run's digest of the weights is `{digest}`."
-    if prompts := folder.newest("prompts", round):
-        sources = ", ".join(map(_source, config.data.train_sources.values()))
-        yield f"- The training prompts were {prompts.summary['train']['kept']:,} from {sources}."
+    for prompts in (each for each in folder.artifacts("prompts") if each.address.round <= round):
+        data = Data.model_validate(prompts.manifest.settings["data"])
+        sources, count = (
+            ", ".join(map(_source, data.train_sources.values())),
+            prompts.summary["train"]["kept"],
+        )
+        first = max(1, prompts.address.round)
+        yield f"- From round {first} on, it had {count:,} training prompts from {sources}."
     yield (
         "- The reward was "
         + " + ".join(f"{r.weight:g} * {_code(r.score_column)}" for r in config.rewards)

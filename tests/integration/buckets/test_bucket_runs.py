@@ -2,14 +2,18 @@
 
 import json
 import os
+import re
+import shutil
+from pathlib import Path
 
 import pytest
 from runs import ids, stopping_before, write_jsonl
 
-from grpo_flow.flows.api import advance, audit, evaluate, export, fork, prune, report, train
+from grpo_flow.flows.api import advance, audit, evaluate, export, fork, prune, report, rerun, train
 from grpo_flow.grpo_stages.data.readers.tasks import generate
-from grpo_flow.storage import GrpoFlowError, UserError, open_run, read_status
+from grpo_flow.storage import GrpoFlowError, RunFolder, UserError, open_run, read_status
 from grpo_flow.storage.buckets import client, uploads
+from grpo_flow.storage.buckets.lease import Lease
 from grpo_flow.storage.buckets.mirror import BucketMirror
 
 
@@ -80,6 +84,46 @@ def test_a_fork_of_a_local_run_takes_its_parent_into_the_bucket(
     assert audit(run).sound
 
 
+def test_what_one_cache_lacks_changes_no_answer(s3, new_machine, unbroken, tmp_path):
+    fork(unbroken, "last", run := s3.new_folder(), direct=True)
+    advance(run, 1, direct=True)
+    fork(run, "last", local := tmp_path / "local", direct=True)
+    evaluate(run, into=(kept := s3.new_folder()))
+    again = [run, "round-003/step-0001/score", s3.new_folder(), ["rewards.0.weight=2"]]
+    first = rerun(*again, direct=True)
+    shutil.rmtree(next(Path(os.environ["GRPO_FLOW_CACHE"]).rglob("round-003/checkpoint/policy")))
+    cache = new_machine()
+    assert not RunFolder(f"{run}/round-009/checkpoint/policy").exists() and not cache.exists()
+    assert rerun(*again, direct=True) == first and first.rerun.startswith("s3://") and not first.identical
+    assert audit(local).sound
+    with pytest.raises(UserError, match="holds another"):
+        evaluate(run, at="round-001", into=kept)
+
+
+def test_the_bucket_keeps_a_checkpoint_and_a_stalled_writers_files(s3, small, monkeypatch):
+    """The uploads are so slow that the checkpoint of step 4 is deleted before its turn comes."""
+    send, run = uploads.Uploads.send, s3.new_folder()
+
+    def slow_send(self, path):
+        if "step-0002/checkpoint" in str(path):
+            send(self, path)
+            self.wait()
+        elif "checkpoint" not in str(path):
+            send(self, path)
+
+    with monkeypatch.context() as patch, stopping_before("round-001/step-0005/sample"):
+        patch.setattr(uploads.Uploads, "send", slow_send)
+        train("tiny", run, [*small, "steps_per_round=6"], direct=True)
+    assert "round-001/step-0002/checkpoint/manifest.json" in s3.objects(run)
+    s3.put(stalled := f"{run}/round-001/step-0005/sample/rollouts.parquet", b"its manifest is on its way")
+    prune(run, dry_run=True)
+    assert stalled.removeprefix(f"{run}/") in s3.objects(run)
+    advance(run, 1, direct=True)
+    assert audit(run).sound and not [
+        name for name in s3.objects(run) if re.match(r".*step.*/checkpoint", name)
+    ]
+
+
 def test_a_folder_of_prompts_in_a_bucket_grows(s3, new_machine, small, tmp_path):
     rows, folder, run = list(generate("sums", "train", 60)), s3.new_folder(), s3.new_folder()
 
@@ -118,21 +162,20 @@ def test_large_files_and_long_journals_go_in_parts(s3, new_machine, small, tmp_p
 def test_work_that_an_outage_kept_back_is_uploaded_by_the_next_command(
     s3, new_machine, small, unbroken, tmp_path, monkeypatch
 ):
-    def cut(round):
-        s3.relay.is_down = True
+    def send_and_cut(self, path):
+        send(self, path)
+        s3.relay.is_down |= "round-002" in str(path)
 
     monkeypatch.setattr(uploads, "OUTAGE_SECONDS", 0)
-    commit, run = uploads.Uploads.send, s3.new_folder()
+    send, run = uploads.Uploads.send, s3.new_folder()
     with monkeypatch.context() as patch, pytest.raises(GrpoFlowError, match="is kept in"):
-        patch.setattr(
-            uploads.Uploads,
-            "send",
-            lambda self, path: (commit(self, path), "round-002" in str(path) and cut(2)),
-        )
+        patch.setattr(uploads.Uploads, "send", send_and_cut)
         train("tiny", run, small, direct=True)
     s3.relay.is_down = False
     assert not [name for name in s3.objects(run) if name.startswith("round-002/evaluate")]
     finished_at = open_run(run).steps().seconds.tolist()
+    acquire = Lease.acquire  # A reader comes just as the lease changes hands.
+    monkeypatch.setattr(Lease, "acquire", lambda *arguments: (acquire(*arguments), read_status(run)))
     advance(run, direct=True)
     new_machine()
     assert open_run(run).steps().seconds.tolist() == finished_at, "nothing was done again"

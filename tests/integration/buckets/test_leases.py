@@ -114,7 +114,7 @@ def test_verdicts_that_never_reached_the_bucket_join_it_later(s3, writer, small,
     first.kill()
     finish(first)
     s3.relay.is_down, bought = False, len(judge.asked)
-    assert finish(writer(run, f"judge={judge.path}", "rounds=1")) in (0,)
+    assert finish(writer(run, f"judge={judge.path}", "rounds=1")) == 0
     again = len(judge.asked)
     monkeypatch.setenv("GRPO_FLOW_CACHE", first_cache)
     assert advance(run, overrides=["rounds=2"], direct=True).rounds_done == 2
@@ -125,4 +125,4 @@ def test_a_server_that_ignores_conditions_is_refused(s3, monkeypatch):
     write = Bucket.write
     monkeypatch.setattr(Bucket, "write", lambda self, name, content, mode=None: write(self, name, content))
     with pytest.raises(UserError, match="ignores conditional writes"):
-        lease.Lease(Bucket(BucketPath.parse(s3.new_folder()))).acquire(None)
+        lease.Lease(Bucket(BucketPath.parse(s3.new_folder()))).acquire((), lambda _: None)

@@ -21,6 +21,8 @@ def test_format_1(tmp_path):
     assert len(open_run(run).rollouts()) == 16
     assert export(run, tmp_path / "model") == "round-001/step-0002/update"
     assert advance(run, 1, direct=True).steps_done == 4
+    warm_start = rerun(run, "round-000/sft", tmp_path / "sft", direct=True).differences
+    assert all(each.largest < 0.01 for each in warm_start if each.column == "loss"), "it saw the same batches"
     for round in (1, 2):
         assert rerun(
             run, f"round-00{round}/step-0001/advantage", tmp_path / f"{round}", direct=True

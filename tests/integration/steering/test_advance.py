@@ -76,6 +76,12 @@ def test_steps_prompts_and_the_schedule_count_on_across_a_change(small, function
     assert recomputes(run)
 
 
+def test_a_schedule_that_a_run_gains_begins_at_its_peak(run):
+    advance(run, 2, ["optimizer.schedule=linear", "optimizer.final_fraction=0"], direct=True)
+    falling = [2e-4 * left / 6 for left in range(6, 0, -1)]
+    assert open_run(run).steps().learning_rate.tolist() == pytest.approx([2e-4] * 6 + falling)
+
+
 def test_a_change_waits_for_the_next_round_and_survives_any_stop(run, sums, functions, tmp_path):
     changes = ["algorithm.kl_coef=0.5", f"rewards+={functions}:brevity", "learner.token_budget=256"]
     changes.append(f"data.train+={write_jsonl(tmp_path / 'b.jsonl', sums[80:92])}")
@@ -177,6 +183,7 @@ def test_new_prompts_are_taken_up_once_and_trained_on_first(small, sums, tmp_pat
         ("rewards+=absent.py:f", "Cannot find"),
         ("rewards+={kind: classifier, model: 'scratch:32x1'}", "no trained classification head"),
         ("reward_model.pairs=pairs.jsonl", "labels import"),
+        ("rewards+=json:absent", "no function `absent`"),
         ("seed+=1", "not a list"),
     ],
 )

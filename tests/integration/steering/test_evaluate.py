@@ -56,6 +56,17 @@ def test_two_models_differ_by_more_than_noise_or_not(run, sums, tmp_path, cli):
     assert code == 0 and "could be noise" in output
 
 
+def test_two_models_get_the_runs_own_test_set_whatever_became_of_its_files(run, warm_model, sums, tmp_path):
+    advance(run, 1, [f"data.train={write_jsonl(tmp_path / 'b.jsonl', sums[100:140])}"], direct=True)
+    (tmp_path / "b.jsonl").unlink()
+    result = evaluate(run, warm_model)
+    assert result.prompts == result.other.prompts == result.difference.prompts == 8
+    assert result.other.warnings == ["It has no reward model, so its reward lacks that source."]
+    early = write_jsonl(tmp_path / "early.jsonl", sums[:80] * 2)
+    result = evaluate(run, data=early, config={"sampling": {"max_new_tokens": 28}})
+    assert [warning.split()[0] for warning in result.warnings] == ["72", "80"]
+
+
 def test_no_verdict_is_bought_twice(run, tmp_path):
     judge = CountingJudge(tmp_path / "judge")
     first, second = (

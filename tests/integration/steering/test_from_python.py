@@ -11,6 +11,7 @@ from places import ROOT
 from runs import manifest, table
 
 from grpo_flow.flows.api import Config, advance, audit, check, train
+from grpo_flow.grpo_stages.config import load_config
 from grpo_flow.storage import UserError, open_run, read_status
 
 
@@ -51,6 +52,23 @@ def test_a_closure_is_stored_with_the_run_and_works_on_another_machine(small, tm
         check(tiny() | {"rewards": [lambda completions: lock]})
 
 
+def test_another_lambda_is_another_reward(small, tmp_path):
+    config = tiny() | {"rewards": [lambda completions: [9.0] * len(completions)]}
+    train(config, run := tmp_path / "run", [*small, "rounds=0"], direct=True)
+    status = advance(run, 1, {"rewards": [lambda completions: [1.0] * len(completions)]}, direct=True)
+    assert status.changes[1].keys() == {"rewards.0.path"}
+
+
+def test_a_tool_may_be_a_python_object(with_tools, tmp_path):
+    def roll() -> int:
+        """Roll a die with many sides."""
+        return 41
+
+    config = load_config("tiny", [*with_tools, "rounds=1"]).model_dump(mode="json")
+    train(config | {"tools": [roll]}, tmp_path / "run", direct=True)
+    assert open_run(tmp_path / "run").rollouts().tool_calls.str.contains('"41"').any()
+
+
 STAGE = """
 def lengths(round, rollouts, model):
     from pathlib import Path
@@ -85,6 +103,10 @@ def test_a_users_stage_is_stored_and_audited(run, tmp_path):
 def test_a_users_stage_that_fails_is_resumed_after_its_fix(run, tmp_path):
     (file := tmp_path / "stage.py").write_text(STAGE)
     with pytest.raises(UserError, match="takes `batch`, and can be given only: round, rollouts"):
+        advance(run, 1, [f"after_round+={file}:lost"], direct=True)
+    assert read_status(run).changes == {}
+    file.write_text("def lost(): 1 / 0")
+    with pytest.raises(UserError, match="raised ZeroDivisionError"):
         advance(run, 1, [f"after_round+={file}:lost"], direct=True)
     assert read_status(run).rounds_done == 2
     evaluated = manifest(run, "round-003/evaluate")

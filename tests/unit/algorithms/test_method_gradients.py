@@ -13,6 +13,7 @@ from grpo_flow.grpo_stages.algorithms import pass_rates
 from grpo_flow.grpo_stages.algorithms.advantages import generalised_advantages
 from grpo_flow.grpo_stages.config.loading import load_config
 from grpo_flow.grpo_stages.config.recipes import RECIPES
+from grpo_flow.grpo_stages.config.runtime import EarlierRounds
 from grpo_flow.grpo_stages.engines.options import AdamWOptions
 from grpo_flow.grpo_stages.engines.training.learner import TorchLearner
 from grpo_flow.grpo_stages.stages import advantage, update
