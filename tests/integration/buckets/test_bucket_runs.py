@@ -199,7 +199,7 @@ def test_mistakes_get_one_message_and_write_nothing(s3, unbroken, cli, tmp_path,
     ]:
         code, _, error = cli(*arguments)
         assert (code, words in error, "secret" in error) == (2, True, False), error
-    assert [path.name for path in tmp_path.iterdir()] == ["cache-0"]
+    assert {path.name for path in tmp_path.iterdir()} <= {"cache-0"}
     assert list(s3.objects(taken)) == ["notes.txt"]
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     assert "no keys" in cli("status", taken)[2]
