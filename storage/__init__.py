@@ -9,7 +9,8 @@ from .audit import Audit
 from .comparison import Comparison, Difference
 from .errors import DamagedRunError, GrpoFlowError, PrunedError, UserError, first_line
 from .frames import open_run
-from .manifest import Event, Manifest, RunRecord, flatten
+from .manifest import Manifest, flatten
+from .record import Event, RunRecord
 from .run_folder import RunFolder
 from .status import Status, read_status
 

@@ -10,7 +10,8 @@ from .artifact import Artifact
 from .errors import BucketDownError, DamagedRunError, GrpoFlowError, first_line
 from .journal import Journal
 from .labelling import IMPORTS, stored_imports
-from .manifest import LOST, MANIFEST, PRUNED, RECORD, RunRecord, fingerprint_of, has_its_checksum, id_of
+from .manifest import LOST, MANIFEST, PRUNED, RECORD, fingerprint_of, has_its_checksum, id_of
+from .record import RunRecord
 from .run_folder import RunFolder
 from .verdicts import verdict_files
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from .address import Address
 from .errors import UserError
-from .manifest import COPIED_PARENT, RECORD, Event, Parent
+from .manifest import COPIED_PARENT, RECORD
+from .record import Event, Parent
 from .run_folder import RunFolder
 
 

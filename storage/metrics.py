@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from .artifact import Artifact, Row
-from .manifest import RunRecord
+from .record import RunRecord
 
 # Stage -> the keys of its summary that are reported.
 STEP_FIGURES = {

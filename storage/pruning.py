@@ -4,9 +4,10 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from .altering import drop_weights
 from .artifact import Artifact
 from .best_round import require_best_round
-from .manifest import Event
+from .record import Event
 from .run_folder import RunFolder
 
 
@@ -104,6 +105,6 @@ def prune(
         if (chosen or models) and not dry_run:
             _check_replayable(folder)
             for artifact in (*chosen, *models):
-                folder.drop_weights(artifact)
+                drop_weights(folder, artifact)
             folder.amend_record(Event(kind="pruned", details=result.model_dump()))
     return result

@@ -4,10 +4,9 @@ import math
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,8 +16,9 @@ from .buckets.locations import BucketPath
 from .buckets.mirror import BucketMirror
 from .errors import DamagedRunError, UserError, explain_full_disk
 from .files import flush, move
-from .manifest import LOST, MANIFEST, PRUNED, RECORD, STAGING, Document, Event, Manifest, Parent, RunRecord
+from .manifest import MANIFEST, RECORD, STAGING, Document, Manifest
 from .mirror import Mirror
+from .record import Event, Parent, RunRecord
 
 SUPERSEDED = "superseded"
 
@@ -217,7 +217,8 @@ class RunFolder:
             yield
 
     @contextmanager
-    def _scratch(self) -> Iterator[Path]:
+    def scratch(self) -> Iterator[Path]:
+        """Yield an empty folder on the run's disk, which is deleted afterwards."""
         self.mirror.require_writer()
         path = self.path / STAGING / uuid.uuid4().hex
         try:
@@ -229,7 +230,7 @@ class RunFolder:
 
     def write_document(self, name: str, document: Document) -> None:
         """Write or replace a JSON file of the run atomically."""
-        with self._scratch() as scratch:
+        with self.scratch() as scratch:
             document.write(scratch / "new")
             flush(scratch / "new")
             self.put(scratch / "new", self.path / name)
@@ -242,7 +243,7 @@ class RunFolder:
 
     def copy_in(self, source: Path, target: Path) -> None:
         """Copy a file or an artifact into the run. A kill leaves the copy whole or absent."""
-        with self._scratch() as scratch:
+        with self.scratch() as scratch:
             (shutil.copytree if source.is_dir() else shutil.copy)(source, scratch / "copy")
             for path in scratch.rglob("*"):
                 flush(path)
@@ -271,7 +272,7 @@ class RunFolder:
     @contextmanager
     def draft(self, address: Address) -> Iterator[Draft]:
         """Yield an empty draft for a stage to write into. It is deleted unless the block commits it."""
-        with self._scratch() as scratch:
+        with self.scratch() as scratch:
             yield Draft(scratch, address.stage)
 
     def commit(self, draft: Draft, manifest: Manifest) -> Artifact:
@@ -286,67 +287,10 @@ class RunFolder:
 
     def remove(self, address: Address) -> None:
         """Delete an artifact that nothing links to. A kill leaves it whole or gone."""
-        with self._scratch() as scratch:
+        with self.scratch() as scratch:
             (self.path / str(address)).rename(scratch / "removed")
         if address.is_step_checkpoint:
             self.mirror.outdated(self.path / str(address))
         else:
             self.mirror.deleted(self.path / str(address))
             self.mirror.wait()  # Another artifact may take its address.
-
-    def restore(self, damaged: Artifact, twin: Artifact, names: Iterable[str]) -> None:
-        """Replace some damaged files of an artifact with the equal files of `twin`, and delete `twin`."""
-        with self._scratch() as scratch:
-            twin.path.rename(scratch / "twin")
-            self.mirror.deleted(twin.path)
-            for name in names:
-                self.put(scratch / "twin" / name, damaged.path / name)
-
-    def _mark(self, artifact: Artifact, mark: str, text: str, names: Iterable[str]) -> None:
-        """Delete some files of an artifact. The mark comes first, so a kill leaves no unexplained gap."""
-        with self._scratch() as scratch:
-            (scratch / mark).write_text(text)
-            flush(scratch / mark)
-            self.put(scratch / mark, artifact.path / mark)
-        for name in names:
-            self.delete(artifact.path / name)
-
-    def drop_weights(self, artifact: Artifact) -> None:
-        """Delete all of an artifact's files but its tables, and mark it as pruned."""
-        self.mirror.wait()  # An upload that lost its files would commit nothing.
-        self._mark(artifact, PRUNED, "", (n for n in artifact.manifest.files if not n.endswith(".parquet")))
-        for path in artifact.path.iterdir():
-            if path.is_dir():
-                shutil.rmtree(path)
-
-    def give_up(self, damaged: Artifact, names: Iterable[str]) -> None:
-        """Delete a checkpoint's damaged files, and list them as lost. Its other files stay."""
-        lost = sorted({*damaged.lost_files, *names})
-        self._mark(damaged, LOST, "".join(f"{name}\n" for name in lost), lost)
-
-    def supersede(self, first: Address, reason: str) -> str:
-        """Move an artifact, and all that was made from it, into a numbered attempt folder."""
-        users: dict[str, list[str]] = {}
-        for artifact in self.artifacts():
-            for link in artifact.manifest.inputs.values():
-                users.setdefault(link.address, []).append(str(artifact.address))
-        graph: dict[str, list[str]] = {}
-        waiting = [str(first)]
-        while waiting:
-            if (address := waiting.pop()) not in graph:
-                graph[address] = users.get(address, [])
-                waiting += graph[address]
-
-        attempt = Path(SUPERSEDED, f"attempt-{len(self.attempts()) + 1:03d}")
-        details = {"first": str(first), "reason": reason, "kept_in": attempt.as_posix()}
-        self.amend_record(Event(kind="superseded", details=details))
-        self.mirror.wait()
-        # Each artifact is moved before its inputs, so a kill in between leaves a sound run.
-        for address in TopologicalSorter(graph).static_order():
-            artifact = self.require(Address.parse(address))
-            for name in artifact.kept_files:
-                artifact.is_intact(name)  # This fetches it.
-            self.put(artifact.path, self.path / attempt / address)
-            self.mirror.deleted(artifact.path)
-        self.mirror.wait()
-        return f"{self}/{attempt.as_posix()}"

@@ -11,7 +11,8 @@ from pydantic import BaseModel
 from .artifact import Artifact
 from .best_round import best_round
 from .labelling import Waiting
-from .manifest import RunRecord, setting_differences
+from .manifest import setting_differences
+from .record import RunRecord
 from .run_folder import RunFolder
 from .usage import Usage, read_usage
 

@@ -14,9 +14,9 @@ from ...grpo_stages.config import stored_config
 from ...storage import RunFolder, UserError, flatten, read_status
 from ...storage.buckets.locations import BucketPath
 from ...storage.buckets.transfers import written_to
-from .display import round_table
 from .groups import read_groups, spread
 from .plots import COLOURS, Curves, plot, titles_for
+from .status import round_table
 
 # These limits apply to each run. They keep the file small enough to open and to send.
 MAX_OUTPUTS = 4000

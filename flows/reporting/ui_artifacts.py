@@ -18,9 +18,10 @@ from ...grpo_stages.execution.job import Job, JobWrapper, RunJob
 from ...grpo_stages.operations.evaluation.results import Evaluation
 from ...grpo_stages.operations.opening import OpenRun
 from ...storage import Artifact, Audit, Comparison, Row, RunFolder, first_line, read_status
-from .display import describe_step, figure, round_table
+from .display import describe_step, figure
 from .groups import read_groups, shorten, spread
 from .heldout import describe_difference, figure_parts, name_of
+from .status import round_table
 
 SHOWN_STEPS, SHOWN_OUTPUTS, SHOWN_CHARACTERS = 3, 8, 600
 SHOWN_PANELS = 6

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Self
 
 from ...storage import RunFolder
-from ...storage.manifest import Phase, Renewal
+from ...storage.record import Phase, Renewal
 from .loading import phase_config
 from .root import Config
 from .runtime import EarlierRounds

@@ -21,7 +21,7 @@ from typing import Any
 from ...storage import RunFolder, UserError, first_line, flatten
 from ...storage.buckets.locations import cache_folder
 from ...storage.files import hash_file
-from ...storage.manifest import Phase
+from ...storage.record import Phase
 
 UNNAMED = "function"  # The name of every lambda.
 INLINE = re.compile(r"inline/([0-9a-f]{32})\.py")

@@ -13,7 +13,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic_core import PydanticUndefined, to_jsonable_python
 
 from ...storage import RunFolder, UserError
-from ...storage.manifest import Phase
+from ...storage.record import Phase
 from ..core.text_files import open_text
 from .fields import Location, Shorthand
 from .inline import as_path, restore_functions

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from ...storage import Artifact, DamagedRunError, Event, RunFolder, first_line
+from ...storage.altering import give_up, restore
 from ..core.errors import NotReproducibleError
 from ..core.log import log
 from ..stages.checkpoint import CHECKPOINT
@@ -86,9 +87,9 @@ class Checkpoints:
         self._folder.amend_record(Event(kind="checkpoint_rebuilt", details=details))
         # Other artifacts link to the one at a round's end, so only identical files may repair it.
         if is_rounds_end and is_exact and not damaged.lost_files:
-            self._folder.restore(damaged, rebuilt, names)
+            restore(self._folder, damaged, rebuilt, names)
         elif is_rounds_end:
-            self._folder.give_up(damaged, names)
+            give_up(self._folder, damaged, names)
         log.info("Rebuilt %s%s.", damaged.address, "" if is_exact else ", up to rounding")
 
     def mend(self) -> None:

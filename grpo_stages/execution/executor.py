@@ -19,9 +19,11 @@ from ...storage import (
     UserError,
     first_line,
 )
+from ...storage.altering import supersede
 from ...storage.buckets.locations import shown
 from ...storage.labelling import WAITING, Waiting
-from ...storage.manifest import Event, Manifest, fingerprint_of, flatten, id_of, now
+from ...storage.manifest import Manifest, fingerprint_of, flatten, id_of, now
+from ...storage.record import Event
 from ...storage.unfinished import UnfinishedWork
 from ...storage.verdicts import VerdictStore, count_calls, stored_verdicts
 from ..config import ConfigHistory, Runtime
@@ -268,7 +270,7 @@ class Executor:
                         f"{error.address} comes from the parent run, and these settings or this code "
                         f"cannot use it. Fork at that address to make it again. ({error})"
                     ) from error
-                kept_in = self._folder.supersede(error.address, str(error))
+                kept_in = supersede(self._folder, error.address, str(error))
                 note = f"{error} {error.address}, and what was made from it, is kept in {kept_in}."
                 if not isinstance(error, NotReproducibleError):
                     self._verdicts.note_outage(error.address)

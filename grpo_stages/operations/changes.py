@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ...storage import PINNED_MODELS, RunFolder, flatten
-from ...storage.manifest import Phase, setting_differences
+from ...storage.manifest import setting_differences
+from ...storage.record import Phase
 from ..config import Config, Function
 from ..config.fields import FreeOnResume
 from ..config.lookup import marks_along

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...storage import PINNED_MODELS, PINNED_PROMPTS, Address, RunFolder, UserError
-from ...storage.manifest import Phase
+from ...storage.record import Phase
 from ..config import Config, stored_config
 from ..config.fields import AtRoundStart, SettledAt
 from ..config.loading import phase_config

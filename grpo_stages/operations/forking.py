@@ -14,7 +14,7 @@ from ...storage.best_round import named_round
 from ...storage.comparison import compare
 from ...storage.detaching import detach
 from ...storage.labelling import Waiting
-from ...storage.manifest import phase_fields
+from ...storage.record import phase_fields
 from ..config import ConfigHistory, stored_config
 from ..config.inline import restore_functions, store_functions
 from ..config.loading import phase_config

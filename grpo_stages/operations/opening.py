@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...storage import PINNED_MODELS, PINNED_PROMPTS, Address, RunFolder, RunRecord, UserError
-from ...storage.manifest import phase_fields
+from ...storage.record import phase_fields
 from ..config import Config, stored_config
 from ..config.inline import store_functions
 from ..config.loading import key_of, phase_config

@@ -5,7 +5,7 @@ from contextlib import closing
 from pathlib import Path
 
 from ...storage import PINNED_MODELS, PINNED_PROMPTS, Address, Artifact, RunFolder, UserError
-from ...storage.manifest import Phase, Renewal
+from ...storage.record import Phase, Renewal
 from ..config import Config, Function
 from ..data.prompt_needs import PromptNeeds
 from ..data.prompt_table import PromptTable

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from ...storage import Event, RunFolder, UserError
-from ...storage.manifest import Phase, phase_fields
+from ...storage.altering import supersede
+from ...storage.record import Phase, phase_fields
 from ..config import Config, stored_config
 from ..config.fields import NotSteered, SettledAt
 from ..config.inline import store_functions
@@ -83,7 +84,7 @@ def steer(folder: RunFolder, overrides: Sequence[str], new_prompts: bool, last_r
     if (phases := [*kept, *filter(None, [phase])]) == record.phases:
         return None
     while begun := [each for each in folder.addresses() if each.round >= first]:
-        folder.supersede(begun[0], "The round's settings were changed before it trained.")
+        supersede(folder, begun[0], "The round's settings were changed before it trained.")
     details = {"round": first, "changes": changes, "renews": phase.renews if phase else []}
     record_phases(folder, phases, Event(kind="steered", details=details))
     log.info("From round %d on, the run has new %s.", first, ", ".join(lasting) or "prompts")

@@ -15,8 +15,9 @@ from pydantic import BaseModel
 
 from ..errors import GrpoFlowError, UserError
 from ..lock import hold_lock, is_locked
-from ..manifest import MANIFEST, RECORD, Manifest, RunRecord
+from ..manifest import MANIFEST, RECORD, Manifest
 from ..mirror import Mirror
+from ..record import RunRecord
 from .client import Bucket
 from .downloads import download_all, drop_stale, fetch_outline
 from .layout import artifact_of, checkpoint_of, is_manifest, is_mirrored, local_names

@@ -6,7 +6,8 @@ from cyclopts import Parameter
 
 from ....storage import UserError, open_run, read_status
 from ...reporting import display
-from ...reporting.display import print_status, printable
+from ...reporting.display import printable
+from ...reporting.status import print_status
 from ..arguments import AsJson, Overrides, Processes, Run
 
 

@@ -1,7 +1,8 @@
 """The commands that train a run, or change what it stores."""
 
 from ...reporting import display
-from ...reporting.display import print_status, printable
+from ...reporting.display import printable
+from ...reporting.status import print_status
 from ..arguments import AsJson, ConfigName, Direct, Into, NewPrompts, Number, Overrides, Port, Run
 
 

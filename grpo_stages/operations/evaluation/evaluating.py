@@ -10,7 +10,7 @@ from ....storage import Artifact, RunFolder, RunRecord, UserError
 from ....storage.buckets.locations import cache_folder
 from ....storage.files import hash_value
 from ....storage.labelling import Waiting
-from ....storage.manifest import phase_fields
+from ....storage.record import phase_fields
 from ...config import Config
 from ...config.loading import ConfigSource, Overrides, override_texts
 from ...data.local_files import contents_digest, is_at_hand

@@ -24,7 +24,7 @@ def writer(s3, new_machine, small, tmp_path):
     processes = []
 
     def begin(run, *overrides):
-        log = new_machine().with_suffix(".log")
+        (log := new_machine().with_suffix(".log")).touch()
         processes.append(
             start("train", "tiny", "--run", run, "--direct", "--set", *small, *overrides, log=log)
         )

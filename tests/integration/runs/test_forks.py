@@ -13,6 +13,7 @@ from grpo_flow.flows.api import advance, audit, export, fork, prune, rerun, trai
 from grpo_flow.grpo_stages.engines import specs
 from grpo_flow.storage import UserError, open_run, read_status
 from grpo_flow.storage.address import Address
+from grpo_flow.storage.altering import supersede
 from grpo_flow.storage.errors import DamagedRunError
 from grpo_flow.storage.run_folder import RunFolder
 
@@ -231,7 +232,7 @@ def test_a_fork_outlives_its_parents_redoing_of_what_they_share(small, tmp_path,
     train_until("round-001/step-0002/advantage", run, small)
     fork(run, at.replace("update", "advantage"), tmp_path / "fork", direct=True)
     shared = manifest(run, "round-001/step-0001/update")["id"]
-    RunFolder(run).supersede(Address(1, 1, "update"), "as after a real divergence")
+    supersede(RunFolder(run), Address(1, 1, "update"), "as after a real divergence")
     other_bits()
     train("tiny", run, small, direct=True)
     assert manifest(run, "round-001/step-0001/update")["id"] != shared

@@ -276,8 +276,12 @@ def test_the_deployments_run_on_a_work_pool(served, tiny_run, tmp_path):
     environment = os.environ | {"PREFECT_API_URL": f"{served.url}/api"}
     code = f"from grpo_flow.flows.deployments import deploy; deploy('gpus', {str(tmp_path)!r})"
     subprocess.run([sys.executable, "-c", code], env=environment, check=True)
-    template = {"job_configuration": {}, "variables": {"properties": {"image": {}, "env": {}}}}
-    served.api.post("/work_pools/", json={"name": "boxes", "type": "docker", "base_job_template": template})
+    template = {
+        "job_configuration": {"image": "{{ image }}"},
+        "variables": {"properties": {"image": {"type": "string"}}},
+    }
+    pool = {"name": "boxes", "type": "docker", "base_job_template": template}
+    served.api.post("/work_pools/", json=pool).raise_for_status()
     asking = (
         "from grpo_flow.flows.deployments import deploy; deploy('boxes', 's3://a/b', 'mine', {'gpus': 1})"
     )
