@@ -5,6 +5,7 @@ import re
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from functools import lru_cache
 from pathlib import Path
@@ -145,7 +146,10 @@ class Bucket:
         def parts() -> Iterator[bytes]:
             with path.open("rb") as file:
                 yield from iter(lambda: file.read(size), b"")
-            before_end()
+            with ThreadPoolExecutor(
+                1
+            ) as pool:  # obstore is calling us, and allows no request from its thread.
+                pool.submit(before_end).result()
 
         if path.stat().st_size <= PART_BYTES:
             return self.write(name, b"".join(parts()))

@@ -136,7 +136,7 @@ class Uploads:
         except LeaseLostError:
             self.close()
             return False
-        except Exception as error:
+        except BaseException as error:  # obstore can panic, and `wait` must not be left with a dead thread.
             if not self._failures and not self._is_closed:
                 log.warning("Uploads have stalled, and will be repeated. Training goes on. %s", error)
             since = self._failures[thread].since if thread in self._failures else time.monotonic()

@@ -148,15 +148,17 @@ def test_large_files_and_long_journals_go_in_parts(s3, new_machine, small, tmp_p
     bucket = client.Bucket(client.BucketPath.parse(folder := s3.new_folder()))
     with pytest.raises(GrpoFlowError):
         bucket.upload("refused", tmp_path / "large", lambda: (_ for _ in ()).throw(GrpoFlowError("lost")))
-    bucket.upload("large", tmp_path / "large")
+    bucket.upload("large", tmp_path / "large", lambda: bucket.read("lease.json"))
     assert list(s3.objects(folder)) == ["large"] and bucket.read("large")[0] == content
 
-    monkeypatch.setattr(BucketMirror, "journal_bytes", 5000)
+    monkeypatch.setattr(BucketMirror, "journal_bytes", 1000)
     judge = CountingJudge(tmp_path / "judge")
-    train("tiny", run := s3.new_folder(), [*small, f"judge={judge.path}"], direct=True)
+    model = ["model.name=scratch:384x3", "reward_model=null", "rewards=[{kind: math_answer}]", "rounds=1"]
+    train("tiny", run := s3.new_folder(), [*small, *model, f"judge={judge.path}"], direct=True)
+    assert "-" in s3.objects(run)["round-001/checkpoint/optimizer.safetensors"], "an ETag of several parts"
     new_machine()
     assert len([name for name in s3.objects(run) if name.startswith("verdicts")]) > 3
-    assert read_status(run).usage.judge_calls == len(judge.asked)
+    assert read_status(run).usage.judge_calls == len(judge.asked) and audit(run).sound
 
 
 def test_work_that_an_outage_kept_back_is_uploaded_by_the_next_command(
