@@ -29,7 +29,7 @@ settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that neither core is left alone with one of them at the end."""
-    longest = ("test_serving.py", "test_crashes.py", "test_prefect.py", "test_stopping.py")
+    longest = ("test_serving.py", "test_advance.py", "test_crashes.py", "test_prefect.py", "test_stopping.py")
     items.sort(key=lambda item: item.path.name not in longest)
 
 
