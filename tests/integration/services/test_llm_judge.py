@@ -8,7 +8,7 @@ from chat_server import ChatServer, score_of
 from reward_calls import PROGRESS, output
 from runs import tables
 
-from grpo_flow.flows.api import audit, fork, train
+from grpo_flow.flows.api import audit, check, fork, train
 from grpo_flow.grpo_stages.config import LlmJudge, load_config
 from grpo_flow.grpo_stages.rewards import retries
 from grpo_flow.grpo_stages.rewards.judges.llm import LanguageModel
@@ -120,7 +120,9 @@ def test_a_run_counts_tokens_stores_no_key_and_asks_nothing_twice(small, server,
         assert tables(tmp_path / "run", "*/*/score/scores").llm.tolist() == [
             score_of(text) / 10 for text in texts
         ]
-        assert status.usage.judge_calls == 36 == requests - 2
+        planned = check("tiny", [*small, "rounds=1", *chosen])["judge_calls_by_use"]
+        assert (planned["rewards"], planned["evaluation"]) == (36, 16)
+        assert status.usage.judge_calls == 36 + 16 == requests - 2
     else:
         assert status.rounds[1].true_score is None
         assert status.rounds[1].heldout_accuracy is not None

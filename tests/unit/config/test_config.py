@@ -151,7 +151,7 @@ def test_only_the_settings_of_how_and_how_long_may_change_on_resume():
     ("key", "stage"),
     [
         *((key, "model") for key in ("model.revision", "lora", "lora.rank")),
-        *((key, "prompts") for key in ("data.system_prompt", "data.chat_template_kwargs.seed", "tools.0")),
+        *((key, "prompts") for key in ("data.system_prompt", "data.chat_template_kwargs", "tools")),
         ("sft.steps", "sft"),
         *((key, None) for key in ("reward_model.lora", "data.train.size", "rewards.0.kwargs.model")),
     ],
