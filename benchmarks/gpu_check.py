@@ -119,6 +119,7 @@ def main() -> int:
                 "`tiny` under Prefect": "tiny_under_prefect",
                 "The GPU tests": "gpu_tests",
                 "`tiny` without Prefect": "tiny_direct",
+                "`tiny` with a curriculum, fewer trained rollouts and a lag": "tiny_with_savings",
                 "Log-probs and gradients against transformers": "numerics",
             }
             with ThreadPoolExecutor(min(len(untimed), os.cpu_count() or 1)) as pool:

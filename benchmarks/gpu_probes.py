@@ -115,6 +115,10 @@ class Probes:
     def tiny_direct(self) -> None:
         self._finish_tiny(self._folder / "direct", self._size.tiny, direct=True)
 
+    def tiny_with_savings(self) -> None:
+        savings = ["curriculum={}", "algorithm.train_rollouts=4", "overlap.lag=1"]
+        self._finish_tiny(self._folder / "savings", [*self._size.tiny, *savings], direct=True)
+
     def tiny_under_prefect(self) -> None:
         self._finish_tiny(self._folder / "served", self._size.tiny, direct=False)
 
@@ -123,6 +127,7 @@ class Probes:
 
         run = RunFolder(self._folder / "stopped")
         overrides = [*self._size.tiny, "rounds=1", "steps_per_round=16", "checkpoint.every_steps=0"]
+        overrides.append("overlap.lag=1")  # The resumes must then bring back older policies too.
         command = [
             sys.executable,
             "-m",

@@ -45,12 +45,12 @@ def offloaded_gb() -> float:
 @torch.no_grad()
 def peak_gflops(device: str, precision: str) -> float:
     """Of a large matrix product, by the faster back end."""
-    from grpo_flow.grpo_stages.engines.cpu.matmul import OneDnnLinear, suits_onednn
+    from grpo_flow.grpo_stages.engines.cpu.matmul import OneDnnLinear, has_onednn
 
     size, dtype = 2048 if device == "cpu" else 8192, getattr(torch, precision)
-    has_onednn = device == "cpu" and precision == "float32" and suits_onednn("AMD")
+    tries_onednn = device == "cpu" and has_onednn(precision)
     inputs, seconds = torch.randn(size, size, device=device, dtype=dtype), []
-    for kind in [torch.nn.Linear, OneDnnLinear][: 1 + has_onednn]:
+    for kind in [torch.nn.Linear, OneDnnLinear][: 1 + tries_onednn]:
         layer = kind(size, size, False, device, dtype)
         for _ in range(8):
             began = clock()

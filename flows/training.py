@@ -6,22 +6,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from prefect import flow, get_run_logger, task
-from prefect.cache_policies import NO_CACHE
+from prefect import flow, get_run_logger
 from prefect.runtime import flow_run
-from prefect.states import Completed
 
 from ..grpo_stages.config import load_config
-from ..grpo_stages.core.errors import WaitingForLabels
 from ..grpo_stages.core.log import log
-from ..grpo_stages.execution.job import Job, RunJob
 from ..grpo_stages.operations.forking import compare_with_parent, open_fork
 from ..grpo_stages.operations.opening import OpenRun, open_to_advance, open_to_train, sets_rounds
-from ..storage import Artifact, Comparison, Status, read_status
-from .interrupts import interruptible, interrupts
+from ..storage import Comparison, Status, read_status
 from .reporting.ui_artifacts import run_in_view, show_comparison
 from .running import drive
-from .server.backend import tasks_started
+from .server.tasks import as_task, as_tasks
 
 
 class _ToRunLog(logging.Handler):
@@ -58,32 +53,16 @@ def notices_in_run_log() -> Iterator[None]:
         log.propagate = propagates
 
 
-def _as_task(perform: RunJob, job: Job) -> Artifact:
-    # Only the run folder says what is done, so Prefect neither caches nor stores a result.
-    @task(name=job.stage.name, task_run_name=str(job.address), cache_policy=NO_CACHE, persist_result=False)
-    def stage(inputs: dict[str, Any]) -> Any:
-        tasks_started[str(flow_run.id)] += 1
-        try:
-            return interruptible(perform, job)
-        except WaitingForLabels:  # This is no failure, and should not look like one.
-            return Completed(name="Waiting", message="It waits for people's labels.")
-
-    with interrupts(held=True):
-        if not isinstance(artifact := stage(job.inputs), Artifact):
-            raise WaitingForLabels
-        return artifact
-
-
 def run_stages(opened: OpenRun) -> None:
     """Run what is left of a rerun or an evaluation, with each stage as a Prefect task."""
     with notices_in_run_log():
-        drive(opened, _as_task)
+        drive(opened, as_task)
 
 
 def run_as_tasks(opened: OpenRun) -> Status:
     """Run what is left of an open run, with each stage as a Prefect task, and show its progress in the UI."""
-    with notices_in_run_log(), run_in_view(opened) as show:
-        drive(opened, _as_task, show)
+    with notices_in_run_log(), run_in_view(opened) as show, as_tasks(opened) as in_task:
+        drive(opened, in_task, show)
     status = read_status(str(opened.folder))
     if status.waiting_for:
         get_run_logger().info("%s", status.waiting_for)

@@ -6,10 +6,14 @@ as arguments are the edges of the graph.
 The loop departs from the paper in three ways. The reference is reset at the end of a round, and not at the
 start of the next. The verifier may add to the learned reward or replace it. Round 0 makes the starting policy
 and the first reward model, which the paper takes as given. With `labels` there is a fourth: the judge sees
-only some rollouts, and the reward model may also be retrained within a round.
+only some rollouts, and the reward model may also be retrained within a round. With `overlap.lag`,
+a round's steps are sampled and scored that many steps before they are trained on.
+
+The executor may run a stage in the background, and return a stand-in for its artifact. So the plan only
+passes artifacts on, and never reads them.
 """
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from typing import Protocol
 
 from ..storage import Artifact
@@ -17,6 +21,7 @@ from .config import Config, ConfigHistory
 from .stages.advantage import ADVANTAGE
 from .stages.after_round import AFTER_ROUND
 from .stages.checkpoint import CHECKPOINT
+from .stages.curriculum import CURRICULUM
 from .stages.drift import DRIFT
 from .stages.evaluate import EVALUATE
 from .stages.imported import IMPORTED
@@ -27,7 +32,7 @@ from .stages.prompts import PROMPTS
 from .stages.reset_reference import RESET_REFERENCE
 from .stages.reward_data import REWARD_DATA
 from .stages.reward_train import REWARD_TRAIN
-from .stages.sample import SAMPLE
+from .stages.sample import SAMPLE, SAMPLE_WITH_CURRICULUM
 from .stages.score import SCORE
 from .stages.scoring_models import SCORING_MODELS
 from .stages.sft import SFT
@@ -60,6 +65,21 @@ def iterative_grpo(configs: ConfigHistory, rounds: int, run: Run) -> None:
     unlabelled: dict[str, list[Artifact]] = defaultdict(list)  # The steps that the judge has yet to see.
     labels: Artifact | None = None
     scoring_models: Artifact | None = None  # Those that have joined the run since round 0.
+    newest: dict[str, Artifact] = {}  # The last artifact of each stage that carries state from step to step.
+
+    def sample_and_score(round: int, step: int) -> tuple[Artifact, Artifact]:
+        models = {"reward_model": reward_model, "scoring_models": scoring_models}
+        inputs: dict[str, Given] = {"policy": policy if config.algorithm.recipe.is_on_policy else starting}
+        if config.curriculum:
+            inputs |= {"previous": newest.get("sample"), "curriculum": newest.get("curriculum"), **models}
+        stage = SAMPLE_WITH_CURRICULUM if config.curriculum else SAMPLE
+        newest["sample"] = rollouts = run(stage, round, step, prompts=prompts, **inputs)
+        is_chained = step > 1 and any(each.is_learned for each in config.rewards)
+        previous = newest["score"] if is_chained else None
+        newest["score"] = run(
+            SCORE, round, step, rollouts=rollouts, prompts=prompts, previous=previous, **models
+        )
+        return rollouts, newest["score"]
 
     def train_reward_model(
         previous: Artifact | None, round: int, step: int | None = None, /, **new: Given
@@ -103,6 +123,7 @@ def iterative_grpo(configs: ConfigHistory, rounds: int, run: Run) -> None:
             scoring_models = run(SCORING_MODELS, round, 0, previous=scoring_models or model)
         if "prompts" in renewed:
             prompts = run(PROMPTS, round, 0, model=model, previous=prompts)
+            newest.pop("sample", None)  # The order of the prompts begins anew.
         if "examples" in renewed:
             history.clear()
         if config.reward_model:
@@ -115,17 +136,28 @@ def iterative_grpo(configs: ConfigHistory, rounds: int, run: Run) -> None:
             reward_model = None
 
         steps: dict[str, list[Artifact]] = defaultdict(list)
+        sampled: deque[tuple[Artifact, Artifact]] = deque()  # The steps that await their update.
         for step in range(1, config.steps_per_round + 1):
             at = round, step
+            for ahead in range(
+                step + len(sampled), min(step + config.overlap.lag, config.steps_per_round) + 1
+            ):
+                sampled.append(sample_and_score(round, ahead))
+            rollouts, scores = sampled.popleft()
             critic = policy if recipe.has_critic else None  # The policy's artifact includes its critic.
-            rollouts = run(SAMPLE, *at, policy=policy if recipe.is_on_policy else starting, prompts=prompts)
-            models = {"reward_model": reward_model, "scoring_models": scoring_models}
-            scores = run(SCORE, *at, rollouts=rollouts, prompts=prompts, **models)
-            logprobs = run(LOGPROBS, *at, rollouts=rollouts, reference=reference, policy=critic)
+            chosen_by = scores if config.selects_rollouts else None
+            logprobs = run(
+                LOGPROBS, *at, rollouts=rollouts, reference=reference, policy=critic, scores=chosen_by
+            )
             if config.kl_rollouts:
                 run(DRIFT, *at, rollouts=rollouts, starting=starting)
             values = logprobs if critic else None  # That stage also stores the critic's values.
             advantages = run(ADVANTAGE, *at, rollouts=rollouts, scores=scores, logprobs=values)
+            if config.curriculum:
+                previous = newest.get("curriculum")
+                newest["curriculum"] = run(
+                    CURRICULUM, *at, rollouts=rollouts, scores=scores, previous=previous
+                )
             # This stage takes all of the paper's μ optimizer steps on the batch.
             policy = run(
                 UPDATE, *at, policy=policy, rollouts=rollouts, logprobs=logprobs, advantages=advantages
@@ -156,4 +188,5 @@ def iterative_grpo(configs: ConfigHistory, rounds: int, run: Run) -> None:
             run(AFTER_ROUND, round, policy=policy, prompts=prompts, evaluation=evaluation, **steps)
 
 
+# Of two stages with one name, this has the later, which needs all that the other does.
 STAGES_BY_NAME = {stage.name: stage for stage in list(globals().values()) if isinstance(stage, Stage)}

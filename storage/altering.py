@@ -51,13 +51,16 @@ def give_up(folder: RunFolder, damaged: Artifact, names: Iterable[str]) -> None:
 
 
 def supersede(folder: RunFolder, first: Address, reason: str) -> str:
-    """Move an artifact, and all that was made from it, into a numbered attempt folder."""
+    """Move an artifact, and all that was made from it, into a numbered attempt folder.
+
+    The later artifacts of its stage go too. With a lag they do not follow from it, but share its fault.
+    """
     users: dict[str, list[str]] = {}
     for artifact in folder.artifacts():
         for link in artifact.manifest.inputs.values():
             users.setdefault(link.address, []).append(str(artifact.address))
     graph: dict[str, list[str]] = {}
-    waiting = [str(first)]
+    waiting = [str(each) for each in folder.addresses(first.stage) if each.order >= first.order]
     while waiting:
         if (address := waiting.pop()) not in graph:
             graph[address] = users.get(address, [])

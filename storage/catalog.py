@@ -32,6 +32,7 @@ class StoredStage(NamedTuple):
 _SOURCES = _columns(role=TEXT, name=TEXT, revision=TEXT)
 _SCORES = _columns(rollout_id=TEXT, reward=NUMBER, correct=FLAG, label=NUMBER)
 _ERRORS = _columns(rollout_id=TEXT, source=TEXT, error=TEXT)
+_LOGGED = _columns(rollout_id=TEXT, source=TEXT, name=TEXT, number=NUMBER, text=TEXT)
 _PROMPTS = _columns(prompt_id=TEXT, prompt=TEXT, is_chat=FLAG, answer=TEXT, solution=TEXT, columns=TEXT)
 _PAIRS = _columns(prompt_id=TEXT, prompt=TEXT, is_chat=FLAG, chosen=TEXT, rejected=TEXT)
 _ROLLOUTS = _columns(
@@ -76,13 +77,13 @@ STAGES = {
     "imported": StoredStage(
         {"labels": _LABELLED_TEXTS | _columns(source=TEXT, sha256=TEXT, place=TEXT)},
     ),
-    "sample": StoredStage({"rollouts": _ROLLOUTS}),
+    "sample": StoredStage({"rollouts": _ROLLOUTS, "scores": _SCORES, "errors": _ERRORS, "logged": _LOGGED}),
     "score": StoredStage(
         {
             "scores": _SCORES,
             "steps": _columns(rollout_id=TEXT, step=INTEGER, end_token=INTEGER, text=TEXT, reward=NUMBER),
             "errors": _ERRORS,
-            "logged": _columns(rollout_id=TEXT, source=TEXT, name=TEXT, number=NUMBER, text=TEXT),
+            "logged": _LOGGED,
         }
     ),
     "logprobs": StoredStage(
@@ -108,6 +109,7 @@ STAGES = {
             ),
         }
     ),
+    "curriculum": StoredStage({"streaks": _columns(prompt_id=TEXT, groups=INTEGER, reward=NUMBER)}),
     "update": StoredStage(
         {
             "metrics": _columns(

@@ -12,6 +12,7 @@ STEP_FIGURES = {
     "drift": ("kl_from_start",),
     "label": ("true_score", "true_score_low", "true_score_high"),
     "advantage": ("no_signal", "unverified_signal"),
+    "curriculum": ("resting_prompts",),
     "update": ("loss", "kl", "clip_fraction", "grad_norm", "learning_rate", "logprob_gap", "value_loss"),
 }
 ROUND_FIGURES = {

@@ -3,6 +3,7 @@
 import math
 import os
 import shutil
+import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -44,6 +45,7 @@ class RunFolder:
         self.bucket = BucketPath.parse(path) or BucketPath.of_run_file(local)
         self.path = self.bucket.cached("runs") if self.bucket else local
         self.mirror = mirror or (BucketMirror(self.bucket) if self.bucket else Mirror(local))
+        self._amending = threading.Lock()
 
     def __str__(self) -> str:
         return str(self.bucket or self.path)
@@ -264,10 +266,11 @@ class RunFolder:
 
     def amend_record(self, *events: Event, **fields: Any) -> None:
         """Append events to `run.json` and set its fields. Nothing is written if nothing changes."""
-        record = self.record()
-        amended = record.model_copy(update={**fields, "events": [*record.events, *events]})
-        if amended != record:
-            self.write_record(amended)
+        with self._amending:
+            record = self.record()
+            amended = record.model_copy(update={**fields, "events": [*record.events, *events]})
+            if amended != record:
+                self.write_record(amended)
 
     @contextmanager
     def draft(self, address: Address) -> Iterator[Draft]:

@@ -1,5 +1,6 @@
 """The verdicts that a run has bought from its judges, in `verdicts.jsonl`. None is ever deleted."""
 
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -76,6 +77,7 @@ class VerdictStore:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._journal = Journal(verdict_files(folder)[-1])
+        self._lock = threading.RLock()  # Stages that run at the same time share the store.
 
     def _append(self, verdicts: Iterable[Verdict]) -> None:
         path, limit = self._journal.path, self._folder.mirror.journal_bytes
@@ -98,23 +100,30 @@ class VerdictStore:
         return {each.question: each._replace(reason=None) for each in verdicts}
 
     @cached_property
+    def _calls(self) -> int:
+        return count_calls(stored_verdicts(self._folder))
+
+    @property
     def calls(self) -> int:
         """How many rollouts the run's judges have answered about."""
-        return count_calls(stored_verdicts(self._folder))
+        with self._lock:
+            return self._calls
 
     def find(self, question: str) -> Verdict | None:
         """Return the newest answer to a question, or None if it has none."""
-        return self._newest.get(question)
+        with self._lock:
+            return self._newest.get(question)
 
     def add(self, verdicts: Sequence[Verdict]) -> None:
         """Store verdicts, and wait until they are on the disk."""
-        calls = self.calls + count_calls(verdicts)
-        self._append(verdicts)
-        self._newest.update((each.question, each._replace(reason=None)) for each in verdicts)
-        self.calls = calls
+        with self._lock:
+            calls = self._calls + count_calls(verdicts)
+            self._append(verdicts)
+            self._newest.update((each.question, each._replace(reason=None)) for each in verdicts)
+            self._calls = calls
 
     def note_outage(self, start: Address) -> None:
         """Record that the stages from this address on are done again, because the judge was down."""
         if self.calls:
             self._append([Verdict(OUTAGE, str(start), "", None, is_counted=False)])
-            self.calls = count_calls(stored_verdicts(self._folder))
+            self._calls = count_calls(stored_verdicts(self._folder))

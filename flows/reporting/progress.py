@@ -24,6 +24,7 @@ class _Tracker:
         self._steps_bar = progress.add_task("run", total=self._total, note="", visible=self._is_training)
         self._round_bar = progress.add_task("round 0", note="")
         self._folder = opened.folder
+        self._position = (0, 0.0)
         self._first_step: tuple[float, int] | None = None  # Its start time, and the steps done before it.
 
     def _time_left(self, done: int) -> str:
@@ -34,12 +35,17 @@ class _Tracker:
 
     def before(self, job: Job) -> None:
         address = job.address
+        if address.position < self._position:  # It runs in the background, or after a later step's sampling.
+            return
+        self._position = address.position
         earlier, whole = self._record.steps_in(address.round - 1), self._record.steps_in(address.round)
         in_round = whole - earlier if address.step is None else max(0, address.step - 1)
         done, title = earlier + in_round, f"round {address.round}" if self._is_training else "evaluation"
         if address.step is not None and self._first_step is None:
             self._first_step = (time.monotonic(), done)
-        self._progress.update(self._steps_bar, completed=done)
+            self._progress.update(self._steps_bar, completed=done)
+        if not address.step:
+            self._progress.update(self._steps_bar, completed=done)
         self._progress.update(
             self._round_bar,
             description=title,

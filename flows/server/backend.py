@@ -6,7 +6,6 @@ It uses the same database, so its runs show in any server started later.
 
 import socket
 import time
-from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
@@ -35,8 +34,8 @@ def _wait_for_records() -> None:
     APILogWorker.drain_all(timeout=RECORD_SECONDS)
     EventsWorker.drain_all(timeout=RECORD_SECONDS)
     ended = {"state": {"type": {"any_": ["COMPLETED", "FAILED", "CRASHED", "CANCELLED"]}}}
-    query = {"flow_runs": {"id": {"any_": list(tasks_started)}}, "task_runs": ended}
-    expected, deadline = sum(tasks_started.values()), time.monotonic() + RECORD_SECONDS
+    query = {"flow_runs": {"id": {"any_": list(set(tasks_started))}}, "task_runs": ended}
+    expected, deadline = len(tasks_started), time.monotonic() + RECORD_SECONDS
     tasks_started.clear()
     with get_client(sync_client=True) as client:
         while expected and client.request("POST", "/task_runs/count", json=query).json() < expected:
@@ -97,5 +96,5 @@ def prefect_backend() -> Iterator[None]:
         yield
 
 
-# Id of a flow run -> how many tasks it has started. The embedded server stays up until it has recorded them.
-tasks_started: Counter[str] = Counter()
+# The flow run's id for each task that has started. The embedded server stays up until it has recorded them.
+tasks_started: list[str] = []

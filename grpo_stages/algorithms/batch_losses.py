@@ -53,6 +53,7 @@ def loss_of(batch: Rollouts, algorithm: Algorithm, count: int, max_new_tokens: i
         reference_logprobs=per_token(batch, batch.reference_logprobs) if algorithm.needs_reference else None,
         sampler_logprobs=per_token(batch, batch.sampler_logprobs) if recipe.is_on_policy else None,
         old_logprobs=None,
+        reference_is_old=bool(batch.reference_is_policy[0]),
         clip=algorithm.clip,
         clip_high=algorithm.clip_high,
         kl_coef=algorithm.kl_coef or 0.0,

@@ -100,9 +100,16 @@ class GrpoLoss(_Loss):
     lengths: Sequence[int] = ()  # The number of tokens in each rollout.
     groups: Sequence[int] = ()  # For each rollout, the index of its group or pair.
     is_truncated: bool = False  # The sampler drew from only the likeliest tokens.
+    reference_is_old: bool = False  # π_ref is π_old, so `reference_logprobs` would only add rounding.
 
     def _old(self, logprobs: Tensor, tokens: Tokens = ALL) -> Tensor:
         return logprobs.detach() if self.old_logprobs is None else self.old_logprobs[tokens]
+
+    def reference(self, logprobs: Tensor, tokens: Tokens = ALL) -> Tensor | None:
+        """Return these tokens' log-probs under the reference, or None if there is none."""
+        if self.reference_logprobs is None:
+            return None
+        return self._old(logprobs, tokens) if self.reference_is_old else self.reference_logprobs[tokens]
 
     def _by_output(self, values: Tensor) -> Tensor:
         return torch.stack([output.sum() for output in values.split(list(self.lengths))])
@@ -113,9 +120,9 @@ class GrpoLoss(_Loss):
     def _penalty(self, logprobs: Tensor, tokens: Tokens = ALL) -> Tensor | float:
         if self.penalty == "to_old":  # This estimates KL(π_old ‖ π_θ) from tokens that π_old sampled.
             return self.kl_coef * kl_estimate(self._old(logprobs, tokens), logprobs)
-        if self.penalty == "none" or self.reference_logprobs is None:
+        if self.penalty == "none" or (reference := self.reference(logprobs, tokens)) is None:
             return 0.0
-        kl = kl_estimate(logprobs, self.reference_logprobs[tokens])
+        kl = kl_estimate(logprobs, reference)
         # Multiplied by the ratio, the estimate has the gradient of KL(π_θ ‖ π_ref), not of the reverse KL.
         return self.kl_coef * (
             kl * self._token_ratio(logprobs, tokens) if self.penalty == "corrected" else kl
@@ -156,7 +163,7 @@ class GrpoLoss(_Loss):
 
         The KL is None without a reference, and the gap is None without the sampler's log-probs.
         """
-        kl = None if self.reference_logprobs is None else kl_estimate(logprobs, self.reference_logprobs)
+        kl = None if (reference := self.reference(logprobs)) is None else kl_estimate(logprobs, reference)
         gap = None if self.sampler_logprobs is None else self._old(logprobs) - self.sampler_logprobs
         if gap is not None:  # Truncation can only raise a token's probability, so only a fall is a fault.
             gap = gap.clamp(min=0) if self.is_truncated else gap.abs()

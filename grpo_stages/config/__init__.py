@@ -14,3 +14,4 @@ from .sections.optimizer import Optimizer, Sft
 from .sections.rewards import Reward
 from .sections.safeguards import RewardHacking
 from .sections.sandbox import CodeLimits, UnitTests
+from .sections.speed import Curriculum

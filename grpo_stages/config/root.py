@@ -18,6 +18,7 @@ from .sections.rewards import SCORE_COLUMNS, MathAnswerReward, Reward, RewardOrF
 from .sections.safeguards import Checkpoint, RewardHacking
 from .sections.sampling import Evaluation, Sampling
 from .sections.sandbox import UnitTests
+from .sections.speed import Curriculum, Overlap
 from .sections.tools import EnvironmentPath, ToolCalls, ToolPath
 
 MAX_BATCH = 2**20
@@ -64,6 +65,10 @@ class Config(Section):
     on all. A resume does those steps again. 0 turns this off."""
     algorithm: Algorithm = Algorithm()
     """The training method."""
+    curriculum: Curriculum | None = added(None)
+    """Samples mostly the prompts that give a signal. `{}` turns it on with its defaults."""
+    overlap: Overlap = Overlap()
+    """Which stages run at the same time."""
     optimizer: Optimizer = Optimizer()
     """The policy's optimizer."""
     sft: Annotated[Sft | None, SettledAt("round-000/sft")] = None
@@ -97,6 +102,11 @@ class Config(Section):
         return self.reward_model is not None and self.reward_model.supervision == "process"
 
     @property
+    def has_step_rewards(self) -> bool:
+        """Whether a reward model or a function rewards each reasoning step."""
+        return self.has_process_model or any(getattr(each, "per_step", False) for each in self.rewards)
+
+    @property
     def has_tools(self) -> bool:
         """Whether rollouts are conversations with tools or an environment."""
         return bool(self.tools or self.environment)
@@ -104,7 +114,20 @@ class Config(Section):
     @property
     def groups_per_step(self) -> int:
         """How many prompts a training step samples a group for, with any oversampling."""
-        return self.prompts_per_step * (self.algorithm.resolved().oversample or 1)
+        factor = None if self.curriculum else self.algorithm.resolved().oversample  # It refills instead.
+        return self.prompts_per_step * (factor or 1)
+
+    @property
+    def selects_rollouts(self) -> bool:
+        """Whether a step's rewards decide which of its rollouts the reference and the update see."""
+        return bool(self.curriculum or self.algorithm.skip_no_signal or self.algorithm.train_rollouts)
+
+    @property
+    def first_rollouts(self) -> int:
+        """How many rollouts of a group the curriculum scores first. A reward that ranks needs them all."""
+        size, chosen = self.sampling.group_size, self.curriculum and self.curriculum.first_rollouts
+        is_ranked = any(getattr(each, "ranks", False) for each in self.rewards)
+        return size if is_ranked else min(size, chosen or max(2, size // 2))
 
     @property
     def rollouts_per_step(self) -> int:
@@ -212,17 +235,37 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _tools_can_be_used(self) -> Self:
-        has_steps = self.has_process_model or any(getattr(r, "per_step", False) for r in self.rewards)
-        if self.has_tools and has_steps:
+        if self.has_tools and self.has_step_rewards:
             raise ValueError(
                 "reasoning steps cannot span tool calls; use outcome supervision, without `per_step`"
             )
-        if self.sampling.stop and (self.has_tools or has_steps):
+        if self.sampling.stop and (self.has_tools or self.has_step_rewards):
             raise ValueError("sampling.stop works neither with tools nor with process supervision; remove it")
         if self.has_tools and not self.data.chat_template:
             raise ValueError("tools are shown through the chat template; remove data.chat_template=false")
         if self.environment is None and any(reward.kind == "environment" for reward in self.rewards):
             raise ValueError("`rewards` has an environment entry, but there is no `environment`; add one")
+        return self
+
+    @model_validator(mode="after")
+    def _rollouts_can_be_selected(self) -> Self:
+        algorithm, recipe = self.algorithm, self.algorithm.recipe
+        if not self.selects_rollouts:
+            return self
+        name = "algorithm.train_rollouts" if algorithm.train_rollouts else "algorithm.skip_no_signal"
+        name = "curriculum" if self.curriculum else name
+        if not recipe.needs_groups or recipe.takes_pairs:
+            raise ValueError(
+                f"{name} suits only a method that compares the rewards of a group, and {algorithm.name} "
+                "does not; remove it, or use grpo"
+            )
+        if self.has_step_rewards:
+            raise ValueError(f"{name} goes by whole rollouts' rewards; remove it, or use outcome supervision")
+        if (algorithm.train_rollouts or 0) > self.sampling.group_size:
+            raise ValueError(
+                f"a group has only {self.sampling.group_size} rollouts; lower algorithm.train_rollouts, or "
+                "raise sampling.group_size"
+            )
         return self
 
     @model_validator(mode="after")

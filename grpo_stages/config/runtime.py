@@ -40,6 +40,7 @@ class Runtime(Section):
     max_temperature: float = 1.0  # The highest that training or evaluation samples with.
     prompts_per_step: int = 0
     earlier: EarlierRounds = EarlierRounds()
+    lag: int = 0
 
     @classmethod
     def of(cls, config: Config, rounds: int = 0) -> Self:
@@ -58,6 +59,7 @@ class Runtime(Section):
             ray=config.ray,
             max_temperature=max(sampling.temperature, evaluated or 0),
             prompts_per_step=config.groups_per_step,
+            lag=config.overlap.lag,
         )
 
     @property
@@ -76,6 +78,11 @@ class Runtime(Section):
         """Whether the samplers take turns with the learner on its devices."""
         ranks, width = self.learner.processes, self.vllm.tensor_parallel_size
         return self.sampler_devices != "own" and ranks % width == 0 and self.samplers * width <= ranks
+
+    @property
+    def samples_while_training(self) -> bool:
+        """Whether the samplers can work on a later step, on devices of their own, while the ranks train."""
+        return self.lag > 0 and self.uses_ray and not self.shares_devices
 
     def check(self) -> None:
         """Raise a `UserError` if these settings contradict each other."""

@@ -88,6 +88,7 @@ class Rollouts:
     question = OptionalColumn[str](TEXT)  # A hash of what the judge was shown.
     # From the reference, and from PPO's old policy and critic.
     reference_logprobs = OptionalColumn[list[float]](LOGPROBS)
+    reference_is_policy = OptionalColumn[bool](FLAG)  # Then the loss takes π_old for it, free of rounding.
     old_logprobs = OptionalColumn[list[float]](LOGPROBS)
     values = OptionalColumn[list[float]](LOGPROBS)
     # From the advantage stage.

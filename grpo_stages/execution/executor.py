@@ -26,9 +26,10 @@ from ...storage.manifest import Manifest, fingerprint_of, flatten, id_of, now
 from ...storage.record import Event
 from ...storage.unfinished import UnfinishedWork
 from ...storage.verdicts import VerdictStore, count_calls, stored_verdicts
-from ..config import ConfigHistory, Runtime
+from ..config import ConfigHistory, HumanJudge, Runtime
 from ..config.runtime import EarlierRounds
 from ..config.toolset import Toolset
+from ..core.cancelling import raise_if_cancelled
 from ..core.errors import NotReproducibleError, UnusableArtifactError, WaitingForLabels, WorkerLostError
 from ..core.log import log
 from ..core.seeds import derive_seed
@@ -41,6 +42,7 @@ from ..stages.stage import StageContext
 from .checkpointing import Checkpoints
 from .job import Job, JobWrapper, Plan, RunJob, StopWalk, training, walk
 from .reapplying import Reapplier
+from .scheduling import Pending, Scheduler
 from .services import Services
 
 _RECORDED_PACKAGES = ("torch", "transformers", "tokenizers", "numpy", "pyarrow", "prefect", "vllm")
@@ -83,6 +85,7 @@ class Executor:
         self._sources: dict[str, str] = {}
         self._losses: Counter[Address] = Counter()  # How often each stage has lost its workers.
         self._performing = PINNED_MODELS
+        self._scheduler = Scheduler()
         self._verdicts = VerdictStore(folder)
         self._verdicts.recover_unsent()
         self._enter_phase(max((address.round for address in folder.addresses()), default=0))
@@ -131,8 +134,9 @@ class Executor:
         sources = {key: source_id(function) for key, function in functions.items()}
         if sources == self._sources:
             return
+        self._scheduler.wait_for_earlier()
         for key, function in functions.items():
-            self.services.scorer.caller(function, sources[key]).start()
+            self.services.graders.caller(function, sources[key]).start()
         known = self._folder.record().functions
         changes = {  # Under a new config, a key may stand for a function of another name.
             key: (known[key], source)
@@ -145,10 +149,11 @@ class Executor:
         self._folder.amend_record(*events, functions=sources)
         self._sources = sources
 
-    def perform(self, job: Job) -> Artifact:
-        """Run one job, and commit its artifact. After a checkpoint, delete the ones that it replaces."""
+    def _prepare(self, job: Job) -> None:
+        """Take up the job's config and functions, and check that the label budget can last."""
         self._performing = job.address
         if self._configs.at(job.address.round) is not self._config:
+            self._scheduler.wait_for_earlier()
             self.services.close()
             self._enter_phase(job.address.round)
         if "scorer" in job.stage.needs or not self._is_rerun:
@@ -162,9 +167,38 @@ class Executor:
                 self._runtime.planned_steps, sizes, spent, self._runtime.earlier
             )
             self._limit_is_unchecked = False
+
+    def _runs_in_background(self, job: Job) -> bool:
+        # A run that waits for people must stop at the stage that asks them.
+        is_serial = self._is_rerun or isinstance(self._config.judge, HumanJudge)
+        is_allowed = self._config.overlap.concurrent and not is_serial
+        return is_allowed and job.stage.runs_in_background(job.address, self._runtime)
+
+    def _schedule(self, perform: RunJob, job: Job) -> Artifact | Pending:
+        self._prepare(job)
+        if self._runs_in_background(job):
+            self.services.hosting.describe()  # Only the main thread may start the host.
+            return self._scheduler.start(perform, job)
+        if job.address.step is None:
+            self._scheduler.wait_for_earlier()
+        return perform(self._scheduler.ready(job))
+
+    def _wait_to_commit(self, address: Address) -> None:
+        """Keep the commits in an order from which a resume has little to rebuild.
+
+        A round's last stage marks it as complete. An update ends the policy that a sampler may still need.
+        """
+        if self._scheduler.is_in_background and address.step is None:
+            self._scheduler.wait_for_earlier()
+        elif address.facts.is_update and self._runtime.samples_while_training:
+            self._scheduler.wait_for_earlier(lambda earlier: earlier.stage.keeps_sampler)
+        raise_if_cancelled()
+
+    def perform(self, job: Job) -> Artifact:
+        """Run one job, and commit its artifact. After a checkpoint, delete the ones that it replaces."""
         artifact = self._run_and_commit(job)
         if job.address.facts.is_checkpoint:
-            self._checkpoints.drop_superseded()
+            self._scheduler.with_models(self._checkpoints.drop_superseded)  # One may be being loaded.
         return artifact
 
     def _asking(self, address: Address) -> Asking:
@@ -183,12 +217,14 @@ class Executor:
         fingerprint = fingerprint_of(stage.version, links, recorded, locations, seed)
         if stage.trims_memory and job.address.step in (None, 1):
             self.services.hosting.memory.trim()
-        asking = self._asking(job.address)
+        asking, scheduler = self._asking(job.address), self._scheduler
         with _explain_out_of_memory(job.address), self._folder.draft(job.address) as draft:
+            pinned = self.services.pinned
             context = StageContext(
-                job.address, seed, draft, self._runtime, self.services.pinned, stage.version
+                job.address, seed, draft, self._runtime, pinned, stage.version, scheduler.with_models
             )
-            self.services.begin(stage, context, asking)
+            sampler = self.services.begin(job, context, asking, scheduler.is_in_background)
+            scheduler.note_begun()
             summary = stage.run(context, settings, **job.inputs)
             if questions := list(asking.open_questions.values()):
                 self._folder.write_document(WAITING, Waiting(address=str(job.address), questions=questions))
@@ -203,7 +239,7 @@ class Executor:
                 inputs=links,
                 settings=recorded,
                 locations=locations,
-                runtime=self._runtime.model_dump(mode="json") | self.services.describe(),
+                runtime=self._runtime.model_dump(mode="json") | self.services.describe(sampler),
                 seed=seed,
                 files=files,
                 summary=summary,
@@ -211,39 +247,45 @@ class Executor:
                 started_at=started_at,
                 finished_at=now(),
             )
+            self._wait_to_commit(job.address)
             artifact = self._folder.commit(draft, manifest)
         asking.work.discard()
-        self.services.committed(artifact)
+        if not scheduler.is_in_background:
+            self.services.committed(artifact)
         return artifact
 
     def _walk(self, plan: Plan, perform: RunJob) -> None:
         newest_update = max(
             (address.position for address in self._folder.addresses("update")), default=(0, 0)
         )
+        only = self._folder.inheritance.at if self._is_rerun and self._folder.inheritance else None
 
-        def visit(job: Job) -> Artifact | None:
+        def visit(job: Job) -> Artifact | Pending | None:
             artifact = self._folder.find(job.address)
             if self._folder.inherits(job.address):
                 return artifact if job.is_optional else self._folder.require(job.address)
             if job.address.is_step_checkpoint and job.address.position < newest_update:
                 return None  # The run has moved on from that checkpoint.
-            if artifact is None:
-                if job.stage.is_due and not job.stage.is_due(self.services.labelling, job.address):
+            if only and job.address.order > only.order:
+                return None  # With a lag, the plan asks for later steps first.
+            if artifact is None and job.stage.is_due:
+                if not job.stage.is_due(self.services.labelling, job.address):
                     return None
-                artifact = perform(job)
-            elif not job.was_input_of(artifact):
+            elif artifact is not None and not self._scheduler.ready(job).was_input_of(artifact):
                 raise DamagedRunError(
                     f"{shown(artifact.path)} was made from other inputs than the run now holds. "
                     "Restore the run from a copy."
                 )
-            if self._is_rerun:
+            result = artifact or self._schedule(perform, job)
+            if only:
                 raise StopWalk
-            return artifact
+            return result
 
-        walk(plan, visit)
+        with self._scheduler:
+            walk(plan, visit)
 
     def _replace_workers(self, error: WorkerLostError) -> None:
-        address = self._performing
+        address = self._scheduler.failed_at or self._performing
         self.services.unload()
         self._losses[address] += 1
         self._folder.amend_record(

@@ -61,11 +61,11 @@ def training(configs: ConfigHistory, rounds: int) -> Plan:
     return partial(iterative_grpo, configs, rounds)
 
 
-def walk(plan: Plan, visit: Callable[[Job], Artifact | None]) -> None:
+def walk(plan: Plan, visit: Callable[[Job], object]) -> None:
     """Call `visit` on each job of a plan in order.
 
-    `visit` returns the job's artifact, which later jobs take as an input. For an optional job it may return
-    None.
+    `visit` returns the job's artifact, or a stand-in for it, which later jobs take as an input. For an
+    optional job it may return None.
     """
 
     def run(

@@ -5,29 +5,23 @@ from collections.abc import Collection
 from ...storage import Address, Artifact, RunFolder
 from ...storage.labelling import Import, stored_imports
 from ..stages.protocols import Correction, Corrections
+from .history import Chain
+
+
+def _questions_of(labels: Artifact) -> dict[str, None]:
+    return dict.fromkeys(filter(None, labels.table("labels", ["question"])["question"].to_pylist()))
 
 
 class StoredLabels:
-    """The `Labelling` service. It reads each `label` artifact once, as long as the run moves forward."""
+    """The `Labelling` service."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
-        self._newest_id: str | None = None
-        self._questions: set[str] = set()
+        self._questions = Chain(folder, _questions_of, lambda each: bool(each.summary.get("is_new_judge")))
 
     def questions(self, newest: Artifact | None) -> Collection[str]:
         """Return the questions of a `label` artifact and of all those before it that had its judge."""
-        found: set[str] = set()
-        artifact = newest
-        while artifact is not None and artifact.id != self._newest_id:
-            found.update(filter(None, artifact.table("labels", ["question"])["question"].to_pylist()))
-            has_previous = "previous" in artifact.manifest.inputs and not artifact.summary.get("is_new_judge")
-            artifact = self._folder.input_of(artifact, "previous") if has_previous else None
-        if artifact is None:
-            self._questions = set()
-        self._questions |= found
-        self._newest_id = newest.id if newest else None
-        return self._questions
+        return self._questions(newest)
 
     def imports(self, round: int) -> list[Import]:
         """Return the files of labels that join the run at the start of a round."""

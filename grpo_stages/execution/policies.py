@@ -109,6 +109,16 @@ class PolicyCache:
             self.in_training = live
         return live.learner
 
+    def digest_behind(self, rollouts: Artifact) -> str:
+        """Return the recorded digest of the policy that should have sampled these rollouts.
+
+        A pretrained model has none, but the round's first update has checked its own batch against it.
+        """
+        if recorded := self._folder.input_of(rollouts, "policy").summary.get("weights_digest"):
+            return recorded
+        first = self._folder.require(rollouts.address._replace(step=1))
+        return first.rows("rollouts", ["policy_digest"])[0]["policy_digest"]
+
     def _load_frozen(self, policy: Artifact) -> "Policy":
         stored = self.weights.find(policy, weights_only=True)
         live = self._live.get("policy") if stored else self.live(policy)

@@ -1,40 +1,43 @@
 """Sampling from the run's policies, with a check that the sampler really holds their weights."""
 
-from functools import cached_property
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, NamedTuple
 
 from ...storage import Address, Artifact, GrpoFlowError
 from ...storage.files import hash_value
 from ...storage.unfinished import UnfinishedWork
 from ..core.log import log
-from ..engines.protocols import Completion, Decoding, Request
-from ..engines.sampling.sampler_check import describe_gap, max_gap, sampled_gap
+from ..engines.protocols import Completion, Decoding, Request, Sampler
+from ..engines.sampling.sampler_check import CHECKED_ROLLOUTS, describe_gap, max_gap, sampled_gap
 from ..stages.pinned import PinnedInputs
+from ..stages.protocols import WithModels
 from .hosting import Hosting
 from .policies import PolicyCache
 
 if TYPE_CHECKING:
-    from ..engines.host import SamplerSpec
+    from ..engines.host import Policy, SamplerSpec
+
+# With a lag every batch is checked here, so the check is smaller than the first.
+LAGGED_ROLLOUTS, PROBE_TOKENS = 2, 16
 
 
-class CheckedSampler:
-    """The `PolicySampler` service, which compares the sampler's log-probs with the policy's.
+class Sampled(NamedTuple):
+    """Completions, with the sampler that made them."""
 
-    The `update` stage makes that check on every step's batch. This class makes it where that would be too
-    late: on the sampler's first use, and for the stages at a round's end. It also makes it for a truncated
-    distribution, whose log-probs `update` does not compute.
-    """
+    completions: list[Completion]
+    sampler: Sampler
+    rebuilt_digest: str | None  # The digest sampled from, if it is not the recorded one.
+
+
+class Samplers:
+    """Starts the run's sampler, gives it a policy's weights, and checks that it has them."""
 
     def __init__(self, hosting: Hosting, pinned: PinnedInputs, policies: PolicyCache) -> None:
         self._hosting = hosting
         self._pinned = pinned
         self._policies = policies
         self.checked_digest: str | None = None  # The digest of the weights in the last check.
-        self.rebuilt_digest: str | None = None  # The digest sampled from, if it is not the recorded one.
-        self.sampled_tokens = 0  # In the running stage.
-        self.work: UnfinishedWork | None = (
-            None  # Where a stage that may fail after sampling keeps its samples.
-        )
 
     @cached_property
     def engine(self) -> str:
@@ -50,6 +53,66 @@ class CheckedSampler:
         source = self._hosting.specs.policy(model).source if runtime.uses_ray else None
         longest = self._pinned.longest_prompt + runtime.max_new_tokens
         return SamplerSpec(self.engine, source, model.folder("tokenizer"), longest)
+
+    def _synced(self, policy: Artifact, is_frozen: bool) -> tuple[Sampler, "Policy", str]:
+        """Return the sampler with the policy's weights, the model that they came from, and their digest."""
+        if is_frozen:
+            model = self._policies.frozen(policy, "starting")
+            digest = policy.summary.get("weights_digest") or model.weights_digest()
+        else:
+            live = self._policies.live(policy)
+            model, digest = live.model, live.learner.weights_digest()
+        sampler = self._hosting.host.sampler(model, self._spec)
+        sampler.sync(digest)
+        return sampler, model, digest
+
+    def _rollouts_to_check(self, address: Address, decoding: Decoding, digest: str | None) -> int:
+        """Return how many of a batch's rollouts to check now.
+
+        The `update` stage checks every step's batch. That would be too late on the sampler's first use, and
+        for the stages at a round's end. It cannot check a truncated distribution or an older policy's batch.
+        """
+        if self.checked_digest is None:
+            return CHECKED_ROLLOUTS
+        if self.checked_digest == digest:
+            return 0
+        if address.step is None or decoding.truncation is not None:
+            return CHECKED_ROLLOUTS
+        return LAGGED_ROLLOUTS if self._hosting.runtime.lag else 0
+
+    def sample(
+        self, address: Address, policy: Artifact, requests: list[Request], decoding: Decoding, is_frozen: bool
+    ) -> Sampled:
+        """Sample from a policy. Raise an error if the sampler's log-probs are not close to the policy's."""
+        sampler, model, wanted = self._synced(policy, is_frozen)
+        completions, digest = sampler.sample(requests, decoding), sampler.weights_digest()
+        if requests and (count := self._rollouts_to_check(address, decoding, digest)):
+            runtime = self._hosting.runtime
+            self._hosting.host.make_room()
+            budget, temperature = runtime.learner.token_budget, decoding.temperature
+            gap = sampled_gap(model, requests, completions, temperature, budget, decoding.truncation, count)
+            if gap > (limit := max_gap(runtime.max_logprob_gap, self._hosting.precision)):
+                raise GrpoFlowError(describe_gap(gap, limit, f"{address} was not committed."))
+            self.checked_digest = digest
+        is_rebuilt = policy.summary.get("weights_digest") not in (None, wanted)
+        return Sampled(completions, sampler, wanted if is_rebuilt else None)
+
+
+@dataclass
+class CheckedSampler:
+    """The `PolicySampler` service of one stage."""
+
+    samplers: Samplers
+    work: UnfinishedWork | None = None  # Where a stage that may fail after sampling keeps its samples.
+    with_models: WithModels | None = None  # It is given if the policy is trained while this stage samples.
+    rebuilt_digest: str | None = None
+    sampled_tokens: int = 0
+    _probed: Sampler | None = None
+
+    @property
+    def engine(self) -> str:
+        """The name of the engine that samples."""
+        return self.samplers.engine
 
     def complete(
         self, address: Address, policy: Artifact, requests: list[Request], decoding: Decoding, is_frozen: bool
@@ -68,32 +131,14 @@ class CheckedSampler:
     def _sample(
         self, address: Address, policy: Artifact, requests: list[Request], decoding: Decoding, is_frozen: bool
     ) -> tuple[list[Completion], str | None]:
-        host, runtime = self._hosting.host, self._hosting.runtime
-        recorded = policy.summary.get("weights_digest")
-        if is_frozen:
-            model = self._policies.frozen(policy, "starting")
-            wanted = recorded or model.weights_digest()
-        else:
-            live = self._policies.live(policy)
-            model, wanted = live.model, live.learner.weights_digest()
-        if recorded not in (None, wanted):
-            self.rebuilt_digest = wanted
-        sampler = host.sampler(model, self._spec)
-        sampler.sync(wanted)
-        completions, digest = sampler.sample(requests, decoding), sampler.weights_digest()
-        is_unchecked_later = address.step is None or decoding.truncation is not None
-        is_due = self.checked_digest is None or (is_unchecked_later and self.checked_digest != digest)
-        if requests and is_due:
-            host.make_room()
-            gap = sampled_gap(
-                model,
-                requests,
-                completions,
-                decoding.temperature,
-                runtime.learner.token_budget,
-                decoding.truncation,
-            )
-            if gap > (limit := max_gap(runtime.max_logprob_gap, self._hosting.precision)):
-                raise GrpoFlowError(describe_gap(gap, limit, f"{address} was not committed."))
-            self.checked_digest = digest
-        return completions, digest
+        sample = partial(self.samplers.sample, address, policy, decoding=decoding, is_frozen=is_frozen)
+        if self.with_models is None:
+            completions, sampler, self.rebuilt_digest = sample(requests)
+            return completions, sampler.weights_digest()
+        if self._probed is None:  # The learner will have moved on, so a few tokens are checked beforehand.
+            probes = [
+                each._replace(max_new_tokens=min(PROBE_TOKENS, each.max_new_tokens or PROBE_TOKENS))
+                for each in requests[:: -(-len(requests) // LAGGED_ROLLOUTS)]
+            ]
+            _, self._probed, self.rebuilt_digest = self.with_models(partial(sample, probes))
+        return self._probed.sample(requests, decoding), self._probed.weights_digest()

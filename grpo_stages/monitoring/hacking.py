@@ -1,5 +1,6 @@
 """The reward-hacking warning: the learned reward is rising while the true score falls or stands still."""
 
+import threading
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -10,7 +11,7 @@ from ..config import RewardHacking
 from ..core.log import log
 from ..core.rollouts import Rollouts
 from ..execution.job import Job, RunJob
-from ..stages import score
+from ..stages.common.reward_values import Scoring
 from ..stages.common.scores import learned_reward
 
 SHOWN_ROLLOUTS = 8
@@ -19,7 +20,7 @@ SHOWN_CHARACTERS = 2000
 
 def _rollouts(folder: RunFolder, scores: Artifact) -> Rollouts:
     """Read the rollouts that have a learned reward, which becomes their `score`, with any labels."""
-    settings = score.Settings.model_validate(scores.manifest.settings)
+    settings = Scoring.model_validate(scores.manifest.settings)
     texts = Rollouts.read(
         folder.input_of(scores, "rollouts"), columns=["rollout_id", "group_id", "completion"]
     )
@@ -107,6 +108,7 @@ class HackingWatch:
         self._settings = settings
         self._scores: list[Artifact] = []  # The latest steps.
         self._steps: dict[Address, Step] = {}
+        self._lock = threading.Lock()  # Labels arrive in the background.
 
     def _window(self, job: Job) -> list[Artifact]:
         newest = self._folder.require(job.address._replace(stage="score"))
@@ -148,13 +150,24 @@ class HackingWatch:
                 "Fork from before that with other rewards, or resume with reward_hacking.action=warn."
             )
 
+    def _looks_before(self, update: Job) -> bool:
+        """Say whether to check before an update.
+
+        With a budget, a warning waits for the step's labels, so it does not depend on how fast they come.
+        """
+        scores = self._folder.require(update.address._replace(stage="score"))
+        has_budget = scores.manifest.settings["verifier"].get("has_budget")
+        return self._settings.action == "stop" or (self._settings.action == "warn" and not has_budget)
+
     def wrap(self, perform: RunJob, job: Job) -> Artifact:
         """Perform the job, with the check before an update and after new labels. It may stop the run."""
-        if job.address.facts.is_update and self._settings.action != "ignore":
-            self._look(job)
+        if job.address.facts.is_update and self._looks_before(job):
+            with self._lock:
+                self._look(job)
         artifact = perform(job)
         if job.stage.name == "label" and job.address.step and self._settings.action != "ignore":
-            for link in artifact.manifest.inputs.values():  # Its steps now have labels, and are read again.
-                self._steps.pop(Address.parse(link.address), None)
-            self._look(job)
+            with self._lock:
+                for link in artifact.manifest.inputs.values():  # Its steps now have labels to be read.
+                    self._steps.pop(Address.parse(link.address), None)
+                self._look(job)
         return artifact

@@ -1,6 +1,7 @@
 """Sending copies of a run's figures to TensorBoard, Weights & Biases or MLflow."""
 
 import os
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -139,6 +140,7 @@ class _Tracking:
         self._folder = folder
         self._record = folder.record()
         self._trackers: dict[str, Tracker] = {}
+        self._lock = threading.Lock()
         for name in config.trackers:
             with self._dropped_on_failure(name):
                 self._trackers[name] = TRACKERS[name](folder, config)
@@ -185,7 +187,8 @@ class _Tracking:
     def wrap(self, perform: RunJob, job: Job) -> Artifact:
         artifact = perform(job)
         if self._trackers:
-            self._send(artifact)
+            with self._lock:
+                self._send(artifact)
         return artifact
 
     def close(self) -> None:

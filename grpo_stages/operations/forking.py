@@ -34,8 +34,10 @@ def _check_reachable(parent: RunFolder, at: Address, configs: ConfigHistory, rou
 
     def visit(job: Job) -> Artifact | None:
         if job.address.order >= at.order:
-            reached.append(job.address)
-            raise StopWalk
+            reached.append(job.address)  # With a lag, the plan asks for later steps first.
+            if job.address == at or job.address.round > at.round:
+                raise StopWalk
+            return None
         if (artifact := parent.find(job.address)) is None and not job.is_optional:
             raise UserError(
                 f"{parent} has no {job.address}, which comes before {at}. Fork there, or earlier."
@@ -43,9 +45,10 @@ def _check_reachable(parent: RunFolder, at: Address, configs: ConfigHistory, rou
         return artifact
 
     walk(training(configs, rounds), visit)
-    if reached != [at] and at != start_of(at.round):
+    if at not in reached and at != start_of(at.round):
         cure = f"It ends with round {rounds}: raise `rounds`."
-        cure = f"The next stage there is {reached[0]}." if reached else cure
+        if reached:
+            cure = f"The next stage there is {min(reached, key=lambda address: address.order)}."
         raise UserError(f"With these settings the run has no stage {at}. {cure}")
 
 

@@ -20,6 +20,7 @@ from ..config.inline import restore_functions
 from ..core.errors import UntrustedCodeError, WorkerLostError
 from ..core.log import log
 from ..execution.executor import library_versions
+from ..execution.job import Job
 from ..execution.reapplying import TOLERANCE, Reapplier
 from ..execution.services import Services
 from ..plan import STAGES_BY_NAME
@@ -79,7 +80,7 @@ class _Recomputation:
         self._services = Services(folder, runtime, self._reapplier)
         self._policies = self._services.policies
         self._pinned = RecordedInputs(folder)
-        self.scorer = RecordedScorer(trust_code)
+        self.not_run: dict[str, str] = {}  # Each function or judge that was not asked, and the reason.
         self.problems: list[tuple[Address, str]] = []
         # If the run continued from weights rebuilt up to rounding, its updates cannot repeat exactly.
         self._inexact_from = min((first.order for first, _ in folder.inexact_replays()), default=(math.inf,))
@@ -97,9 +98,8 @@ class _Recomputation:
         return here["deterministic"] and is_alike and is_exact and manifest.versions == library_versions()
 
     def _differences(self, stage: Stage, artifact: Artifact) -> list[Difference]:
-        self.scorer.begin(None)
-        self.scorer.has_other_rules = False
-        self.scorer.artifact, self._pinned.manifest = artifact, artifact.manifest
+        scorer = RecordedScorer(self._services.graders, artifact, self._trust_code)
+        self._pinned.manifest = artifact.manifest
         settings = stage.recorded_settings(artifact)
         for _, value in settings:
             for each in value if isinstance(value, tuple) else [value]:
@@ -116,13 +116,13 @@ class _Recomputation:
                 self._pinned,
                 artifact.manifest.stage_version,
             )
-            self._services.begin(
-                stage, context, sampler=sampler, scorer=self.scorer, tools=RecordedTools(artifact)
-            )
-            summary = stage.run(context, settings, **_inputs(self._folder, artifact))
+            job = Job(stage, artifact.address, _inputs(self._folder, artifact))
+            self._services.begin(job, context, sampler=sampler, scorer=scorer, tools=RecordedTools(artifact))
+            summary = stage.run(context, settings, **job.inputs)
             found = list(differences(artifact, draft.path, draft.files()))
         self._services.committed(artifact)
-        if self.scorer.has_other_rules:
+        self.not_run |= scorer.not_run
+        if scorer.has_other_rules:
             found = [each for each in found if each.file not in stage.files_of_answers]
         return found or list(_summary_differences(artifact.summary, summary))
 
@@ -185,7 +185,6 @@ class _Recomputation:
             self.problems.append((artifact.address, f"it cannot be recomputed: {first_line(error)}"))
 
     def close(self) -> None:
-        self.scorer.close()
         self._services.close()
 
 
@@ -209,7 +208,7 @@ def recompute(audit: Audit, trust_code: bool, processes: int | None = None) -> N
             if artifact.address.facts.is_checkpoint and artifact.address.step is None:
                 log.info("Recomputed round %d.", artifact.address.round)
     add_findings(audit, artifacts, recomputation.problems)
-    not_run = recomputation.scorer.not_run
+    not_run = recomputation.not_run
     audit.notes += [
         f"The values of {path} were taken as stored: {reason}." for path, reason in not_run.items()
     ]

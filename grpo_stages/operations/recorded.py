@@ -4,7 +4,6 @@ import json
 from collections.abc import Sequence
 from datetime import date
 from itertools import groupby
-from typing import Any
 
 from ...storage import Address, Artifact, Manifest, UserError
 from ...storage.catalog import ROLLOUT_TABLES
@@ -17,10 +16,12 @@ from ..engines.protocols import Completion, Decoding, Request
 from ..environments.protocols import Result, Start, StoredRewards, ToolCall
 from ..environments.turns import turn_seed
 from ..rewards.functions.function_source import source_id
+from ..rewards.graders import Graders
 from ..rewards.judges.questions import Grader
 from ..rewards.outputs import RewardInput, RewardValue, TrainerState
 from ..rewards.scorer import GoldRule, Scorer
 from ..rewards.verifier import RULES_VERSION, Verifier
+from ..stages.common.stored_rewards import stored_logged, stored_values
 from ..stages.pinned import PinnedInputs
 
 
@@ -108,12 +109,11 @@ class RecordedTools:
 class RecordedScorer(Scorer):
     """A scorer that runs a user's function only if it is trusted, unchanged and free of a budget."""
 
-    def __init__(self, trust_code: bool) -> None:
-        super().__init__()
-        self._trust_code = trust_code
-        self.artifact: Artifact | None = None  # The one being recomputed.
+    def __init__(self, graders: Graders, artifact: Artifact, trust_code: bool) -> None:
+        super().__init__(graders)
+        self.artifact, self._trust_code = artifact, trust_code
         self.not_run: dict[str, str] = {}  # Each function or judge that was not asked, and the reason.
-        self.has_other_rules = False  # Whether that artifact's answers were read by other rules.
+        self.has_other_rules = False  # Whether the artifact's answers were read by other rules.
 
     def _obstacle(self, grader: Grader, verifier: Verifier) -> str | None:
         settings, source = grader
@@ -133,7 +133,6 @@ class RecordedScorer(Scorer):
             return "its file is not here"
 
     def _recorded(self, settings: Judge | GoldRule) -> dict[str, RewardValue]:
-        assert self.artifact is not None
         if "scores" not in self.artifact.table_names:
             is_chosen = self.artifact.address.stage == "label"
             batch = Rollouts.read(self.artifact, "labels") if is_chosen else _rollouts(self.artifact)
@@ -145,19 +144,7 @@ class RecordedScorer(Scorer):
             rewards = self.artifact.manifest.settings["rewards"]
             names = [each.get("name") for each in rewards if each["kind"] == settings.kind]
             sources = [settings.kind, *names]
-        errors = {
-            row["rollout_id"]: row["error"]
-            for row in self.artifact.rows("errors")
-            if row["source"] in sources
-        }
-        steps: dict[str, tuple[float | None, ...]] = {}
-        if getattr(settings, "per_step", False) and "steps" in self.artifact.table_names:
-            for step in self.artifact.rows("steps"):
-                steps[step["rollout_id"]] = (*steps.get(step["rollout_id"], ()), step[column])
-        numbers = {row["rollout_id"]: row[column] for row in self.artifact.rows("scores")}
-        return {
-            name: RewardValue(value, errors.get(name), steps.get(name)) for name, value in numbers.items()
-        }
+        return stored_values(self.artifact, column, sources, getattr(settings, "per_step", False))
 
     def ask(
         self, grader: Grader, verifier: Verifier, outputs: Sequence[RewardInput], progress: TrainerState
@@ -178,14 +165,9 @@ class RecordedScorer(Scorer):
         self, settings: Judge, outputs: Sequence[RewardInput], values: list[RewardValue]
     ) -> list[RewardValue]:
         """Give the values what was logged with them. It may be a time, say, so it is never recomputed."""
-        assert self.artifact is not None
-        logged: dict[str, dict[str, Any]] = {output.rollout_id: {} for output in outputs}
-        for row in self.artifact.rows("logged") if "logged" in self.artifact.table_names else ():
-            if row["source"] == getattr(settings, "score_column", None):
-                logged[row["rollout_id"]][row["name"]] = row["number"] if row["text"] is None else row["text"]
-        return [
-            value._replace(logged=own or None) for value, own in zip(values, logged.values(), strict=True)
-        ]
+        logged = stored_logged(self.artifact, getattr(settings, "score_column", None))
+        pairs = zip(outputs, values, strict=True)
+        return [value._replace(logged=logged.get(output.rollout_id)) for output, value in pairs]
 
     def by_gold(
         self, rule: GoldRule, verifier: Verifier, outputs: Sequence[RewardInput]

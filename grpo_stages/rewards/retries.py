@@ -4,12 +4,12 @@ A call that fails is made again after a pause, and what has succeeded is never a
 keeps failing is split into its groups, and no further, because a value may depend on the rest of its group.
 """
 
-import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 
 from ...storage import UserError
+from ..core.cancelling import sleep
 from ..core.log import log
 from .caller import Call, Caller, Reply, Request
 from .outputs import RewardInput, RewardValue, by_group
@@ -98,7 +98,7 @@ class _Batch:
             pause, *(min(each.wait_seconds, self._caller.limits.retry_seconds) for _, each in passing)
         )
         log.info("%s %s. Trying again in %g s.", self._caller.name, passing[0][1].text, pause)
-        time.sleep(pause)
+        sleep(pause)
         lasting = [failure for failure in failures if not self._may_pass(*failure)]
         return lasting + self._try([call for call, _ in passing])
 

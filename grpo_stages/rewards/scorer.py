@@ -1,6 +1,6 @@
 """Scoring rollouts with the answer checker, the user's functions and the judges."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ...storage import Address
@@ -12,12 +12,10 @@ from ..config import Function, HumanJudge, LlmJudge, UnitTests
 from ..config.sections.rewards import ExactMatchReward, MathAnswerReward
 from ..config.toolset import JUDGE_KEY
 from ..core.prompts import prompt_columns
-from .caller import Call, Caller, Reply, Request
-from .functions.user_function import UserFunction
+from .caller import Call, Reply, Request
+from .graders import Graders
 from .judges.answers import Answers, FreeAnswers, PaidAnswers
-from .judges.llm import LanguageModel
 from .judges.questions import KEY_DIGITS, Grader, question_keys
-from .math.checker import AnswerChecker
 from .outputs import RewardInput, RewardValue, TrainerState, by_group
 from .retries import values_from
 from .rules import exact_match
@@ -52,31 +50,16 @@ class Asking:
 
 
 class Scorer:
-    """Owns the answer checker, the functions and the judges, and keeps their workers alive between steps."""
+    """Scores for one stage. Without `asking`, as in an audit, no answer is stored or looked up."""
 
-    def __init__(self) -> None:
-        self._checker = AnswerChecker()
-        self._callers: dict[str, tuple[str | None, Caller]] = {}
-        self._asking: Asking | None = None
-        self._answered: dict[str, RewardValue] = {}  # In the running stage, failures included.
+    def __init__(self, graders: Graders, asking: Asking | None = None) -> None:
+        self._graders, self._asking = graders, asking
+        self._answered: dict[str, RewardValue] = {}  # By question, failures included.
+        self._recalled: dict[str, Mapping[str, RewardValue]] = {}
 
-    def begin(self, asking: Asking | None) -> None:
-        """Start a stage. Without `asking`, as in an audit, no answer is stored or looked up."""
-        self._asking, self._answered = asking, {}
-
-    def caller(self, settings: Function | LlmJudge, source: str | None) -> Caller:
-        """Return what makes the calls of a function or a language model. `source` is a function's id.
-
-        A function is loaded again if its file has changed, so that the recorded hash is that of the code
-        that ran.
-        """
-        key = settings.model_dump_json()
-        if key in self._callers and self._callers[key][0] != source:
-            self._callers.pop(key)[1].close()
-        if key not in self._callers:
-            made = UserFunction(settings) if isinstance(settings, Function) else LanguageModel(settings)
-            self._callers[key] = source, made
-        return self._callers[key][1]
+    def recall(self, grader: Grader, values: Mapping[str, RewardValue]) -> None:
+        """Take the values that an earlier stage got from a function or a judge, by rollout id."""
+        self._recalled[grader.identity] = values
 
     def _stored(self, grader: Grader, is_paid: bool) -> Answers | None:
         if (asking := self._asking) is None:
@@ -106,14 +89,29 @@ class Scorer:
             beside := environment_values(outputs, getattr(grader.settings, "score_column", JUDGE_KEY))
         ) is not None:
             return beside
+        is_paid = verifier.is_judge(grader) or isinstance(grader.settings, LlmJudge)
+        # From the look-up to the purchase no other stage may ask, or both could buy the same verdict.
+        name = grader.settings.path if isinstance(grader.settings, Function) else grader.identity
+        is_limited = is_paid and self._asking is not None and self._asking.limit is not None
+        with self._graders.turn_at("the limit" if is_limited else name), self._graders.turn_at(name):
+            return self._ask(grader, verifier, outputs, progress, is_paid)
+
+    def _ask(
+        self,
+        grader: Grader,
+        verifier: Verifier,
+        outputs: Sequence[RewardInput],
+        progress: TrainerState,
+        is_paid: bool,
+    ) -> list[RewardValue]:
         settings, identity, asking = grader.settings, grader.identity, self._asking
-        is_paid = verifier.is_judge(grader) or isinstance(settings, LlmJudge)
         by_text = is_paid and verifier.has_budget
         questions = question_keys(outputs, by_text=by_text, ranks=settings.ranks)
         keys = [hash_value([identity, question])[:KEY_DIGITS] for question in questions]
         key_of = {output.rollout_id: key for output, key in zip(outputs, keys, strict=True)}
         stored = self._stored(grader, is_paid)
-        known = (stored.find(keys, outputs) if stored else {}) | self._answered
+        known = {key_of[name]: value for name, value in self._recalled.get(identity, {}).items()}
+        known |= (stored.find(keys, outputs) if stored else {}) | self._answered
         wanted: Call = []
         covered = set(known)
         for unit in by_group(outputs) if settings.ranks else ([output] for output in outputs):
@@ -133,7 +131,7 @@ class Scorer:
             values = grade_all(settings, wanted, keep)
         else:
             request = Request(progress, keep, is_paid, asking.group_size if asking and by_text else None)
-            values = values_from(self.caller(settings, grader.source), wanted, request)
+            values = values_from(self._graders.caller(settings, grader.source), wanted, request)
         known |= {key_of[output.rollout_id]: value for output, value in zip(wanted, values, strict=True)}
         self._answered = known
         return [known[key] for key in keys]
@@ -147,7 +145,9 @@ class Scorer:
         """
         if rule.kind == "exact_match":
             return [as_value(exact_match(output, rule.ignore_case)) for output in outputs]
-        return [as_value(*self._checker.check(o.answer, o.reply, o.finished, o.opens_think)) for o in outputs]
+        check = self._graders.checker.check
+        with self._graders.turn_at("the answer checker"):
+            return [as_value(*check(o.answer, o.reply, o.finished, o.opens_think)) for o in outputs]
 
     def labels(
         self, verifier: Verifier, outputs: Sequence[RewardInput], progress: TrainerState
@@ -156,9 +156,3 @@ class Scorer:
         if verifier.grader:
             return self.ask(verifier.grader, verifier, outputs, progress)
         return self.by_gold(verifier, verifier, outputs)
-
-    def close(self) -> None:
-        """Stop every worker process. A later call starts the one that it needs."""
-        self._checker.close()
-        while self._callers:
-            self._callers.popitem()[1][1].close()

@@ -15,6 +15,7 @@ from typing import Any
 
 import psutil
 
+from ..core.cancelling import raise_if_cancelled
 from .problems import Problem
 
 START_SECONDS = 300.0
@@ -85,6 +86,7 @@ class Worker:
 
     def _exchange(self, message: Any, seconds: float) -> tuple[str, Any]:
         assert self._live is not None
+        raise_if_cancelled()
         process, connection = self._live
         deadline = time.monotonic() + seconds
         with suppress(EOFError, ConnectionError):
@@ -94,6 +96,7 @@ class Worker:
                 self._check_memory(process)
                 if has_replied:
                     return connection.recv()
+                raise_if_cancelled()
                 if process.poll() is not None:
                     raise EOFError
                 if time.monotonic() > deadline:

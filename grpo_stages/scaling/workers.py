@@ -18,6 +18,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ...storage import UserError, first_line
 from ..config import Runtime
+from ..core.cancelling import Cancelled, raise_if_cancelled
 from ..core.errors import WorkerLostError
 from ..core.log import log
 from . import heartbeat
@@ -186,6 +187,7 @@ class Workers:
             done, waiting = wait(futures, LOOK_SECONDS, FIRST_EXCEPTION)
             if not waiting or any(future.exception() for future in done):
                 return
+            raise_if_cancelled()
             if silent := monitor.silent(limit):
                 self.close()
                 raise WorkerLostError(
@@ -203,7 +205,7 @@ class Workers:
         try:
             self._watch(futures, seconds)
         except BaseException as reason:
-            if not isinstance(reason, Exception) and wait(futures, GRACE_SECONDS).not_done:
+            if not isinstance(reason, Exception | Cancelled) and wait(futures, GRACE_SECONDS).not_done:
                 self.close()
             raise
         errors = [error for future in futures if future.done() and (error := future.exception())]

@@ -1,7 +1,7 @@
 """Turn rewards into advantages, one per completion token, as the method's recipe says."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,8 @@ from ...storage import Artifact, Row, UserError
 from ..algorithms.advantages import centred_advantages
 from ..algorithms.estimators import ESTIMATORS, EstimatorSettings
 from ..algorithms.means import mean
-from ..config import Config
+from ..algorithms.selection import Selection
+from ..config import Config, added
 from ..config.recipes import RECIPES
 from ..core.rollouts import Rollouts
 from ..rewards.functions.plugins import Plugin
@@ -23,13 +24,14 @@ class Settings(EstimatorSettings):
 
     prompts_per_step: int
     function: Plugin | None
+    selection: Selection | None = added(None)
 
 
 def settings(config: Config) -> Settings:
     """Take this stage's settings from the config, with the method's defaults filled in."""
     algorithm = config.algorithm.resolved()
     function = Plugin.of(algorithm.advantage)
-    return Settings.pick(algorithm, prompts_per_step=config.prompts_per_step, function=function)
+    return Settings.pick(algorithm, config, function=function, selection=Selection.of(config))
 
 
 def _per_token(group: Rollouts, advantages: Iterable[Any]) -> list[list[float]]:
@@ -58,20 +60,35 @@ def _by_plugin(group: Rollouts, function: Plugin) -> list[list[float]]:
     return result
 
 
+def _estimate(group: Rollouts, settings: Settings) -> list[list[float]]:
+    if settings.function:
+        return _by_plugin(group, settings.function)
+    return _per_token(group, ESTIMATORS[RECIPES[settings.name].advantage](group, settings))
+
+
+def _among(group: Rollouts, places: Sequence[int], settings: Settings) -> list[list[float]]:
+    """Return advantages as if the group had only the rollouts at these places. The others get zeros."""
+    if len(places) == len(group):
+        return _estimate(group, settings)
+    own = dict(zip(places, _estimate(group.take(places), settings), strict=True)) if places else {}
+    return [own.get(place, [0.0] * len(ids)) for place, ids in enumerate(group.completion_ids)]
+
+
 def add_advantages(batch: Rollouts, settings: Settings) -> tuple[Rollouts, list[Row]]:
     """Return the scored batch with its advantages, and a row of figures for each of its groups."""
     recipe, room = RECIPES[settings.name], settings.prompts_per_step
     batch.over_baseline = centred_advantages(batch.reward)
     groups, figures = batch.groups(), []
     for group in groups:
-        if settings.function:
-            group.advantages = _by_plugin(group, settings.function)
-        else:
-            group.advantages = _per_token(group, ESTIMATORS[recipe.advantage](group, settings))
+        places = settings.selection.places(group.reward) if settings.selection else range(len(group))
+        group.advantages = _among(group, places, settings)
         has_signal, accuracy = any(map(any, group.advantages)), mean(group.correct)
-        is_kept = not recipe.drops_groups_without_signal or (has_signal and room > 0)
+        is_kept = bool(places) and (not recipe.drops_groups_without_signal or (has_signal and room > 0))
         room -= is_kept
-        group.kept = [is_kept and (not recipe.takes_pairs or pair is not None) for pair in group.pair_id]
+        group.kept = [
+            is_kept and place in places and (not recipe.takes_pairs or pair is not None)
+            for place, pair in enumerate(group.pair_id)
+        ]
         if recipe.has_critic:
             pairs = zip(group.advantages, group.values, strict=True)
             group.returns = [np.add(advantages, values or []).tolist() for advantages, values in pairs]

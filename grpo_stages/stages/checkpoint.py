@@ -1,12 +1,14 @@
 """Store the policy's weights and its optimizer's state, and those of any critic."""
 
-from ...storage import Artifact
+from ...storage import Address, Artifact
+from ..config import Runtime
 from .stage import NoSettings, Stage, StageContext, Summary
 
 
 def run(context: StageContext, settings: NoSettings, *, policy: Artifact) -> Summary:
     """Write the weights and the optimizer's state to disk, and record the weights' digest."""
-    learner = context.policies.learner(policy, needs_room=False)  # The sampler may have failed.
+    # It asks for no room, as the sampler may have failed.
+    learner = context.with_models(lambda: context.policies.learner(policy, needs_room=False))
     learner.save_weights(context.draft.path / "policy")
     learner.save_optimizer(context.draft.path)
     if learner.has_critic:
@@ -17,4 +19,16 @@ def run(context: StageContext, settings: NoSettings, *, policy: Artifact) -> Sum
     return summary
 
 
-CHECKPOINT = Stage("checkpoint", run, needs=("policies",), can_be_recomputed=False, trims_memory=True)
+def _runs_in_background(address: Address, runtime: Runtime) -> bool:
+    """Say whether the next step may be sampled meanwhile. At a round's end, it links to the files."""
+    return address.step is not None and not runtime.uses_ray and not runtime.learner.offload
+
+
+CHECKPOINT = Stage(
+    "checkpoint",
+    run,
+    needs=("policies",),
+    can_be_recomputed=False,
+    trims_memory=True,
+    runs_in_background=_runs_in_background,
+)

@@ -94,12 +94,25 @@ class _Measurement:
             self.errors += [] if values is labels else report_errors(name, outputs, values)
         self.scores |= {row["rollout_id"]: row for row in score_rows(batch, self.rewards, columns)}
 
-    def _batch(self, table: PromptTable, name: str, size: int, temperature: float, tag: str) -> Rollouts:
-        context, settings, verifier = self.context, self.settings, self.settings.verifier
+    def _sample(self, table: PromptTable, name: str, size: int, temperature: float, tag: str) -> Rollouts:
+        settings = self.settings
         groups = GroupSettings.pick(settings, group_size=size, temperature=temperature)
         prompts = table.shuffled(0, settings.max_prompts) if size else []
         tag = tag if name == "test" else f"{name}-{tag}"
-        batch = sample_groups(context, self.policy, table, prompts, groups, tag, settings.is_frozen)
+        return sample_groups(self.context, self.policy, table, prompts, groups, tag, settings.is_frozen)
+
+    def sample(self, table: PromptTable, name: str) -> tuple[Rollouts, Rollouts]:
+        """Return the greedy rollouts and the sampled rollouts of one test set, the latter with any scores."""
+        greedy = self._sample(table, name, 1, 0, "g")
+        samples = self._sample(table, name, self.settings.samples, self.settings.temperature, "s")
+        if self.reward_model is not None and self.settings.samples:
+            values = learned_values(self.context, self.reward_model, samples, reward_inputs(samples, table))
+            samples.score = [value.number for value in values]
+        return greedy, samples
+
+    def judge(self, batch: Rollouts, table: PromptTable, name: str) -> None:
+        """Give a test set's rollouts their verdicts, and note their rewards."""
+        context, verifier = self.context, self.settings.verifier
         labels = None if verifier.ranks else judge(context, batch, table, verifier)
         self.errors += [
             {"rollout_id": rollout_id, "source": verifier.kind, "error": error}
@@ -109,16 +122,6 @@ class _Measurement:
         batch.test_set = [name] * len(batch)
         if batch and self.rewards:
             self._score(batch, table, labels)
-        return batch
-
-    def test(self, table: PromptTable, name: str) -> tuple[Rollouts, Rollouts]:
-        """Return the greedy rollouts and the sampled rollouts of one test set, with their verdicts."""
-        greedy = self._batch(table, name, 1, 0, "g")
-        samples = self._batch(table, name, self.settings.samples, self.settings.temperature, "s")
-        if self.reward_model is not None and self.settings.samples:
-            values = learned_values(self.context, self.reward_model, samples, reward_inputs(samples, table))
-            samples.score = [value.number for value in values]
-        return greedy, samples
 
     def _rows(self, batch: Rollouts) -> list[Row]:
         return [self.scores[name] for name in batch.rollout_id] if self.rewards else []
@@ -161,7 +164,10 @@ def run(
     measurement = _Measurement(context, settings, policy, reward_model, scoring_models)
     splits = {"test": "test"} | {name: f"test_{name}" for name in prompts.summary["named_tests"]}
     tables = {name: context.pinned.prompts(prompts, split) for name, split in splits.items()}
-    results = {name: measurement.test(tables[name], name) for name in tables}
+    results = context.with_models(lambda: {name: measurement.sample(tables[name], name) for name in tables})
+    for name, batches in results.items():  # Training goes on meanwhile.
+        for batch in batches:
+            measurement.judge(batch, tables[name], name)
     parts = dict(results)  # Prompts that were held out of several sources are also measured source by source.
     places = [tables["test"].sources(batch.prompt_id) for batch in results["test"]]
     for source in places[0]:
@@ -215,4 +221,5 @@ EVALUATE = Stage(
     may_round=_may_round,
     files_of_answers=("rates.parquet",),  # The majority vote.
     trims_memory=True,
+    runs_in_background=lambda *_: True,
 )

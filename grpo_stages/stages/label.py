@@ -165,5 +165,10 @@ def run(
 
 
 LABEL = Stage(
-    "label", run, settings, ("sampler", "tools", "scorer", "labelling"), locations=VERIFIER_LOCATIONS
+    "label",
+    run,
+    settings,
+    ("sampler", "tools", "scorer", "labelling"),
+    locations=VERIFIER_LOCATIONS,
+    runs_in_background=lambda address, _: bool(address.step),  # Before the first step, it samples.
 )

@@ -1,11 +1,21 @@
 """The services that a stage may ask for. A stage asks for a model by the artifact that defines it."""
 
-from collections.abc import Collection, Mapping
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple, Protocol, TypeVar
 
 from ...storage import Address, Artifact
 from ...storage.labelling import Import
+from ..algorithms.streaks import Streak
 from ..engines.protocols import Completion, Decoding, Learner, Reference, Request, ScoringModel
+
+T = TypeVar("T")
+
+
+class WithModels(Protocol):
+    """The function through which a stage reaches the thread that computes with models."""
+
+    def __call__(self, work: Callable[[], T], /) -> T:
+        """Do the work there, and return its result. Only a stage's first call may use the policy."""
 
 
 class PolicySampler(Protocol):
@@ -41,6 +51,9 @@ class Policies(Protocol):
         With `needs_room`, a sampler on the same device is first sent to sleep.
         """
 
+    def digest_behind(self, rollouts: Artifact) -> str:
+        """Return the recorded digest of the policy that should have sampled these rollouts."""
+
     def reference(self, reference: Artifact) -> Reference:
         """Return the frozen policy of round 0, or the one that a `reset_reference` artifact points to."""
 
@@ -56,6 +69,16 @@ class RewardModels(Protocol):
 
     def classifier(self, column: str, pinned: Artifact | None) -> ScoringModel:
         """Return the frozen model of the reward with this score column. None stands for round 0's pins."""
+
+
+class History(Protocol):
+    """Adds up an artifact and all those before it, which its input `previous` leads to."""
+
+    def streaks(self, newest: Artifact | None) -> Mapping[str, Streak]:
+        """Return each prompt's streak of equal rewards, by its id, from `curriculum` artifacts."""
+
+    def model_scores(self, newest: Artifact | None) -> Mapping[str, float]:
+        """Return what models have scored in `score` artifacts, under the keys of `stored_model_scores`."""
 
 
 class Correction(NamedTuple):

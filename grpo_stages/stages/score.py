@@ -3,41 +3,21 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from ...storage import Artifact, Difference, Draft, Row
+from ...storage import Artifact, Row
 from ..algorithms.means import mean
-from ..config import Config, Reward, Section
+from ..config import Function, LlmJudge, Reward, UnitTests
 from ..core.log import log
 from ..core.rollouts import Rollouts
+from ..rewards.judges.questions import Grader
 from ..rewards.outputs import RewardValue
 from ..rewards.scorer import environment_values
-from ..rewards.verifier import Verifier
 from .common.conversations import require_same_function
 from .common.judging import report_errors, reward_inputs, set_labels, trainer_state
 from .common.reasoning_steps import ReasoningStep
-from .common.reward_values import REWARD_LOCATIONS, RewardSources, function_sources
-from .common.scores import MAX_REWARD, learned_reward, score_rows, total_reward, weighted_sum
+from .common.reward_values import REWARD_LOCATIONS, RewardSources, Scoring, may_round_scores
+from .common.scores import MAX_REWARD, learned_reward, score_rows, total_reward
+from .common.stored_rewards import stored_model_scores, stored_values, write_logged
 from .stage import Stage, StageContext, Summary
-
-
-class Settings(Section):
-    """The settings of the `score` stage."""
-
-    rewards: tuple[Reward, ...]
-    sources: dict[str, str]  # Score column -> name and hash of its function.
-    verifier: Verifier
-    max_new_tokens: int
-    step_delimiter: str
-
-
-def settings(config: Config) -> Settings:
-    """Take this stage's settings from the config, with the current hash of each reward function's file."""
-    return Settings(
-        rewards=config.rewards,
-        sources=function_sources(config),
-        verifier=Verifier.of(config),
-        max_new_tokens=config.sampling.max_new_tokens,
-        step_delimiter=config.process.delimiter,
-    )
 
 
 def _step_rows(
@@ -55,35 +35,34 @@ def _step_rows(
         yield place | {"text": step.text, "reward": total} | sources
 
 
-def _write_logged(draft: Draft, rollout_ids: Sequence[str], columns: dict[str, list[RewardValue]]) -> Summary:
-    """Write what the functions reported besides their rewards, and return the mean of each number."""
-    rows: list[Row] = []
-    numbers: dict[str, list[float]] = {}
-    for source, values in columns.items():
-        for rollout_id, value in zip(rollout_ids, values, strict=True):
-            for name, said in (value.logged or {}).items():
-                number, text = (None, said) if isinstance(said, str) else (said, None)
-                number = number if number is not None and math.isfinite(number) else None
-                rows.append(
-                    {"rollout_id": rollout_id, "source": source, "name": name, "number": number, "text": text}
-                )
-                if number is not None:
-                    numbers.setdefault(f"{source}/{name}", []).append(number)
-    if rows:
-        draft.write_table("logged", rows)
-    return {name: mean(values) for name, values in numbers.items()}
+def _recall(context: StageContext, rollouts: Artifact) -> None:
+    """Give the scorer the values that functions and judges gave while the curriculum sampled."""
+    then = Scoring.model_validate(rollouts.manifest.settings["scoring"])
+    for reward in then.rewards:
+        if isinstance(reward, Function | LlmJudge | UnitTests):
+            values = stored_values(rollouts, column := reward.score_column, [column])
+            usable = {name: value for name, value in values.items() if not value.has_failed}
+            context.scorer.recall(Grader(reward, then.sources.get(column)), usable)
 
 
 def run(
     context: StageContext,
-    settings: Settings,
+    settings: Scoring,
     *,
     rollouts: Artifact,
     prompts: Artifact,
     reward_model: Artifact | None = None,
     scoring_models: Artifact | None = None,
+    previous: Artifact | None = None,
 ) -> Summary:
-    """Write each reward source's value for each rollout, their weighted sum, and the verifier's verdict."""
+    """Write each reward source's value for each rollout, their weighted sum, and the verifier's verdict.
+
+    `previous` is this stage's last artifact in the round. No model scores a text of those steps again.
+    """
+    model_scores = context.history.model_scores(previous)
+    if "scores" in rollouts.table_names:
+        _recall(context, rollouts)
+        model_scores = {**model_scores, **stored_model_scores(rollouts, rollouts)}
     scorer, verifier, batch = context.scorer, settings.verifier, Rollouts.read(rollouts)
     table = context.pinned.prompts(prompts)
     outputs = reward_inputs(batch, table)
@@ -94,8 +73,9 @@ def run(
     for each in settings.rewards:
         if each.kind == "function" and environment_values(outputs, name := each.score_column):
             require_same_function(rollouts, name, settings.sources[name], each.kwargs)
-    asked = RewardSources(context, settings, batch, outputs, known, progress, reward_model, scoring_models)
-    columns = {reward.score_column: asked.values_of(reward) for reward in settings.rewards}
+    models = reward_model, scoring_models, model_scores
+    asked = RewardSources(context, settings, batch, outputs, known, progress, *models)
+    columns = asked.columns(settings.rewards)
     errors = [error for name, values in columns.items() for error in report_errors(name, outputs, values)]
     if not any(values is labels for values in columns.values()):
         errors += report_errors(verifier.kind, outputs, labels)
@@ -108,7 +88,7 @@ def run(
         ]
         context.draft.write_table("steps", by_step, list(columns))
     context.draft.write_table("errors", errors)
-    logged = _write_logged(context.draft, batch.rollout_id, columns)
+    logged = write_logged(context.draft, batch.rollout_id, columns)
     reward = mean(row["reward"] for row in scores)
     if reward is None:
         log.warning("%s: no rollout got a reward, so this step has nothing to learn from.", context.address)
@@ -130,20 +110,13 @@ def run(
     }
 
 
-def _may_round(artifact: Artifact, difference: Difference) -> bool:
-    """Allow rounding in a model's own column, and in the total if it is the sum of the stored columns."""
-    rewards = Settings.model_validate(artifact.manifest.settings).rewards
-    if difference.column != "reward":
-        return any(reward.is_learned and reward.score_column == difference.column for reward in rewards)
-    return all(row["reward"] in (None, weighted_sum(rewards, row)) for row in artifact.rows("scores"))
-
-
 SCORE = Stage(
     "score",
     run,
-    settings,
-    ("scorer", "reward_models"),
-    version=3,
+    Scoring.of,
+    ("scorer", "reward_models", "history"),
+    version=4,
     locations=REWARD_LOCATIONS,
-    may_round=_may_round,
+    may_round=may_round_scores,
+    runs_in_background=lambda *_: True,
 )

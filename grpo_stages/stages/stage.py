@@ -11,13 +11,13 @@ from ..config import Config, Runtime, Section
 from ..environments.protocols import Tools
 from ..rewards.scorer import Scorer
 from .pinned import PinnedInputs
-from .protocols import Labelling, Policies, PolicySampler, RewardModels
+from .protocols import History, Labelling, Policies, PolicySampler, RewardModels, WithModels
 
 Summary = dict[str, Any]  # A few figures for the manifest, which progress bars and `status` read.
 Inputs = dict[str, Artifact | list[Artifact]]
 
 
-Service = Literal["sampler", "policies", "reward_models", "scorer", "labelling", "tools"]
+Service = Literal["sampler", "policies", "reward_models", "scorer", "labelling", "history", "tools"]
 
 
 @dataclass
@@ -30,12 +30,15 @@ class StageContext:
     runtime: Runtime
     pinned: PinnedInputs
     version: int  # The stage's own, or an earlier one if an audit is recomputing an old artifact.
+    # A stage that may run in the background must do all its work with models through this function.
+    with_models: WithModels = lambda work: work()
     # Each of these is there only if the stage lists it in `needs`.
     sampler: PolicySampler = field(init=False, repr=False)
     policies: Policies = field(init=False, repr=False)
     reward_models: RewardModels = field(init=False, repr=False)
     scorer: Scorer = field(init=False, repr=False)  # The answer checker, functions and judges.
     labelling: Labelling = field(init=False, repr=False)
+    history: History = field(init=False, repr=False)
     tools: Tools = field(init=False, repr=False)
 
     def steps_done(self, steps_per_round: int) -> int:
@@ -68,6 +71,9 @@ class Stage:
     may_round: Callable[[Artifact, Difference], bool] = lambda *_: False
     files_of_answers: tuple[str, ...] = ()  # They depend on how answers are read, and not only on verdicts.
     trims_memory: bool = False  # Free memory is released first, as its tensors have new shapes.
+    # Says whether the plan may go on while it runs. See `StageContext.with_models`.
+    runs_in_background: Callable[[Address, Runtime], bool] = lambda *_: False
+    keeps_sampler: bool = False  # In the background it goes on sampling, so others must wait for the sampler.
 
     def recorded_settings(self, artifact: Artifact) -> Section:
         """Return the settings that one of this stage's artifacts was made with."""

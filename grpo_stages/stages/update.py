@@ -59,7 +59,9 @@ def settings(config: Config) -> Settings:
 
 def read_batch(rollouts: Artifact, logprobs: Artifact, advantages: Artifact) -> Rollouts:
     """Read the rollouts of a step, with their log-probs and advantages."""
-    return Rollouts.read(rollouts).join(logprobs, "logprobs").join(advantages, "advantages")
+    batch = Rollouts.read(rollouts).join(logprobs, "logprobs").join(advantages, "advantages")
+    batch.reference_is_policy = [logprobs.summary.get("reference_is_policy")] * len(batch)
+    return batch
 
 
 def _check_inputs(batch: Rollouts, address: Address, algorithm: Algorithm) -> None:
@@ -70,7 +72,7 @@ def _check_inputs(batch: Rollouts, address: Address, algorithm: Algorithm) -> No
     recipe = algorithm.recipe
     needs = {
         "sample": recipe.is_on_policy and batch.sampler_logprobs[0] is None,
-        "logprobs": algorithm.needs_reference and batch.reference_logprobs[0] is None,
+        "logprobs": algorithm.needs_reference and None in batch.reference_logprobs,
         "advantage": (recipe.has_critic and batch.returns[0] is None)
         or (recipe.takes_pairs and not batch.pair_id[0]),
     }
@@ -88,6 +90,17 @@ def _check_gap(gap: float | None, address: Address, limit: float) -> None:
     if gap is not None and gap > limit:
         message = describe_gap(gap, limit, "No update was made.")
         raise UnusableArtifactError(address._replace(stage="sample"), message)
+
+
+def _check_digests(batch: Rollouts, rollouts: Artifact, digests: set[str | None]) -> None:
+    """Reject the step's rollouts unless they were sampled from weights with one of these digests."""
+    # Weights that were rebuilt up to rounding, before the sampling or since, are the policy's too.
+    if not set(batch.policy_digest) <= (digests | {rollouts.manifest.runtime.get("rebuilt_digest")}) - {None}:
+        raise UnusableArtifactError(
+            rollouts.address,
+            f"The sampler held other weights than those of {rollouts.manifest.inputs['policy'].address}. "
+            "No update was made. Run the same command again to sample afresh.",
+        )
 
 
 def _parts(batch: Rollouts, settings: Settings) -> Iterator[tuple[Rollouts, "GrpoLoss"]]:
@@ -167,16 +180,14 @@ def run(
             f"{advantages.address} was made for {made_for}. To change the method, fork at {rollouts.address}."
         )
     learner = context.policies.learner(policy, to_train=True)
-    # Weights that were rebuilt up to rounding, before the sampling or since, are the policy's too.
-    runtime = rollouts.manifest.runtime
-    digests = {learner.weights_digest(), policy.summary.get("weights_digest"), runtime.get("rebuilt_digest")}
-    is_checked = settings.algorithm.recipe.is_on_policy and context.policies.trusts_digests
-    if is_checked and not set(batch.policy_digest) <= digests - {None}:
-        problem = f"The sampler held other weights than those of {policy.address}. No update was made."
-        raise UnusableArtifactError(
-            rollouts.address, f"{problem} Run the same command again to sample afresh."
-        )
+    runtime, is_on_policy = rollouts.manifest.runtime, settings.algorithm.recipe.is_on_policy
+    is_lagged = bool(runtime.get("lag")) and rollouts.manifest.inputs["policy"].id != policy.id
+    if is_on_policy and context.policies.trusts_digests:
+        own = {learner.weights_digest(), policy.summary.get("weights_digest")}
+        _check_digests(batch, rollouts, {context.policies.digest_behind(rollouts)} if is_lagged else own)
     limit = max_gap(context.runtime.max_logprob_gap, context.policies.precision, runtime["precision"])
+    if is_lagged:  # The gap is then the policy's own change. The `sample` stage has checked the sampler.
+        limit = math.inf
     budget, earlier = context.runtime.learner.token_budget, context.runtime.earlier
     metrics = optimise(learner, batch, context.address, settings, budget, limit, earlier)
     if any(row["skipped"] and row["grad_norm"] is not None for row in metrics):

@@ -1,7 +1,9 @@
 """The settings of the training method."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
+
+from pydantic import Field
 
 from ..fields import Count, NonNegative, Positive, Section, Share, added
 from ..paths import FunctionPath
@@ -40,6 +42,11 @@ class Algorithm(Section):
     mask_truncated: bool = added(False)
     """Whether rollouts that a limit cut off are left out of the loss. Their rewards still count in
     their group."""
+    skip_no_signal: bool = added(False)
+    """Whether groups whose rewards are all equal are left out of the update, even if there is a KL term. See
+    docs/speed.md#training-on-fewer-rollouts."""
+    train_rollouts: Annotated[int, Field(ge=2)] | None = added(None)
+    """Only this many rollouts of each group are trained on: those whose rewards differ the most."""
     oversample: Count | None = None
     """A step samples this many times `prompts_per_step` groups. The default is 1, or 2 for `dapo`."""
     beta: Positive = 0.1

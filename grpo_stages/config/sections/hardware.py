@@ -30,8 +30,9 @@ class Learner(Section):
     deterministic: MayChange[bool] = False
     """Whether a GPU uses kernels whose results repeat. On a CPU they always do. See
     docs/gpu.md#repeating-results."""
-    matmul: MayChange[Literal["auto", "plain"]] = "auto"
-    """On an AMD CPU in float32, `auto` sends linear layers through oneDNN. `plain` leaves them to torch."""
+    matmul: MayChange[Literal["auto", "onednn", "plain"]] = "auto"
+    """Whether a CPU's linear layers go through `onednn`, or are left `plain` to torch. `auto` takes oneDNN on
+    AMD's processors. See docs/speed.md#matrix-products-on-a-cpu."""
     batching: MayChange[Literal["auto", "tree", "padded"]] = "auto"
     """Whether a micro-batch is a prefix `tree` or `padded` rows. `auto` goes by the tokens that a tree
     saves."""

@@ -1,4 +1,7 @@
-"""Float32 linear layers through oneDNN, on CPUs where torch's default, MKL, runs at half speed."""
+"""Linear layers through oneDNN, on CPUs where torch's default for float32, MKL, is slower.
+
+In bfloat16 torch uses oneDNN itself, so only decoding changes, which gets packed weights.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,16 +22,14 @@ def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
 
 
-def suits_onednn(processor: str) -> bool:
-    """Return whether to use oneDNN: the processor is AMD's, and torch's oneDNN operators work.
-
-    The choice never depends on a timing, which could come out differently on resume and change the rounding.
-    """
-    if "AMD" not in processor or not torch.backends.mkldnn.is_available():
+def has_onednn(precision: str) -> bool:
+    """Return whether torch's oneDNN operators work here, with native instructions for bfloat16."""
+    if not torch.backends.mkldnn.is_available():
         return False
     try:  # The operators are private, so another torch may lack them.
         packed = torch.ops.mkldnn._reorder_linear_weight(torch.eye(2), _DECODING_ROWS)
-        return torch.equal(_product(torch.eye(2), packed), torch.eye(2))
+        is_native = precision == "float32" or torch.cpu._is_avx512_bf16_supported()
+        return is_native and torch.equal(_product(torch.eye(2), packed), torch.eye(2))
     except (AttributeError, RuntimeError):
         return False
 
@@ -42,6 +43,9 @@ def _add_gradient(weight: Tensor, outputs: Tensor, inputs: Tensor) -> None:
         weight.grad = outputs @ inputs if weight.grad is None else weight.grad.addmm_(outputs, inputs)
         return
     is_first = weight.grad is None
+    if is_first and len(weight) <= GRADIENT_ROWS:
+        weight.grad = _product(outputs[None].contiguous()[0], inputs.t())
+        return
     weight.grad = total = torch.empty_like(weight) if weight.grad is None else weight.grad
     for rows, part in zip(total.split(GRADIENT_ROWS), outputs.split(GRADIENT_ROWS), strict=True):
         # With a third dimension, torch transposes on all threads.
@@ -76,13 +80,16 @@ class _OneDnnLayer(nn.Module):
     packed: Tensor | None = None
 
     def forward(self, input: Tensor) -> Tensor:
-        """Apply the layer. Without gradients, it uses the packed weights if there are any."""
+        """Apply the layer. While decoding, it uses the packed weights."""
         matrix = self.weight.t() if self.flipped else self.weight
-        if not input.numel():
+        if self.packed is not None and input.numel():
+            dtype = self.packed.dtype
+            return _product(input.to(dtype), self.packed, None if self.bias is None else self.bias.to(dtype))
+        if not input.numel() or matrix.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
             return nn.functional.linear(input, matrix, self.bias)
         if torch.is_grad_enabled():
             return _Linear.apply(input, self.weight, self.bias, self.flipped)
-        return _product(input, matrix if self.packed is None else self.packed, self.bias)
+        return _product(input, matrix, self.bias)
 
 
 class OneDnnLinear(_OneDnnLayer, nn.Linear):
@@ -114,9 +121,11 @@ def packed_weights(module: nn.Module) -> Iterator[None]:
     as fast as they are, and slow to pack.
     """
     layers = [layer for layer in module.modules() if isinstance(layer, OneDnnLinear)]
+    dtype = torch.bfloat16 if torch.is_autocast_enabled("cpu") else torch.float32
     try:
         for layer in layers:
-            layer.packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), _DECODING_ROWS)
+            weight = layer.weight.detach().to(dtype)
+            layer.packed = torch.ops.mkldnn._reorder_linear_weight(weight, _DECODING_ROWS)
         yield
     finally:
         for layer in layers:

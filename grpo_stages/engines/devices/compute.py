@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ....storage.errors import UserError
-from ..cpu.matmul import HAS_AVX512, REPLACEMENTS, suits_onednn, use_onednn
+from ..cpu.matmul import HAS_AVX512, REPLACEMENTS, has_onednn, use_onednn
 from ..options import LearnerOptions
 from .frozen_weights import InFloat32, narrow_frozen_weights
 
@@ -61,7 +61,8 @@ class Compute:
         precision = (
             ("bfloat16" if fast else "float32") if settings.precision == "auto" else settings.precision
         )
-        is_plain_cpu = not cuda and precision == "float32"
+        # No timing decides this, since it could come out differently on a resume and change the rounding.
+        wants_onednn = settings.matmul == "onednn" or (settings.matmul == "auto" and "AMD" in _processor())
         return cls(
             device=torch.device("cuda" if cuda else "cpu"),
             precision=precision,
@@ -69,7 +70,7 @@ class Compute:
             offload=settings.offload,
             batching=settings.batching,
             deterministic=settings.deterministic or not cuda,
-            onednn=settings.matmul == "auto" and is_plain_cpu and suits_onednn(_processor()),
+            onednn=wants_onednn and not cuda and has_onednn(precision),
         )
 
     @property

@@ -19,12 +19,13 @@ def sampled_gap(
     temperature: float,
     budget: int,
     truncation: Truncation | None = None,
+    count: int = CHECKED_ROLLOUTS,
 ) -> float:
     """Return the mean absolute gap per token between the model's log-probs and the sampler's.
 
-    It is measured on the first tokens of a few rollouts from all parts of the batch.
+    It is measured on the first tokens of `count` rollouts from all parts of the batch.
     """
-    chosen = range(0, len(requests), -(-len(requests) // CHECKED_ROLLOUTS))
+    chosen = range(0, len(requests), -(-len(requests) // count))
     episodes = [Episode(requests[i].prompt_ids, completions[i].ids[:CHECKED_TOKENS]) for i in chosen]
     own = model.logprobs(episodes, temperature or 1.0, budget, truncation)
     sampled = own.new_tensor([value for i in chosen for value in completions[i].logprobs[:CHECKED_TOKENS]])

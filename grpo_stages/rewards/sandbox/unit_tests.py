@@ -5,10 +5,11 @@ import os
 import re
 import socket
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from typing import Any
 
 from ...config import UnitTests
+from ...core.cancelling import raise_if_cancelled
 from ...data.suites import Suite, read_suite
 from ..caller import Call, Reply
 from ..math.thinking import tagged_answers, visible_part
@@ -18,6 +19,7 @@ from .programs import require_working, run_program, started
 # A fenced block with its indentation and its language. The token limit may have cut off its end.
 _BLOCK = re.compile(r"^([ \t]*)```[ \t]*(\w*)[^\n`]*\n(.*?)(```[ \t]*$|\Z)", re.DOTALL | re.MULTILINE)
 _DEFINES = re.compile(r"^(?:async def|def|class) (\w+)", re.MULTILINE)
+LOOK_SECONDS = 0.1  # The time between two checks of whether the stage was cancelled.
 _FUTURE = re.compile(r"^from __future__ import .*\n", re.MULTILINE)
 Failures = list[str | None]  # For each test, why it failed.
 
@@ -102,11 +104,13 @@ def grade_all(
     values: dict[str, RewardValue] = {}
     try:
         futures = {pool.submit(grade, settings, output): output for output in outputs}
-        for future in as_completed(futures):
-            reply = future.result()
-            keep([futures[future]], reply)
-            assert isinstance(reply.values, list)
-            values[futures[future].rollout_id] = reply.values[0]
+        while futures:
+            for future in wait(futures, LOOK_SECONDS, FIRST_COMPLETED).done:
+                reply, output = future.result(), futures.pop(future)
+                keep([output], reply)
+                assert isinstance(reply.values, list)
+                values[output.rollout_id] = reply.values[0]
+            raise_if_cancelled()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
     return [values[output.rollout_id] for output in outputs]

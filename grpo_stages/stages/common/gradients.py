@@ -16,10 +16,9 @@ from .sampling import episodes
 def users_loss(function: Plugin, loss: GrpoLoss, logprobs: Tensor) -> Tensor:
     """Call the user's loss, and give it the tensors of the method's loss."""
     old = logprobs.detach() if loss.old_logprobs is None else loss.old_logprobs
-    shown = ("advantages", "reference_logprobs", "weights", "lengths", "groups")
-    value = function(
-        logprobs, SimpleNamespace(old_logprobs=old, **{key: getattr(loss, key) for key in shown})
-    )
+    shown = {key: getattr(loss, key) for key in ("advantages", "weights", "lengths", "groups")}
+    reference = loss.reference(logprobs)
+    value = function(logprobs, SimpleNamespace(old_logprobs=old, reference_logprobs=reference, **shown))
     if not isinstance(value, Tensor) or value.ndim or value.requires_grad != logprobs.requires_grad:
         raise function.mistake(
             f"must return a scalar tensor that depends on the log-probs, not {repr(value)[:80]}"

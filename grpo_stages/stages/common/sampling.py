@@ -60,9 +60,12 @@ def _decoding(context: StageContext, groups: GroupSettings, eos_ids: Sequence[in
     )
 
 
-def _blank_groups(context: StageContext, prompts: Sequence[Row], sizes: Sequence[int], tag: str) -> Rollouts:
+def blank_groups(
+    context: StageContext, prompts: Sequence[Row], sizes: Sequence[int], tag: str, first: int = 0
+) -> Rollouts:
+    """Return a group of rollouts for each row, with only ids and prompts. They are numbered from `first`."""
     renderer, groups = context.pinned.renderer, Rollouts()
-    groups.group_id = [f"{context.address}:{tag}{number}" for number in range(len(prompts))]
+    groups.group_id = [f"{context.address}:{tag}{number}" for number in range(first, first + len(prompts))]
     groups.prompt_id = [row["prompt_id"] for row in prompts]
     shown = [
         (
@@ -90,7 +93,7 @@ def given_groups(
 ) -> Rollouts:
     """Make a group of each prompt's given replies. Each ends with an EOS if the context has room for one."""
     model, tokenizer = context.pinned.model.summary, context.pinned.tokenizer
-    batch = _blank_groups(context, prompts, list(map(len, replies)), "g")
+    batch = blank_groups(context, prompts, list(map(len, replies)), "g")
     given = [(row, reply) for row, own in zip(prompts, replies, strict=True) for reply in own]
     has_turns = bool(context.pinned.renderer.tools) or any(isinstance(reply, list) for _, reply in given)
     if has_turns:
@@ -158,7 +161,19 @@ def sample_groups(
     is_frozen: bool = False,
 ) -> Rollouts:
     """Sample a group for each of these rows. The `tag` goes into ids, so a stage uses it once."""
-    batch = _blank_groups(context, prompts, [groups.group_size] * len(prompts), tag)
+    batch = blank_groups(context, prompts, [groups.group_size] * len(prompts), tag)
+    return sample_batch(context, policy, table, batch, groups, is_frozen)
+
+
+def sample_batch(
+    context: StageContext,
+    policy: Artifact,
+    table: PromptTable,
+    batch: Rollouts,
+    groups: GroupSettings,
+    is_frozen: bool = False,
+) -> Rollouts:
+    """Return rollouts from `blank_groups` with their completions, or with their conversations."""
     if batch and groups.turns:
         decoding = _decoding(context, groups, context.pinned.chat.stop_ids)
         sample = partial(

@@ -140,7 +140,7 @@ def test_so_do_adapters_and_a_critic(fields, on_both, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "tolerance"),
     [
-        ({"activation_checkpointing": True, "onednn": matmul.suits_onednn("AMD")}, 1e-4),
+        ({"activation_checkpointing": True, "onednn": matmul.has_onednn("float32")}, 1e-4),
         ({"precision": "bfloat16"}, 0.05),
     ],
     ids=str,

@@ -109,7 +109,7 @@ def test_attention_in_blocks_gives_the_oracles_gradient(kind, block, monkeypatch
     assert_same_gradient(learner_gradient(model, loss), oracle_gradient(model.module, loss))
 
 
-@pytest.mark.skipif(not matmul.suits_onednn("AMD"), reason="torch has no oneDNN")
+@pytest.mark.skipif(not matmul.has_onednn("float32"), reason="torch has no oneDNN")
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "gemma2", "gpt2"])
 @pytest.mark.parametrize("has_avx512", [False, True])
 def test_onednn_gives_the_plain_gradient_and_samples(kind, has_avx512, monkeypatch):
