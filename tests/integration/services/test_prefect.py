@@ -8,12 +8,14 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 
 import httpx
 import psutil
 import pytest
 from processes import finish, start, wait_for
 from runs import copy_round_0, ids, manifests
+from served import until
 
 
 @pytest.fixture(scope="module")
@@ -104,6 +106,26 @@ def test_a_resume_on_a_configured_server_makes_tasks_only_of_what_is_left(
     assert finish(start("advance", run, "--rounds", 1, log=log)) == 0
     assert flow_runs(server, "broken")[-1]["parameters"]["rounds"] == 1
     assert json.loads((run / "run.json").read_text())["rounds"] == 4
+
+
+def test_a_long_run_records_every_task_in_subflows(server, small, tmp_path, monkeypatch):
+    monkeypatch.setenv("PREFECT_API_URL", str(server.base_url).rstrip("/"))
+    settings = [*small, "rounds=1", "steps_per_round=52", "prompts_per_step=1", "sampling.max_new_tokens=2"]
+    settings += ["overlap.lag=1", "checkpoint.every_steps=0"]
+    assert (
+        finish(start("train", "tiny", "--run", tmp_path / "long", "--set", *settings, log=tmp_path / "log"))
+        == 0
+    )
+    (parent,) = flow_runs(server, "long")
+    query = {"flow_runs": {"parent_flow_run_id": {"any_": [parent["id"]]}}, "sort": "START_TIME_ASC"}
+    subflows = server.post("/flow_runs/filter", json=query).json()
+    assert [each["name"] for each in subflows] == ["round 1, steps 1 to 50", "round 1, steps 51 to 52"]
+    assert {each["state_name"] for each in [parent, *subflows]} == {"Completed"}
+    completed = {"state": {"type": {"any_": ["COMPLETED"]}}, "name": {"like_": "round-"}}
+    everywhere = {"flow_runs": {"id": {"any_": [each["id"] for each in [parent, *subflows]]}}}
+    count = partial(server.post, "/task_runs/count", json=everywhere | {"task_runs": completed})
+    until(lambda: count().json() == len(ids(tmp_path / "long")))
+    assert len(tasks_of(server, subflows[1])) == 2 * 5 + 5
 
 
 def test_a_mistake_inside_a_task_is_one_message(server, tmp_path, monkeypatch):

@@ -140,6 +140,33 @@ def test_two_nodes_outlive_a_rank(cluster, tmp_path, monkeypatch):
     assert result.sound and result.recomputed > 10
 
 
+def test_with_a_lag_the_sampler_works_while_the_rank_trains(silence, small, tmp_path, monkeypatch):
+    from grpo_flow.grpo_stages.scaling.ray_host import RayHost
+    from grpo_flow.grpo_stages.scaling.sampler_pool import SamplerPool
+
+    settings = [*small, "rounds=1", "steps_per_round=4", "overlap.lag=1", "sampling.devices=own"]
+    train("tiny", tmp_path / "serial", [*settings, "overlap.concurrent=false"], direct=True)
+    call, sample, has_stepped, batches = RayHost.call, SamplerPool.sample, threading.Semaphore(0), []
+
+    def calling(host, target, name, *rest):
+        result = call(host, target, name, *rest)
+        if name == "step":
+            has_stepped.release()
+        return result
+
+    def sampling(pool, *arguments):
+        """From the second step on, it starts only once the step before has changed the weights."""
+        if threading.current_thread() is not threading.main_thread():
+            batches.append(not batches or has_stepped.acquire(timeout=60))
+        return sample(pool, *arguments)
+
+    monkeypatch.setattr(RayHost, "call", calling)
+    monkeypatch.setattr(SamplerPool, "sample", sampling)
+    train("tiny", tmp_path / "run", settings, direct=True)
+    assert batches == [True] * 4
+    assert ids(tmp_path / "run") == ids(tmp_path / "serial")
+
+
 @pytest.mark.slow
 def test_tiny_on_two_nodes_outlives_a_rank_a_sampler_and_a_node(cluster, tmp_path, monkeypatch):
     saboteur = Saboteur(monkeypatch, cluster, KILLS)
