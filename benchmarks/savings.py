@@ -1,10 +1,10 @@
-"""The tokens that each saving needs to reach 90% held-out accuracy, on prompts of mixed difficulty.
+"""The tokens that each saving needs to reach 80% held-out accuracy, on prompts of mixed difficulty.
 
     python benchmarks/savings.py FOLDER
 
-The model is that of `tiny`, which slips when it adds a 5 or a 6. A third of the 96 prompts need that, a third
-are sums that it has mastered, and a third are products, which it cannot do. Each arm is tried with every
-learning rate and batch size, and the table has the pair with which its median seed needs the fewest tokens.
+The model is that of `tiny`, which slips when it adds a 5 or a 6. Of the 96 prompts, 20 need that, 12 are sums
+that it has mastered, and 64 are products, which it cannot do. Each arm is tried with every learning rate and
+batch size, and the table has the pair with which its median seed needs the fewest tokens.
 """
 
 import argparse
@@ -24,7 +24,7 @@ from small_model import RULES, warm_start
 from grpo_flow.grpo_stages.config import load_config
 from grpo_flow.grpo_stages.data.readers.tasks import generate
 
-TARGET, THIRD, MAX_STEPS = 0.9, 32, 160
+TARGET, MAX_STEPS = 0.8, 120
 TASK = ["rounds=1", "checkpoint.every_steps=0", "overlap.concurrent=false", "learner.token_budget=4096"]
 ARMS = {
     "plain": [],
@@ -43,7 +43,7 @@ def write_prompts(path: Path) -> None:
     slips = [row for row in sums if set("56") & set(row["prompt"][1:])]
     easy = [row for row in sums if row not in slips]
     products = [{"prompt": f"{a}*{b}=", "answer": str(a * b)} for a, b in product(range(41, 49), repeat=2)]
-    path.write_text("".join(json.dumps(row) + "\n" for row in slips[:THIRD] + easy[:THIRD] + products))
+    path.write_text("".join(json.dumps(row) + "\n" for row in slips[:20] + easy[:12] + products))
 
 
 def measure(settings: list[str], arm: str, rate: float, prompts: int, seed: int) -> dict[str, Any]:
@@ -57,7 +57,7 @@ def measure(settings: list[str], arm: str, rate: float, prompts: int, seed: int)
 def table(results: list[dict[str, Any]]) -> str:
     """Return each arm's medians with its best settings. A run that never got there counts as endless."""
     frame = pd.DataFrame(results)
-    frame.loc[~frame.reached, "tokens"] = math.inf
+    frame["tokens"] = frame.tokens.astype(float).where(frame.reached, math.inf)
     medians = frame.groupby(["arm", "rate", "prompts"], sort=False).agg(
         **{name: (name, "median") for name in ("steps", "sampled", "trained", "tokens")},
         least=("tokens", "min"),
@@ -73,8 +73,8 @@ def main() -> None:
     )
     parser.add_argument("folder", type=Path, help="for the model, the prompts and the results")
     parser.add_argument("--arms", nargs="*", choices=ARMS, default=list(ARMS))
-    parser.add_argument("--rates", type=float, nargs="+", default=[1e-4, 2e-4])
-    parser.add_argument("--prompts", type=int, nargs="+", default=[2, 4, 8], help="prompts in a step")
+    parser.add_argument("--rates", type=float, nargs="+", default=[5e-5, 1e-4])
+    parser.add_argument("--prompts", type=int, nargs="+", default=[3, 8], help="prompts in a step")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2, 3, 4])
     parser.add_argument("--workers", type=int, default=2, help="runs at a time, each on one thread")
     arguments = parser.parse_args()

@@ -30,7 +30,7 @@ def move(source: Path, target: Path) -> None:
     """Rename atomically and durably, creating the target's parents."""
     for parent in reversed(target.parents):
         if not parent.exists():
-            parent.mkdir()
+            parent.mkdir(exist_ok=True)  # A stage in another thread may just have made it.
             flush(parent.parent)
     source.replace(target)
     flush(target.parent)

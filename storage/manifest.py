@@ -1,7 +1,7 @@
 """An artifact's `manifest.json`, and what all JSON documents of a run folder have in common."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
@@ -106,6 +106,16 @@ class Manifest(Document):
     def seconds(self) -> float:
         """The wall-clock time that the stage took."""
         return (self.finished_at - self.started_at).total_seconds()
+
+
+def seconds_of(manifests: Iterable[Manifest]) -> float:
+    """Return the time for which any of these stages was running. Where they overlap, it counts once."""
+    total, end = 0.0, None
+    for each in sorted(manifests, key=lambda manifest: manifest.started_at):
+        start = max(each.started_at, end or each.started_at)
+        end = max(start, each.finished_at)
+        total += (end - start).total_seconds()
+    return total
 
 
 def flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:

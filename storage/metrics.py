@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from .artifact import Artifact, Row
+from .manifest import Manifest, seconds_of
 from .record import RunRecord
 
 # Stage -> the keys of its summary that are reported.
@@ -46,6 +47,7 @@ def step_rows(artifacts: Iterable[Artifact], record: RunRecord) -> list[Row]:
     """Return a row of figures for each step whose update is committed."""
     blank = dict.fromkeys(key for keys in STEP_FIGURES.values() for key in keys)
     rows: dict[tuple[int, float], Row] = {}
+    manifests: dict[tuple[int, float], list[Manifest]] = {}
     done = []
     for artifact in artifacts:
         address, summary = artifact.address, artifact.summary
@@ -58,7 +60,8 @@ def step_rows(artifacts: Iterable[Artifact], record: RunRecord) -> list[Row]:
         for source, figures in summary.get("by_source", {}).items():
             row |= {f"source/{source}/{name}": value for name, value in figures.items()}
         row |= {f"logged/{name}": value for name, value in summary.get("logged", {}).items()}
-        row["seconds"] += artifact.manifest.seconds
+        manifests.setdefault(address.position, []).append(artifact.manifest)
+        row["seconds"] = seconds_of(manifests[address.position])
         if address.facts.is_update:
             done.append(row)
     return done

@@ -30,8 +30,13 @@ def _heavy_bytes(folder: RunFolder, artifact: Artifact) -> int:
 
 
 def _old_reward_models(folder: RunFolder, kept_rounds: list[int]) -> list[Artifact]:
-    """Return the reward models but the newest, and those that were the newest at the end of these rounds."""
-    models = [each for each in folder.artifacts("reward_train") if each.has_folder("reward_model")]
+    """Return the reward models of the complete rounds, but for the newest at the end of each of these rounds.
+
+    A round that is under way keeps all its own, since a stage in the background may not have used one yet.
+    """
+    done = folder.rounds_done()
+    trained = (each for each in folder.artifacts("reward_train") if each.address.round <= done)
+    models = [each for each in trained if each.has_folder("reward_model")]
     kept = [each for end in kept_rounds for each in [m for m in models if m.address.round <= end][-1:]]
     return [each for each in models[:-1] if each not in kept and _heavy_bytes(folder, each)]
 

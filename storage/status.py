@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from .artifact import Artifact
 from .best_round import best_round
 from .labelling import Waiting
-from .manifest import setting_differences
+from .manifest import seconds_of, setting_differences
 from .record import RunRecord
 from .run_folder import RunFolder
 from .usage import Usage, read_usage
@@ -101,7 +101,7 @@ def _summarise(number: int, artifacts: list[Artifact]) -> RoundSummary:
         reward_model_trained=last("reward_train", "trained"),
         auc_before=last("reward_train", "auc_before"),
         auc_after=last("reward_train", "auc_after"),
-        seconds=sum(artifact.manifest.seconds for artifact in artifacts),
+        seconds=seconds_of(artifact.manifest for artifact in artifacts),
         heldout_sampled_accuracy=last("evaluate", "sampled_accuracy"),
         true_score=last("label", "true_score"),
         true_score_low=last("label", "true_score_low"),

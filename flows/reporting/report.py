@@ -46,7 +46,7 @@ def _describe(folder: RunFolder, name: str, colour: str) -> dict[str, Any]:
         "hacking": [event.details for event in record.events if event.kind == "reward_hacking"],
         "groups": read_groups(folder, list(map(folder.require, steps)), per_step, MAX_CHARACTERS),
         "groups_in_all": sum(
-            record.phase_of(each.round).config["prompts_per_step"] for each in folder.addresses("advantage")
+            each.manifest.files["groups.parquet"].rows or 0 for each in folder.artifacts("advantage")
         ),
     }
 

@@ -29,7 +29,6 @@ from ...storage.verdicts import VerdictStore, count_calls, stored_verdicts
 from ..config import ConfigHistory, HumanJudge, Runtime
 from ..config.runtime import EarlierRounds
 from ..config.toolset import Toolset
-from ..core.cancelling import raise_if_cancelled
 from ..core.errors import NotReproducibleError, UnusableArtifactError, WaitingForLabels, WorkerLostError
 from ..core.log import log
 from ..core.seeds import derive_seed
@@ -192,7 +191,6 @@ class Executor:
             self._scheduler.wait_for_earlier()
         elif address.facts.is_update and self._runtime.samples_while_training:
             self._scheduler.wait_for_earlier(lambda earlier: earlier.stage.keeps_sampler)
-        raise_if_cancelled()
 
     def perform(self, job: Job) -> Artifact:
         """Run one job, and commit its artifact. After a checkpoint, delete the ones that it replaces."""

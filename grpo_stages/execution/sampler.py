@@ -118,6 +118,14 @@ class CheckedSampler:
         self, address: Address, policy: Artifact, requests: list[Request], decoding: Decoding, is_frozen: bool
     ) -> tuple[list[Completion], str | None]:
         """Return the completions and the digest of their weights, from an earlier attempt if it kept them."""
+        if self.with_models and requests and not self._probed:
+            # The learner will move on, so the sampler takes its weights now, and a few tokens are checked.
+            probes = [
+                each._replace(max_new_tokens=min(PROBE_TOKENS, each.max_new_tokens or PROBE_TOKENS))
+                for each in requests[:: -(-len(requests) // LAGGED_ROLLOUTS)]
+            ]
+            probe = partial(self.samplers.sample, address, policy, probes, decoding, is_frozen)
+            _, self._probed, self.rebuilt_digest = self.with_models(probe)
         key = self.work and hash_value([policy.id, requests, repr(decoding), is_frozen])
         if self.work and key and (kept := self.work.find(key)):
             completions, digest = [Completion(*each) for each in kept[0]], kept[1]
@@ -131,14 +139,9 @@ class CheckedSampler:
     def _sample(
         self, address: Address, policy: Artifact, requests: list[Request], decoding: Decoding, is_frozen: bool
     ) -> tuple[list[Completion], str | None]:
-        sample = partial(self.samplers.sample, address, policy, decoding=decoding, is_frozen=is_frozen)
-        if self.with_models is None:
-            completions, sampler, self.rebuilt_digest = sample(requests)
-            return completions, sampler.weights_digest()
-        if self._probed is None:  # The learner will have moved on, so a few tokens are checked beforehand.
-            probes = [
-                each._replace(max_new_tokens=min(PROBE_TOKENS, each.max_new_tokens or PROBE_TOKENS))
-                for each in requests[:: -(-len(requests) // LAGGED_ROLLOUTS)]
-            ]
-            _, self._probed, self.rebuilt_digest = self.with_models(partial(sample, probes))
-        return self._probed.sample(requests, decoding), self._probed.weights_digest()
+        if self._probed:
+            return self._probed.sample(requests, decoding), self._probed.weights_digest()
+        completions, sampler, self.rebuilt_digest = self.samplers.sample(
+            address, policy, requests, decoding, is_frozen
+        )
+        return completions, sampler.weights_digest()

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 from ...storage import Address, Artifact
 from ..core.cancelling import Cancelled, raise_if_cancelled, stop_request
+from ..core.errors import WorkerLostError
 from .job import Job, RunJob
 
 T = TypeVar("T")
@@ -77,7 +78,9 @@ class Scheduler:
         try:
             if error is None or isinstance(error, Exception):
                 self._serve_until(lambda: all(each.result.done() for each in self._unfinished))
-                self._raise_first_failure()
+                # A failure here stops all of Ray's workers, so a job that then lost its own is not the cause.
+                with suppress(*([WorkerLostError] if error else [])):
+                    self._raise_first_failure()
         finally:
             self._stop.set()
             unfinished, self._unfinished, self._for_main = self._unfinished, [], SimpleQueue()

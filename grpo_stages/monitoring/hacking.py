@@ -107,37 +107,34 @@ class HackingWatch:
         self._folder = folder
         self._settings = settings
         self._scores: list[Artifact] = []  # The latest steps.
-        self._steps: dict[Address, Step] = {}
+        self._steps: dict[str, Step] = {}  # By the id of their scores.
+        self._is_new = True
         self._lock = threading.Lock()  # Labels arrive in the background.
 
-    def _window(self, job: Job) -> list[Artifact]:
-        newest = self._folder.require(job.address._replace(stage="score"))
+    def _window(self, address: Address) -> list[Artifact]:
+        newest = self._folder.require(address._replace(stage="score"))
         if newest.summary["learned_reward"] is None:
             return []
         size = self._settings.window_steps
-        is_stale = (
-            self._scores and self._scores[-1].address == newest.address and self._scores[-1].id != newest.id
-        )
-        if is_stale or not self._scores or self._scores[-1].address.order > newest.address.order:
+        if not self._scores or self._scores[-1].address.position != (address.round, (address.step or 0) - 1):
             earlier = [each for each in self._folder.addresses("score") if each.order < newest.address.order]
-            self._scores, self._steps = list(map(self._folder.require, earlier[-size:])), {}
-        self._scores = [*(each for each in self._scores if each.address != newest.address), newest][-size:]
+            self._scores = list(map(self._folder.require, earlier[-size:]))
+        self._scores = [*self._scores, newest][-size:]
         self._steps = {
-            each.address: self._steps.get(each.address) or _read_step(self._folder, each)
-            for each in self._scores
+            each.id: self._steps.get(each.id) or _read_step(self._folder, each) for each in self._scores
         }
         return [each for each in self._scores if _graders(each) == _graders(newest)]
 
-    def _look(self, job: Job) -> None:
-        scores = self._window(job)
-        steps = [self._steps[each.address] for each in scores]
+    def _look(self, address: Address) -> None:
+        scores = self._window(address)
+        steps = [self._steps[each.id] for each in scores]
         if (sign := hacking_sign(steps, self._settings.threshold)) is None:
             return
-        message = _message(scores, steps, sign, self._folder.find(job.address._replace(stage="drift")))
+        message = _message(scores, steps, sign, self._folder.find(address._replace(stage="drift")))
         warned = {
             event.details["round"] for event in self._folder.record().events if event.kind == "reward_hacking"
         }
-        round, step, _ = job.address
+        round, step, _ = address
         if round not in warned:
             rollouts = _responsible(self._folder, scores)
             details = {"round": round, "step": step, "message": message, "rollouts": rollouts}
@@ -146,28 +143,29 @@ class HackingWatch:
             log.warning("%s Wrong rollouts with the highest learned reward:%s", message, shown)
         if self._settings.action == "stop":
             raise GrpoFlowError(
-                f"Stopped at {job.address}. {message} `grpo-flow report` shows the rollouts. "
+                f"Stopped at {address}. {message} `grpo-flow report` shows the rollouts. "
                 "Fork from before that with other rewards, or resume with reward_hacking.action=warn."
             )
 
-    def _looks_before(self, update: Job) -> bool:
-        """Say whether to check before an update.
-
-        With a budget, a warning waits for the step's labels, so it does not depend on how fast they come.
-        """
-        scores = self._folder.require(update.address._replace(stage="score"))
-        has_budget = scores.manifest.settings["verifier"].get("has_budget")
-        return self._settings.action == "stop" or (self._settings.action == "warn" and not has_budget)
+    def _before_update(self, address: Address) -> None:
+        """Check the update's step. With a budget that waits for its labels, however long they take."""
+        scores = self._folder.require(address._replace(stage="score"))
+        if not scores.manifest.settings["verifier"].get("has_budget"):
+            self._look(address)
+        elif self._is_new:  # A run that was stopped after its last labels must not simply go on.
+            for labels in [each for each in self._folder.addresses("label") if each.step][-1:]:
+                self._look(labels)
+        self._is_new = False
 
     def wrap(self, perform: RunJob, job: Job) -> Artifact:
-        """Perform the job, with the check before an update and after new labels. It may stop the run."""
-        if job.address.facts.is_update and self._looks_before(job):
+        """Perform the job, with the check before an update or after new labels. It may stop the run."""
+        if job.address.facts.is_update and self._settings.action != "ignore":
             with self._lock:
-                self._look(job)
+                self._before_update(job.address)
         artifact = perform(job)
         if job.stage.name == "label" and job.address.step and self._settings.action != "ignore":
             with self._lock:
                 for link in artifact.manifest.inputs.values():  # Its steps now have labels to be read.
-                    self._steps.pop(Address.parse(link.address), None)
-                self._look(job)
+                    self._steps.pop(link.id, None)
+                self._look(job.address)
         return artifact

@@ -21,8 +21,12 @@ def _stages(config: Config, start: Address) -> dict[Address, object]:
     jobs: list[Job] = []
     walk(training(ConfigHistory.constant(config), start.round + 1), jobs.append)
     settings = cache(lambda name: (STAGES_BY_NAME[name].settings(config), config.seed))
+    lag = config.overlap.lag  # It is in no stage's settings, but decides which policy samples.
     return {
-        job.address: settings(job.stage.name)
+        job.address: (
+            settings(job.stage.name),
+            job.stage.name == "sample" and min(lag, (job.address.step or 1) - 1),
+        )
         for job in jobs
         if job.address.order >= start.order and not job.stage.is_due
     }

@@ -8,7 +8,7 @@ from ...storage.files import hash_value
 from ...storage.labelling import Question
 from ...storage.unfinished import UnfinishedWork
 from ...storage.verdicts import VerdictStore
-from ..config import Function, HumanJudge, LlmJudge, UnitTests
+from ..config import HumanJudge, LlmJudge, UnitTests
 from ..config.sections.rewards import ExactMatchReward, MathAnswerReward
 from ..config.toolset import JUDGE_KEY
 from ..core.prompts import prompt_columns
@@ -91,7 +91,7 @@ class Scorer:
             return beside
         is_paid = verifier.is_judge(grader) or isinstance(grader.settings, LlmJudge)
         # From the look-up to the purchase no other stage may ask, or both could buy the same verdict.
-        name = grader.settings.path if isinstance(grader.settings, Function) else grader.identity
+        name = getattr(grader.settings, "path", None) or getattr(grader.settings, "model", grader.identity)
         is_limited = is_paid and self._asking is not None and self._asking.limit is not None
         with self._graders.turn_at("the limit" if is_limited else name), self._graders.turn_at(name):
             return self._ask(grader, verifier, outputs, progress, is_paid)

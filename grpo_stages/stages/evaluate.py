@@ -221,5 +221,5 @@ EVALUATE = Stage(
     may_round=_may_round,
     files_of_answers=("rates.parquet",),  # The majority vote.
     trims_memory=True,
-    runs_in_background=lambda *_: True,
+    runs_in_background=lambda address, _: address.round > 0,  # A judge must work before training begins.
 )

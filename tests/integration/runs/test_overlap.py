@@ -64,11 +64,11 @@ def test_labels_are_judged_beside_the_next_steps(small, tmp_path):
     assert manifest(tmp_path / "run", "round-001/step-0001/label")["summary"]["labelled"]
 
 
-def test_an_evaluation_is_judged_beside_the_next_round(small, tmp_path):
-    judge = waiting(tmp_path, {"0": "round-001/step-0003/update"})
-    settings = [*small, *RULES, f"judge={judge}", "labels={share: 0.1}", "evaluation.max_prompts=4"]
-    status = train("tiny", tmp_path / "run", settings, direct=True)
-    assert all(each.heldout_accuracy is not None for each in status.rounds)
+def test_an_evaluation_is_judged_beside_the_next_steps(small, tmp_path):
+    judge = waiting(tmp_path, {"2": "round-001/step-0003/update"})
+    settings = [*small, *RULES, f"judge={judge}", "labels={share: 0.1, every_steps: 3}"]
+    train("tiny", tmp_path / "run", [*settings, "evaluation={max_prompts: 4, every_steps: 2}"], direct=True)
+    assert manifest(tmp_path / "run", "round-001/step-0002/evaluate")["summary"]["accuracy"] is not None
 
 
 def test_a_checkpoint_is_written_while_the_next_step_is_sampled(small, tmp_path, monkeypatch):
@@ -156,6 +156,15 @@ def test_a_lagged_run_forks_and_reruns(lagged, tmp_path, stage):
     fork(lagged, address, tmp_path / "without", ["overlap.lag=0"], direct=True)
     link = manifests(tmp_path / "without")["round-002/step-0004/sample"]["inputs"]["policy"]
     assert link["address"] == "round-002/step-0003/update"
+
+
+def test_a_new_lag_is_not_called_idle(tiny_copy, caplog):
+    advance(tiny_copy, 1, ["overlap.lag=1"], direct=True)
+    assert "overlap.lag" not in caplog.text
+    assert (
+        manifest(tiny_copy, "round-004/step-0002/sample")["inputs"]["policy"]["address"]
+        == "round-003/checkpoint"
+    )
 
 
 def test_a_lagged_run_audits_and_is_the_same_in_two_parts(small, lagged, tmp_path):
