@@ -1,6 +1,6 @@
 """Seconds, sampled tokens and trained tokens to 60% held-out accuracy, for grpo-flow and for TRL.
 
-    python benchmarks/time_to_accuracy.py trl trl_float32 plain bfloat16 fast
+    python benchmarks/time_to_accuracy.py trl plain savings savings_bfloat16
 
 Every arm trains SmolLM2-135M-Instruct on the word problems of `quickstart`, with its rule rewards and a
 constant learning rate. Greedy accuracy on 100 held-out prompts is measured after every second step. Each run
@@ -29,7 +29,6 @@ SAVINGS = ["algorithm.skip_no_signal=true", "algorithm.train_rollouts=4"]
 # Overrides of TRL's `GRPOConfig`, whose default is bfloat16, or else of grpo-flow's config.
 ARMS = {
     "trl": [],
-    "trl_float32": ["bf16=false"],
     "plain": [],
     "savings": SAVINGS,
     "savings_bfloat16": [*SAVINGS, "learner.precision=bfloat16"],
@@ -38,7 +37,7 @@ ARMS = {
 
 def measure(arm: str, seed: int) -> dict[str, Any]:
     settings = [*TASK, f"seed={seed}"]
-    if arm.startswith("trl"):
+    if arm == "trl":
         return accuracy_worker.theirs(load_config("quickstart", settings), TARGET, ARMS[arm])
     settings += [*ARMS[arm], "overlap.concurrent=false"]
     return accuracy_worker.ours(load_config("quickstart", settings), TARGET)

@@ -26,6 +26,7 @@ from grpo_flow.grpo_stages.engines.models.digest import weights_digest
 from grpo_flow.grpo_stages.engines.options import AdamWOptions
 from grpo_flow.grpo_stages.engines.prefix_tree import tree_attention
 from grpo_flow.grpo_stages.engines.protocols import Decoding, Episode, Request
+from grpo_flow.grpo_stages.engines.sampling.sampler_check import sampled_gap
 from grpo_flow.grpo_stages.engines.sampling.torch_sampler import TorchSampler
 from grpo_flow.grpo_stages.engines.training.learner import TorchLearner
 
@@ -135,6 +136,18 @@ def test_onednn_gives_the_plain_gradient_and_samples(kind, has_avx512, monkeypat
             model.module.lm_head.weight.data.mul_(2)
         after = (model.logprobs(EPISODES, 1.0, 1000) for model in (fast, plain))
         torch.testing.assert_close(*after, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.skipif(not matmul.has_onednn("bfloat16"), reason="the processor has no bfloat16")
+@pytest.mark.parametrize("kind", ["qwen2", "gpt2"])
+def test_in_bfloat16_onednn_changes_only_the_decoding(kind, monkeypatch):
+    monkeypatch.setattr(matmul, "MIN_WEIGHTS", 1)
+    plain, fast = (make_model(kind, replace(CPU, precision="bfloat16", onednn=on)) for on in (False, True))
+    loss = loss_for(plain)
+    assert_same_gradient(learner_gradient(fast, loss), learner_gradient(plain, loss), 1e-2)
+    requests = [Request(episode.prompt_ids, seed) for seed, episode in enumerate(EPISODES)]
+    completions = TorchSampler(fast, 100).sample(requests, Decoding(6, 1.0, (EOS,)))
+    assert sampled_gap(plain, requests, completions, 1.0, 100) < 0.03
 
 
 def test_the_fused_optimizer_steps_as_the_plain_one():
