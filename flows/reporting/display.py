@@ -178,6 +178,9 @@ def describe_step(folder: RunFolder, update: Artifact, separator: str) -> str:
     scores = folder.require(update.address._replace(stage="score")).summary
     reward, accuracy = figure(scores["reward"], ".2f"), figure(scores["accuracy"], ".0%")
     parts = [f"reward {reward}", f"accuracy {accuracy}", f"KL {figure(update.summary['kl'], '.4f')}"]
+    if (advantages := folder.input_of(update, "advantages")).manifest.settings.get("selection"):
+        kept = [row["kept"] for row in advantages.rows("groups", ["kept"])]
+        parts.append(f"trained on {sum(kept)} of {len(kept)} groups")
     if calls := folder.require(update.address._replace(stage="sample")).summary.get("tool_calls"):
         total = sum(calls.values())
         parts.append(f"tool calls {total} ({total - calls.get('ok', 0)} failed)")

@@ -59,6 +59,7 @@ def explain_mistakes(error: ValidationError) -> Iterator[str]:
             case "string_pattern_mismatch" if {problem["loc"][0], problem["loc"][-1]} & _PATHS:
                 yield f"{key}: write it as file.py:name or module:name, not {problem['input']!r}."
             case "model_type":
-                yield f"{key}: expected a section of keys, got {problem['input']!r}."
+                cure = " Write {} for its defaults." if problem["input"] is True else ""
+                yield f"{key}: expected a section of keys, got {problem['input']!r}.{cure}"
             case _:
                 yield f"{key}: {problem['msg']} (got {problem['input']!r})."

@@ -13,6 +13,7 @@ from ..algorithms.means import mean
 from ..algorithms.selection import Selection
 from ..config import Config, added
 from ..config.recipes import RECIPES
+from ..core.log import log
 from ..core.rollouts import Rollouts
 from ..rewards.functions.plugins import Plugin
 from .common.scores import read_scored
@@ -123,6 +124,8 @@ def run(
             f"{settings.name} needs a critic's values. Fork at {context.address._replace(stage='logprobs')}."
         )
     batch, groups = add_advantages(batch, settings)
+    if settings.selection and not any(batch.kept):
+        log.warning("%s: no group's rewards differ, so this step trains nothing.", context.address)
     batch.write(context.draft, "advantages")
     context.draft.write_table("groups", groups)
     return {

@@ -15,8 +15,8 @@ class Curriculum(Section):
     retry: Annotated[float, Field(ge=0.01, le=1)] = 0.1
     """The chance that a resting prompt is sampled when its turn comes. With 1, no prompt rests."""
     first_rollouts: Annotated[int, Field(ge=2)] | None = None
-    """A group is given up if this many of its first rollouts agree. The default is half of the group. With
-    `sampling.group_size`, no group is given up."""
+    """A group is given up if this many of its first rollouts agree. The default is half of the group. If it
+    equals the group's size, no group is given up."""
     max_factor: Annotated[float, Field(ge=1, le=64)] = 4.0
     """A step tries new prompts until `prompts_per_step` groups have a signal, but at most this many times
     `prompts_per_step` of them. With 1, no batch is refilled."""

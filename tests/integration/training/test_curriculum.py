@@ -106,10 +106,11 @@ def test_only_the_chosen_rollouts_get_a_reference_and_a_gradient(small, tmp_path
     assert summary["trained_tokens"] == rows[rows.kept].completion_ids.map(len).sum()
 
 
-def test_steps_without_any_signal_change_nothing(small, tmp_path):
+def test_steps_without_any_signal_change_nothing(small, tmp_path, caplog):
     settings = [*small, *RULES, "curriculum={}", "sampling.max_new_tokens=2", "rounds=1"]
     train("tiny", run := tmp_path / "run", settings, direct=True)
     assert tables(run, "*/*/update/metrics").skipped.all()
+    assert caplog.text.count("this step trains nothing") == 3
     assert len(table(run, "round-001/step-0003/advantage/groups")) == 4 * 3
 
 
