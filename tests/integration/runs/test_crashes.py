@@ -51,11 +51,13 @@ def assert_resumes(run, unbroken):
     if "round-000/prompts" in committed:
         assert all(now.get(address, content) == content for address, content in committed.items())
     sampled = sum(map(int, re.findall(r"sampled (\d+)", log.read_text())))
-    assert sampled == rollouts_in(now) - rollouts_in(committed)
+    assert sampled <= rollouts_in(now) - rollouts_in(committed)  # An unfinished stage may have kept some.
     assert not any((run / ".staging").glob("*"))
 
 
 def crash(run, point):
+    if (run / point[1]).exists():  # It ran beside the stage of an earlier crash, and got there first.
+        return
     log = run.with_suffix(".log")
     process = start("train", "tiny", "--run", run, "--direct", log=log, crash=point)
     assert finish(process) == -signal.SIGKILL, log.read_text()

@@ -160,7 +160,7 @@ def test_a_lagged_run_forks_and_reruns(lagged, tmp_path, stage):
 
 def test_a_new_lag_is_not_called_idle(tiny_copy, caplog):
     advance(tiny_copy, 1, ["overlap.lag=1"], direct=True)
-    assert "overlap.lag" not in caplog.text
+    assert "changes no stage" not in caplog.text
     assert (
         manifest(tiny_copy, "round-004/step-0002/sample")["inputs"]["policy"]["address"]
         == "round-003/checkpoint"

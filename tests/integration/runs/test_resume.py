@@ -239,6 +239,12 @@ def test_tensor_memory_is_flat_over_rounds(small, tmp_path):
             sizes.append(sum(tensor.numel() for tensor in tensors))
         return artifact
 
-    with open_to_train(tmp_path, load_config("tiny", [*small, "rounds=5", "steps_per_round=1"])) as opened:
+    settings = [
+        *small,
+        "rounds=5",
+        "steps_per_round=2",
+        "overlap.concurrent=false",
+    ]  # No step runs meanwhile.
+    with open_to_train(tmp_path, load_config("tiny", settings)) as opened:
         Executor(opened.folder).run(opened.rounds, measuring)
     assert sizes[0] < sizes[1] == sizes[2] == sizes[5]

@@ -40,7 +40,7 @@ def ask(server, **changes):
 
 def test_every_kind_of_fault_costs_one_more_request(server, monkeypatch):
     pauses = []
-    monkeypatch.setattr(retries.time, "sleep", pauses.append)
+    monkeypatch.setattr(retries, "sleep", pauses.append)
     faults = [
         503,
         429,

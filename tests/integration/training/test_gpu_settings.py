@@ -40,9 +40,8 @@ def test_in_bfloat16_a_run_holds_its_frozen_models_in_it(small, tmp_path, monkey
         close(self)
 
     monkeypatch.setattr(Services, "close", noting)
-    status = train(
-        "tiny", tmp_path, [*small, "rounds=1", "steps_per_round=1", "learner.precision=bfloat16"], direct=True
-    )
+    settings = ["rounds=1", "steps_per_round=2", "optimizer.learning_rate=0", "learner.precision=bfloat16"]
+    status = train("tiny", tmp_path, [*small, *settings], direct=True)
     assert held == {"policy": torch.float32, "reference": torch.bfloat16, "scoring": torch.bfloat16}
     assert status.rounds[1].kl == 0
 

@@ -123,7 +123,7 @@ def test_the_docs_tables_of_settings_are_up_to_date():
 
 FREE = """rounds
     checkpoint.every_steps reward_hacking.action reward_hacking.window_steps reward_hacking.threshold
-    trackers ray.address ray.cpus_per_worker ray.retries ray.wait_seconds ray.stall_seconds
+    overlap.concurrent trackers ray.address ray.cpus_per_worker ray.retries ray.wait_seconds ray.stall_seconds
     learner.processes learner.device learner.token_budget learner.activation_checkpointing
     learner.offload learner.deterministic
     learner.matmul learner.batching sampling.engine sampling.replicas sampling.devices

@@ -24,7 +24,7 @@ def ranks(completions):
 @pytest.fixture
 def pauses(monkeypatch):
     taken = []
-    monkeypatch.setattr(retries.time, "sleep", lambda seconds: seconds >= 0.5 and taken.append(seconds))
+    monkeypatch.setattr(retries, "sleep", lambda seconds: seconds >= 0.5 and taken.append(seconds))
     return taken
 
 
