@@ -5,8 +5,9 @@ python benchmarks/lag.py FOLDER
 
 import argparse
 import tempfile
+from itertools import pairwise
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 
 import slow_reward
 from small_model import warm_start
@@ -18,14 +19,17 @@ STEPS = 24
 TIMED = ["reward_model=null", "evaluation.max_prompts=0", "rounds=1", f"steps_per_round={STEPS}"]
 
 
-def seconds_a_step(settings: list[str], wait: float) -> float:
-    """Return a round's time from its first sample to its last update, divided by its steps."""
+def seconds_a_step(settings: list[str], wait: float) -> tuple[float, float]:
+    """Return the median time between two updates, and the whole round's time divided by its steps."""
     reward = f"{{kind: function, path: '{slow_reward.__file__}:waiting', kwargs: {{seconds: {wait}}}}}"
     overrides = [*TIMED, *settings, "prompts_per_step=32", f"rewards=[{{kind: math_answer}}, {reward}]"]
     with tempfile.TemporaryDirectory() as run:
         train("tiny", run, overrides, direct=True)
-        first, last = RunFolder(run).artifacts("sample")[0], RunFolder(run).artifacts("update")[-1]
-        return (last.manifest.finished_at - first.manifest.started_at).total_seconds() / STEPS
+        start = RunFolder(run).artifacts("sample")[0].manifest.started_at
+        ends = [
+            (each.manifest.finished_at - start).total_seconds() for each in RunFolder(run).artifacts("update")
+        ]
+        return median(later - earlier for earlier, later in pairwise(ends)), ends[-1] / STEPS
 
 
 def accuracy(settings: list[str]) -> float:
@@ -40,11 +44,12 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     start = warm_start(arguments.folder.absolute())
     seconds_a_step([*start, "steps_per_round=2"], 0)  # This pays for the imports.
-    step = seconds_a_step(start, 0)
+    step, _ = seconds_a_step([*start, "overlap.concurrent=false"], 0)
     print(f"A step computes for {step:.2f} s. With a reward that waits as long, it takes:")
-    for setting in ("overlap.concurrent=false", "overlap.lag=0", "overlap.lag=1"):
-        print(f"  {setting}: {seconds_a_step([*start, setting], step):.2f} s", flush=True)
+    for setting in ("overlap.concurrent=false", "overlap.lag=1"):
+        usual, whole = seconds_a_step([*start, setting], step)
+        print(f"  {setting}: {usual:.2f} s, or {whole:.2f} s with the round's start and end", flush=True)
     print("The held-out accuracy of `tiny` at its end:")
-    for lag in (0, 1):
+    for lag in (0, 1) if arguments.seeds else ():
         ends = [accuracy([*start, f"overlap.lag={lag}", f"seed={seed}"]) for seed in range(arguments.seeds)]
         print(f"  lag {lag}: {fmean(ends):.1%} ({', '.join(f'{each:.0%}' for each in ends)})", flush=True)

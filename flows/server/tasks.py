@@ -139,7 +139,8 @@ def as_tasks(opened: OpenRun) -> Iterator[JobWrapper]:
     if record.steps_in(opened.rounds) - len(opened.folder.addresses("update")) <= MAX_STEPS:
         yield as_task
         return
-    subflows, state = _Subflows(record), Cancelled(message="The run stopped before these steps were done.")
+    subflows = _Subflows(record)
+    state: State[Any] = Cancelled(message="The run stopped before these steps were done.")
     try:
         yield subflows.wrap
         state = Completed()
