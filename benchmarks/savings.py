@@ -73,7 +73,7 @@ def main() -> None:
     )
     parser.add_argument("folder", type=Path, help="for the model, the prompts and the results")
     parser.add_argument("--arms", nargs="*", choices=ARMS, default=list(ARMS))
-    parser.add_argument("--rates", type=float, nargs="+", default=[5e-5, 1e-4])
+    parser.add_argument("--rates", type=float, nargs="+", default=[1e-4])
     parser.add_argument("--prompts", type=int, nargs="+", default=[3, 8], help="prompts in a step")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2, 3, 4])
     parser.add_argument("--workers", type=int, default=2, help="runs at a time, each on one thread")
