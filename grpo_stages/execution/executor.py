@@ -186,12 +186,9 @@ class Executor:
         """Keep the commits in an order from which a resume has little to rebuild.
 
         A round's last stage marks it as complete. An update ends the policy that a sampler may still need.
-        The artifacts of one stage come in the order of their steps.
         """
-        if self._scheduler.is_in_background:
-            self._scheduler.wait_for_earlier(
-                lambda earlier: address.step is None or earlier.address.stage == address.stage
-            )
+        if self._scheduler.is_in_background and address.step is None:
+            self._scheduler.wait_for_earlier()
         elif address.facts.is_update and self._runtime.samples_while_training:
             self._scheduler.wait_for_earlier(lambda earlier: earlier.stage.keeps_sampler)
 

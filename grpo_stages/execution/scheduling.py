@@ -36,7 +36,7 @@ class Pending:
 def _must_follow(job: Job, earlier: Job) -> bool:
     """Say whether a job must wait for an earlier one, although it does not take that one's artifact."""
     return (
-        ("policy" in job.inputs and job.stage is earlier.stage)
+        job.stage is earlier.stage
         or (job.address.facts.is_update and earlier.address.facts.is_checkpoint)
         or ("policy" in job.inputs and "sampler" in job.stage.needs and earlier.stage.keeps_sampler)
     )
