@@ -14,6 +14,7 @@ from processes import finish, start, wait_for
 from runs import copy_round_0, ids, manifests
 
 from grpo_flow.storage import read_status
+from grpo_flow.storage.journal import Journal
 
 _STEP = ["sample", "score", "logprobs", "advantage", "update"]
 
@@ -41,9 +42,15 @@ def rollouts_in(found):
     return sum(record["rows"] for name, record in files if name in ("rollouts.parquet", "heldout.parquet"))
 
 
+def rollouts_kept(run):
+    """Those that stages have sampled and stored without committing."""
+    paths = (path for path in run.glob("unfinished/*") if not (run / path.stem.replace(".", "/")).exists())
+    return sum(len(entry["value"][0]) for path in paths for entry in Journal(path))
+
+
 def assert_resumes(run, unbroken):
     """To the very same artifacts, leaving what was committed alone and sampling only what was not."""
-    committed, log = manifests(run), run.with_suffix(".log")
+    committed, kept, log = manifests(run), rollouts_kept(run), run.with_suffix(".log")
     assert finish(start("train", "tiny", "--run", run, "--direct", log=log)) == 0, log.read_text()
     assert read_status(run).weights_digest == read_status(unbroken).weights_digest
     assert ids(run) == ids(unbroken)
@@ -51,7 +58,7 @@ def assert_resumes(run, unbroken):
     if "round-000/prompts" in committed:
         assert all(now.get(address, content) == content for address, content in committed.items())
     sampled = sum(map(int, re.findall(r"sampled (\d+)", log.read_text())))
-    assert sampled <= rollouts_in(now) - rollouts_in(committed)  # An unfinished stage may have kept some.
+    assert sampled == rollouts_in(now) - rollouts_in(committed) - kept
     assert not any((run / ".staging").glob("*"))
 
 
