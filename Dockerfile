@@ -1,4 +1,4 @@
-# An image for the jobs of a Docker or a Kubernetes work pool. See docs/prefect.md#docker-and-kubernetes.
+# An image for the jobs of a Docker or a Kubernetes work pool. See docs/guides/prefect-ui.md#docker-and-kubernetes.
 # torch's and vLLM's wheels bring their CUDA libraries. The driver comes from the host.
 FROM python:3.11-slim
 

@@ -1,5 +1,5 @@
 # SmolLM2-135M-Instruct learns to call a calculator for products that it cannot do alone. Sized for two CPU
-# cores. See docs/tools.md.
+# cores. See docs/reference/tools.md.
 model: {name: HuggingFaceTB/SmolLM2-135M-Instruct, chat_template: chatml_tools}
 data:
   train: {task: products_with_calls, size: 1000}

@@ -1,5 +1,5 @@
 # distilgpt2 learns to write positive reviews from a reward model, which learns from a judge that sees a
-# tenth of the rollouts. Sized for two CPU cores. See docs/labels.md.
+# tenth of the rollouts. Sized for two CPU cores. See docs/reference/labels.md.
 model: {name: distilbert/distilgpt2}
 data: {train: {task: reviews}}
 judge: grpo_flow.configs.example_judges:is_positive

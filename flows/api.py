@@ -47,7 +47,10 @@ __all__ = [
 
 
 def check(config: ConfigSource, overrides: Overrides = (), *, call: bool = False) -> dict[str, Any]:
-    """Return what `grpo-flow check --json` prints. It loads no weights and writes nothing."""
+    """Check a config and its data, and return what `grpo-flow check --json` prints.
+
+    With `call`, it also tries each reward function. It loads no weights and writes nothing.
+    """
     return check_config(load_config(config, overrides), call)
 
 
@@ -64,7 +67,7 @@ def _finish(opened: OpenRun, direct: bool, flow: str, *parameters: Any) -> None:
         from . import training
         from .server.backend import prefect_backend
 
-        with prefect_backend():
+        with prefect_backend(str(opened.folder)):
             getattr(training, flow)(*parameters)
 
 
@@ -104,7 +107,7 @@ def rerun(
     """Run one stage again into `into/address`. Returns how its output differs from the original."""
     texts = override_texts(overrides)
     with open_fork(run, address, into, texts, is_rerun=True) as opened:
-        _finish(opened, direct, "rerun_flow", str(run), address, str(into), texts)
+        _finish(opened, direct, "rerun_flow", str(run), address, str(opened.folder), texts)
     return compare_with_parent(opened.folder)
 
 
@@ -117,7 +120,7 @@ def fork(
     """
     texts = override_texts(overrides)
     with open_fork(run, at, into, texts) as opened:
-        _finish(opened, direct, "fork_flow", str(run), at, str(into), texts)
+        _finish(opened, direct, "fork_flow", str(run), at, str(opened.folder), texts)
     return read_status(into)
 
 
@@ -173,8 +176,17 @@ def audit(
     return result
 
 
-def report(runs: str | Path | Sequence[str | Path], out: str | Path = "report.html") -> Path | str:
-    """Write an HTML report on one run or several, and return its absolute path or its address in a bucket."""
-    from .reporting.report import write_report
+def report(
+    runs: str | Path | Sequence[str | Path],
+    out: str | Path = "report.html",
+    *,
+    steps: int | str | Sequence[int | str] = (),
+) -> Path | str:
+    """Write an HTML report on one run or several, and return its absolute path or its address in a bucket.
 
-    return write_report([runs] if isinstance(runs, str | Path) else runs, out)
+    The report holds every rollout of the `steps`, uncut. Each is a step's number in the run, or an address.
+    """
+    from .reporting.report.page import write_report
+
+    whole = [steps] if isinstance(steps, int | str) else steps
+    return write_report([runs] if isinstance(runs, str | Path) else runs, out, whole)

@@ -13,6 +13,7 @@ from prefect.types.entrypoint import EntrypointType
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from pydantic.json_schema import SkipJsonSchema
 
+from ..grpo_stages.config.loading import bundled_names
 from ..grpo_stages.config.lookup import fields_at
 from ..grpo_stages.core.log import log
 from ..grpo_stages.operations.evaluation import evaluating
@@ -25,30 +26,34 @@ from ..storage.labelling import Waiting
 from . import api, training
 from .reporting.display import describe_audit
 from .reporting.heldout import describe_evaluation
+from .reporting.status import describe_outcome
 from .reporting.ui_artifacts import show_audit, show_evaluation
 from .server.dead_runs import HEARTBEAT_SECONDS, TAG, mark_dead_runs_crashed
+from .server.form_words import for_form
 from .server.pools import checked_job_variables
-from .server.run_names import RUNS_VARIABLE, run_path
+from .server.run_names import RUN_NAME, RUNS_VARIABLE, UnknownRunError, existing_run, no_such_run, run_path
 from .server.schedules import fell_due_while_busy, pause_own_schedule
 from .server.suspension import suspend
 
 Empty = SkipJsonSchema[None]  # The UI shows this as a plain field. `| None` would get a pair of tabs.
-Run = Annotated[str, Field(description="The run's name: its folder under the runs folder.")]
-Into = Annotated[str, Field(description="The name of the new run.")]
-Address = Annotated[str, Field(description="Such as round-001/step-0002/score.")]
-ForkPoint = Annotated[
-    str, Field(description="A stage, such as round-001/step-0002/score, or a round: round-002, best or last.")
-]
-Overrides = Annotated[
-    str, Field(description="KEY=VALUE in YAML, with spaces between: seed=1 sampling.temperature=0.7")
-]
+Run = Annotated[str, Field(description="The run's name, which is its folder under the runs folder.")]
+Into = Annotated[str, Field(description="A name for the new run.")]
+
+
+def _text(about: str, example: str) -> Any:
+    return Field(description=f"{about} For example: {example}")
+
+
+def _overrides(when: str, example: str) -> Any:
+    return _text(f"Settings that {when}, as KEY=VALUE with spaces between.", example)
 
 
 def _described(key: str) -> Any:
     return Field(description=" ".join((fields_at(key)[0].description or "").split()))
 
 
-ConfigName = Annotated[str, Field(description="A bundled name, or a YAML file on the serving machine.")]
+_CONFIGS = f"A YAML file on the serving machine, or a bundled config: {', '.join(bundled_names())}."
+ConfigName = Annotated[str, Field(description=_CONFIGS)]
 Limit = PositiveInt | Empty
 Rate = NonNegativeFloat | Empty
 
@@ -74,15 +79,16 @@ def _outcome(work: Callable[[], Status | State[Any]]) -> State[Any]:
     the flow run is suspended.
     """
     try:
-        with training.notices_in_run_log():
+        with training.notices_in_run_log(for_form):
             result = work()
     except GrpoFlowError as error:
-        return Failed(message=str(error))
+        is_paused = isinstance(error, UnknownRunError) and pause_own_schedule()
+        return Failed(message=for_form(str(error)) + " The schedule is now paused." * is_paused)
     if isinstance(result, State):
         return result
     if result.state == "waiting":
         suspend(RunFolder(result.run))
-    return Completed(message=f"{result.rounds_done} rounds done.")
+    return Completed(message=describe_outcome(result))
 
 
 def _named_after(parameter: str) -> Callable[[], str]:
@@ -97,7 +103,7 @@ def train(
     learning_rate: Annotated[Rate, _described("optimizer.learning_rate")] = None,
     group_size: Annotated[Annotated[int, Field(ge=2)] | Empty, _described("sampling.group_size")] = None,
     kl_coef: Annotated[Rate, _described("algorithm.kl_coef")] = None,
-    overrides: Overrides = "",
+    overrides: Annotated[str, _overrides("replace the config's", "seed=1 sampling.temperature=0.7")] = "",
 ) -> State[Any]:
     """Start a run, or resume the one of that name. A field left empty keeps the config's value."""
     fields = {
@@ -117,7 +123,6 @@ def _tick(
     path: str, rounds: int, max_rounds: int | None, patience: int | None, overrides: str, new_prompts: bool
 ) -> Status | State[Any]:
     folder = RunFolder(path)
-    folder.record()
     try:
         with folder.locked():
             waiting = Waiting.of(folder)
@@ -146,22 +151,29 @@ def advance(
     patience: Annotated[
         Limit, Field(description="Stop after this many rounds with no new best held-out score.")
     ] = None,
-    overrides: Overrides = "",
+    overrides: Annotated[
+        str, _overrides("change from the next round on", "optimizer.learning_rate=1e-5")
+    ] = "",
     new_prompts: Annotated[
         bool, Field(description="Read the data again, and take up its new prompts.")
     ] = False,
 ) -> State[Any]:
     """Train a run further. Schedule this one: it skips a run that is busy, waiting or at its limit."""
-    return _outcome(lambda: _tick(run_path(run), rounds, max_rounds, patience, overrides, new_prompts))
+    return _outcome(lambda: _tick(existing_run(run), rounds, max_rounds, patience, overrides, new_prompts))
 
 
 @flow(name="rerun", flow_run_name=_named_after("into"), persist_result=False)
-def rerun(run: Run, address: Address, into: Into, overrides: Overrides = "") -> State[Any]:
+def rerun(
+    run: Run,
+    address: Annotated[str, _text("The stage to run again.", "round-001/step-0002/score")],
+    into: Into,
+    overrides: Annotated[str, _overrides("change for that stage", "rewards.0.weight=2")] = "",
+) -> State[Any]:
     """Run one stage again from its stored inputs, and show how the output differs."""
 
     def work() -> State[Any]:
         comparison = training.rerun_flow.fn(
-            run_path(run), address, run_path(into), split_overrides(overrides)
+            existing_run(run), address, run_path(into), split_overrides(overrides)
         )
         return Completed(message=f"The output {'is identical' if comparison.identical else 'differs'}.")
 
@@ -169,27 +181,41 @@ def rerun(run: Run, address: Address, into: Into, overrides: Overrides = "") -> 
 
 
 @flow(name="fork", flow_run_name=_named_after("into"), persist_result=False)
-def fork(run: Run, at: ForkPoint, into: Into, overrides: Overrides = "") -> State[Any]:
+def fork(
+    run: Run,
+    at: Annotated[
+        str,
+        _text("The first stage to run again, or the round to go on from, also as best or last.", "round-001"),
+    ],
+    into: Into,
+    overrides: Annotated[str, _overrides("change from there on", "optimizer.learning_rate=1e-5")] = "",
+) -> State[Any]:
     """Continue a run from any stage under a new name. The new run shares all earlier stages."""
     return _outcome(
-        lambda: training.fork_flow.fn(run_path(run), at, run_path(into), split_overrides(overrides))
+        lambda: training.fork_flow.fn(existing_run(run), at, run_path(into), split_overrides(overrides))
     )
 
 
 def _run_or_model(name: str) -> str:
     with suppress(UserError):
-        if RunFolder(path := run_path(name)).exists():
-            return path
+        return existing_run(name)
     return name.strip()
 
 
 @flow(name="evaluate", flow_run_name=_named_after("model"), persist_result=False)
 def evaluate(
     model: Annotated[str, Field(description="A run's name, a model's folder, or a hub id.")],
-    data: Annotated[str, Field(description="A file of prompts. Empty stands for the run's test sets.")] = "",
-    at: Annotated[str, Field(description="Each run's policy, with a space between: round-000 best.")] = "",
+    data: Annotated[
+        str, Field(description="A file of prompts. Leave it empty for the run's test sets.")
+    ] = "",
+    at: Annotated[
+        str, _text("The policy to take from each run, or two from one run.", "round-000 best")
+    ] = "",
     other: Annotated[str, Field(description="A second run or model to compare it with.")] = "",
-    overrides: Overrides = "",
+    overrides: Annotated[str, _overrides("change how it is measured", "evaluation.samples=2")] = "",
+    config: Annotated[
+        str, Field(description="A config whose rewards and judge to use in place of the run's.")
+    ] = "",
 ) -> State[Any]:
     """Score a run's policy or any model, with intervals, or compare two. It trains nothing."""
 
@@ -198,11 +224,22 @@ def evaluate(
             [_run_or_model(each) for each in (model, other) if each.strip()],
             split_overrides(overrides),
         )
-        result = evaluating.evaluate(
-            models, data.strip() or None, at.split(), texts, None, None, training.run_stages
-        )
+        try:
+            result = evaluating.evaluate(
+                models,
+                data.strip() or None,
+                at.split(),
+                texts,
+                config.strip() or None,
+                None,
+                training.run_stages,
+            )
+        except UserError as error:  # A name with no owner is more often a mistyped run than a hub id.
+            if bare := [each for each in models if RUN_NAME.fullmatch(each) and "/" not in each]:
+                raise UserError(f"{no_such_run(bare[0])} It was tried as a model: {error}") from error
+            raise
         show_evaluation(result)
-        return Completed(message=describe_evaluation(result))
+        return Completed(message=for_form(describe_evaluation(result)))
 
     return _outcome(work)
 
@@ -210,18 +247,22 @@ def evaluate(
 @flow(name="audit", flow_run_name=_named_after("run"), persist_result=False)
 def audit(
     run: Run,
-    recompute: Annotated[bool, Field(description="Also recompute scores and updates.")] = False,
-    trust_code: Annotated[bool, Field(description="Allow the run's own code to execute.")] = False,
-    processes: Annotated[int, Field(ge=0, description="Ranks to recompute on. 0 needs no Ray.")] = 0,
+    recompute: Annotated[bool, Field(description="Also compute the scores and the updates again.")] = False,
+    trust_code: Annotated[
+        bool, Field(description="While recomputing, also run the run's own functions.")
+    ] = False,
+    processes: Annotated[
+        int, Field(ge=0, description="How many Ray ranks to recompute on. With 0, Ray is not used.")
+    ] = 0,
 ) -> State[Any]:
     """Check every hash, schema and lineage link. It completes only if the run is sound."""
 
     def work() -> State[Any]:
         result = api.audit(
-            run_path(run), recompute=recompute, trust_code=trust_code, processes=processes or None
+            existing_run(run), recompute=recompute, trust_code=trust_code, processes=processes or None
         )
         show_audit(result)
-        return (Completed if result.sound else Failed)(message=describe_audit(result))
+        return (Completed if result.sound else Failed)(message=for_form(describe_audit(result)))
 
     return _outcome(work)
 

@@ -1,7 +1,7 @@
 """The Prefect flows. Each stage that has work to do is a task, and its inputs are the task's edges."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,18 +14,20 @@ from ..grpo_stages.core.log import log
 from ..grpo_stages.operations.forking import compare_with_parent, open_fork
 from ..grpo_stages.operations.opening import OpenRun, open_to_advance, open_to_train, sets_rounds
 from ..storage import Comparison, Status, read_status
-from .reporting.ui_artifacts import run_in_view, show_comparison
+from .reporting.status import describe_outcome
+from .reporting.ui_artifacts import show_comparison
+from .reporting.ui_run import run_in_view
 from .running import drive
 from .server.tasks import as_task, as_tasks
 
 
 class _ToRunLog(logging.Handler):
-    def __init__(self) -> None:
+    def __init__(self, reword: Callable[[str], str]) -> None:
         super().__init__()
-        self._run_log = get_run_logger()
+        self._run_log, self._reword = get_run_logger(), reword
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._run_log.log(record.levelno, "%s", record.getMessage())
+        self._run_log.log(record.levelno, "%s", self._reword(record.getMessage()))
 
 
 def _is_news(record: logging.LogRecord) -> bool:
@@ -34,12 +36,12 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 
 @contextmanager
-def notices_in_run_log() -> Iterator[None]:
+def notices_in_run_log(reword: Callable[[str], str] = str) -> Iterator[None]:
     """Copy grpo-flow's log messages to the current flow run's log during the block. It may be nested."""
     if any(isinstance(handler, _ToRunLog) for handler in log.handlers):
         yield
         return
-    handler, level, propagates = _ToRunLog(), log.level, log.propagate
+    handler, level, propagates = _ToRunLog(reword), log.level, log.propagate
     log.addHandler(handler)
     logging.getLogger("prefect.task_runs").addFilter(_is_news)
     log.setLevel(level or logging.INFO)
@@ -64,8 +66,7 @@ def run_as_tasks(opened: OpenRun) -> Status:
     with notices_in_run_log(), run_in_view(opened) as show, as_tasks(opened) as in_task:
         drive(opened, in_task, show)
     status = read_status(str(opened.folder))
-    if status.waiting_for:
-        get_run_logger().info("%s", status.waiting_for)
+    get_run_logger().info("%s", status.waiting_for or describe_outcome(status))
     return status
 
 

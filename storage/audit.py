@@ -21,6 +21,7 @@ class Finding(BaseModel):
 
     address: str
     message: str
+    parent: str | None = None  # For a fork: the other run in whose folder the artifact lies.
 
 
 class Audit(BaseModel):
@@ -137,7 +138,11 @@ def _label_findings(folder: RunFolder) -> Iterator[Finding]:
 def add_findings(audit: Audit, artifacts: list[Artifact], problems: list[tuple[Address, str]]) -> None:
     """Record the problems in the audit, and list the artifacts that depend on the first broken one."""
     problems = sorted(dict.fromkeys(problems), key=lambda problem: problem[0].order)
-    audit.broken += [Finding(address=str(address), message=message) for address, message in problems]
+    folder = RunFolder(audit.run)
+    for address, message in problems:
+        owner = folder.owner_of(address)
+        parent = None if owner.path.is_relative_to(folder.path.resolve()) or owner is folder else str(owner)
+        audit.broken.append(Finding(address=str(address), message=message, parent=parent))
     tainted = {str(address) for address, _ in problems[:1]}
     for artifact in artifacts:
         if any(link.address in tainted for link in artifact.manifest.inputs.values()):

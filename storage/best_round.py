@@ -42,22 +42,24 @@ def _yardstick(folder: RunFolder, evaluation: Artifact, key: str) -> list[object
     return [test.sha256, min(test.rows or 0, manifest.settings["max_prompts"]), graders, temperature]
 
 
-def best_round(folder: RunFolder) -> BestRound | None:
-    """Return the best of the rounds that were measured as the newest was, or None if none has a score."""
+def comparable_evaluations(folder: RunFolder) -> tuple[str, list[Artifact]]:
+    """Return the key in `MEASURES` that decides, and the rounds' evaluations that measured as the newest."""
     evaluations = [each for each in folder.artifacts("evaluate") if each.address.step is None]
     known = (
         (each, key) for each in evaluations[::-1] for key in MEASURES if each.summary.get(key) is not None
     )
     if (found := next(known, None)) is None:
-        return None
+        return "accuracy", []
     key, yardstick = found[1], _yardstick(folder, *found)
-    scores = {
-        each.address.round: each.summary[key]
-        for each in evaluations
-        if each.summary.get(key) is not None and _yardstick(folder, each, key) == yardstick
-    }
-    best = max(scores, key=scores.__getitem__)
-    return BestRound(best, MEASURES[key], scores[best])
+    scored = (each for each in evaluations if each.summary.get(key) is not None)
+    return key, [each for each in scored if _yardstick(folder, each, key) == yardstick]
+
+
+def best_round(folder: RunFolder) -> BestRound | None:
+    """Return the best of the rounds that were measured as the newest was, or None if none has a score."""
+    key, evaluations = comparable_evaluations(folder)
+    best = max(evaluations, key=lambda each: each.summary[key], default=None)
+    return best and BestRound(best.address.round, MEASURES[key], best.summary[key])
 
 
 def require_best_round(folder: RunFolder) -> BestRound:

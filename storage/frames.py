@@ -12,6 +12,7 @@ from .artifact import Artifact
 from .catalog import ROLLOUT_TABLES
 from .chosen_labels import chosen_labels
 from .errors import UserError
+from .left_out import left_out
 from .metrics import round_rows, step_rows
 from .run_folder import RunFolder
 
@@ -39,6 +40,7 @@ class Trace(BaseModel):
     correct: bool | None
     updated: str | None  # The address of the update that trained on it, or None if no update did.
     trained: list[Training]  # The reward models that had it among their examples.
+    left_out: str | None = None  # Why its step's update did not train on it.
 
 
 class StoredRun:
@@ -138,8 +140,7 @@ class StoredRun:
         first = {each["rollout_id"]: each for each in source.rows("labels")} if is_first else {}
         row |= (first or chosen_labels(self._folder, source.address)).get(rollout_id, {})
         update = beside("update")
-        verdicts = self._folder.input_of(update, "advantages").rows("advantages") if update else []
-        is_kept = any(each["kept"] for each in verdicts if each["rollout_id"] == rollout_id)
+        reason = left_out(self._folder.input_of(update, "advantages")).get(rollout_id) if update else None
         return Trace(
             rollout_id=rollout_id,
             completion=rows[0]["completion"],
@@ -149,7 +150,8 @@ class StoredRun:
             scored_by=scored_by,
             reward=row.get("reward"),
             correct=row.get("correct"),
-            updated=str(update.address) if update and is_kept else None,
+            updated=str(update.address) if update and not reason else None,
+            left_out=reason,
             trained=list(self._trainings(rollout_id, source.address.round)),
         )
 

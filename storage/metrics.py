@@ -43,8 +43,11 @@ def heldout_row(evaluation: Artifact, record: RunRecord) -> Row:
     return {"global_step": record.steps_done(evaluation.address)} | _named(evaluation)
 
 
-def step_rows(artifacts: Iterable[Artifact], record: RunRecord) -> list[Row]:
-    """Return a row of figures for each step whose update is committed."""
+def step_rows(artifacts: Iterable[Artifact], record: RunRecord, *, unfinished: bool = False) -> list[Row]:
+    """Return a row of figures for each step whose update is committed.
+
+    With `unfinished`, the steps that have been sampled and not yet trained on get a row too.
+    """
     blank = dict.fromkeys(key for keys in STEP_FIGURES.values() for key in keys)
     rows: dict[tuple[int, float], Row] = {}
     manifests: dict[tuple[int, float], list[Manifest]] = {}
@@ -62,7 +65,7 @@ def step_rows(artifacts: Iterable[Artifact], record: RunRecord) -> list[Row]:
         row |= {f"logged/{name}": value for name, value in summary.get("logged", {}).items()}
         manifests.setdefault(address.position, []).append(artifact.manifest)
         row["seconds"] = seconds_of(manifests[address.position])
-        if address.facts.is_update:
+        if address.stage == "sample" if unfinished else address.facts.is_update:
             done.append(row)
     return done
 

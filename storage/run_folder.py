@@ -115,6 +115,12 @@ class RunFolder:
         """Whether this run is a fork that reads the address from its parent."""
         return self.inheritance is not None and address.order < self.inheritance.at.order
 
+    def owner_of(self, address: Address) -> "RunFolder":
+        """Return the run that made the artifact at an address: this one, or one that it was forked from."""
+        return (
+            self.inheritance.parent.owner_of(address) if self.inheritance and self.inherits(address) else self
+        )
+
     def inexact_replays(self) -> Iterator[tuple[Address, Address]]:
         """Yield each time that this run or a parent went on from weights rebuilt only up to rounding.
 

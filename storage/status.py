@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from .artifact import Artifact
+from .address import Address
+from .artifact import Artifact, Row
 from .best_round import best_round
 from .labelling import Waiting
 from .manifest import seconds_of, setting_differences
@@ -59,6 +60,10 @@ class RoundSummary(BaseModel):
     heldout_reward: float | None = None
     heldout_rewards: dict[str, float | None] = {}  # The mean of each reward source, before its weight.
     test_sets: dict[str, HeldOut] = {}  # Those besides the main one.
+    method: str = "grpo"
+    # The share of held-out pairs of one group that the reward model puts in order, and their number.
+    pair_accuracy: float | None = None
+    heldout_pairs: int | None = None
 
 
 class Status(BaseModel):
@@ -81,7 +86,7 @@ class Status(BaseModel):
     changes: dict[int, dict[str, Any]] = {}  # The settings that changed at a round, with old and new values.
 
 
-def _summarise(number: int, artifacts: list[Artifact]) -> RoundSummary:
+def _summarise(number: int, artifacts: list[Artifact], record: RunRecord) -> RoundSummary:
     def mean(stage: str, key: str) -> float | None:
         values = [artifact.summary[key] for artifact in artifacts if artifact.address.stage == stage]
         known = [value for value in values if value is not None]
@@ -90,6 +95,7 @@ def _summarise(number: int, artifacts: list[Artifact]) -> RoundSummary:
     def last(stage: str, key: str) -> Any:
         return next((each.summary.get(key) for each in artifacts[::-1] if each.address.stage == stage), None)
 
+    is_trained = last("reward_train", "trained")
     return RoundSummary(
         round=number,
         steps=sum(artifact.address.facts.is_update for artifact in artifacts),
@@ -98,7 +104,7 @@ def _summarise(number: int, artifacts: list[Artifact]) -> RoundSummary:
         kl=mean("update", "kl"),
         unverified_signal=mean("advantage", "unverified_signal"),
         heldout_accuracy=last("evaluate", "accuracy"),
-        reward_model_trained=last("reward_train", "trained"),
+        reward_model_trained=is_trained,
         auc_before=last("reward_train", "auc_before"),
         auc_after=last("reward_train", "auc_after"),
         seconds=seconds_of(artifact.manifest for artifact in artifacts),
@@ -111,6 +117,9 @@ def _summarise(number: int, artifacts: list[Artifact]) -> RoundSummary:
         heldout_reward=last("evaluate", "reward"),
         heldout_rewards=last("evaluate", "sources") or {},
         test_sets=last("evaluate", "test_sets") or {},
+        method=record.phase_of(number).config["algorithm"]["name"],
+        pair_accuracy=last("reward_train", "accuracy_after" if is_trained else "accuracy_before"),
+        heldout_pairs=last("reward_train", "heldout_pairs"),
     )
 
 
@@ -125,6 +134,17 @@ def thinning_of(evaluation: Artifact, name: str = "") -> str | None:
         f"{name} got no verdict on {summary['unjudged']} of its "
         f"{summary['rollouts']} rollouts, {result}. It covers {summary['prompts']} prompts."
     )
+
+
+def hacking_warnings(folder: RunFolder) -> list[Row]:
+    """Return a run's reward-hacking warnings. A fork has its parent's about the steps that they share."""
+    inherited = [
+        warning
+        for warning in (hacking_warnings(folder.inheritance.parent) if folder.inheritance else ())
+        if folder.inherits(Address(warning["round"], warning["step"], "score"))
+    ]
+    own = [event.details for event in folder.record().events if event.kind == "reward_hacking"]
+    return list({warning["message"]: warning for warning in inherited + own}.values())
 
 
 def changes_by_round(record: RunRecord) -> dict[int, dict[str, Any]]:
@@ -146,9 +166,9 @@ def read_status(run: str | Path) -> Status:
     by_round = defaultdict(list)
     for artifact in artifacts:
         by_round[artifact.address.round].append(artifact)
-    rounds = [_summarise(number, members) for number, members in by_round.items()]
+    rounds = [_summarise(number, members, record) for number, members in by_round.items()]
     policies = [artifact for artifact in artifacts if artifact.address.facts.makes_policy]
-    hacking = [event.details["message"] for event in record.events if event.kind == "reward_hacking"]
+    hacking = [warning["message"] for warning in hacking_warnings(folder)]
     thinned = (thinning_of(artifact) for artifact in artifacts if artifact.address.facts.is_evaluation)
     waiting = Waiting.of(folder) if record.outcome == "waiting" else None
     return Status(

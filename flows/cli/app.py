@@ -27,10 +27,11 @@ def _one_setting_per_flag(words: Sequence[str]) -> Iterator[str]:
         previous = word
 
 
-def _run(argv: Sequence[str] | None) -> int:
+def command_line() -> App:
+    """Return the parser of every command."""
     app = App(
         name="grpo-flow",
-        help="Iterative GRPO as a resumable Prefect flow.",
+        help="Train a language model with iterative GRPO. To try it, run `grpo-flow train tiny`.",
         help_format="plaintext",
         version=version("grpo-flow"),
         default_parameter=Parameter(negative=(), allow_repeating=True, show_default=False),
@@ -41,10 +42,14 @@ def _run(argv: Sequence[str] | None) -> int:
     for name, function in commands.LABEL_COMMANDS.items():
         labels.command(function, name=name)
     app.command(labels)
+    return app
+
+
+def _run(argv: Sequence[str] | None) -> int:
     if not (words := [*_one_setting_per_flag(sys.argv[1:] if argv is None else argv)]):
         raise UserError("Give a command, such as `train`. See `grpo-flow --help`.")
     try:
-        command, arguments, _ = app.parse_args(words, print_error=False, exit_on_error=False)
+        command, arguments, _ = command_line().parse_args(words, print_error=False, exit_on_error=False)
     except CycloptsError as error:
         raise UserError(f"{error} See `grpo-flow --help`.") from error
     return command(*arguments.args, **arguments.kwargs) or 0

@@ -7,9 +7,10 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
+import httpx
 from prefect.client.orchestration import get_client
 from prefect.runner import Runner
 from prefect.settings import (
@@ -23,11 +24,12 @@ from ...grpo_stages.core.log import log
 from ...storage import GrpoFlowError, UserError, first_line
 from ..deployments import deployments
 from ..server.backend import DEFAULT_PORT, require_server
-from ..server.dead_runs import TAG, mark_dead_runs_crashed
+from ..server.dead_runs import TAG, crash_killed_commands, mark_dead_runs_crashed
 from ..server.run_names import RUNS_VARIABLE, runs_folder
 from ..server.server_handle import ServerHandle
 
 POLL_SECONDS = 2
+SWEEP_SECONDS = 20
 
 
 def _is_loopback(host: str) -> bool:
@@ -98,19 +100,35 @@ def _server(host: str | None, port: int | None) -> Iterator[str]:
         yield settings.ui_url or settings.api.url.removesuffix("/api")
 
 
-async def _run_deployments(limit: int, announcement: str) -> None:
+async def _sweep() -> None:
+    while True:
+        with suppress(httpx.HTTPError, GrpoFlowError):  # The server, or a run's bucket, may be away.
+            await asyncio.to_thread(crash_killed_commands)
+        await asyncio.sleep(SWEEP_SECONDS)
+
+
+async def _run_deployments(limit: int, address: str) -> None:
     runner = Runner(
         "grpo-flow", query_seconds=POLL_SECONDS, prefetch_seconds=0, limit=limit, pause_on_shutdown=False
     )
     mark_dead_runs_crashed()
     async with get_client() as client:
         known = {each.entrypoint: each for each in await client.read_deployments() if TAG in each.tags}
+    ids = {}
     for deployment in deployments():
         if old := known.get(deployment.entrypoint):  # Keep what was set in the UI across a restart.
             deployment.parameters, deployment.paused = old.parameters, old.paused
-        await runner.aadd_deployment(deployment)
-    print(announcement, flush=True)
-    await runner.start()
+        ids[deployment.name] = await runner.aadd_deployment(deployment)
+    print(
+        f"Serving {', '.join(ids)} at {address}\nRuns are kept in {runs_folder()}\n"
+        f"Start one at {address}/deployments/deployment/{ids['train']}/run",
+        flush=True,
+    )
+    sweeping = asyncio.create_task(_sweep())
+    try:
+        await runner.start()
+    finally:
+        sweeping.cancel()
 
 
 def _answers() -> bool:
@@ -131,14 +149,11 @@ def serve(
     """
     if limit < 1:
         raise UserError(f"--limit is {limit}, so nothing would run. Give 1 or more.")
-    os.environ[RUNS_VARIABLE] = root = runs_folder(runs)
+    os.environ[RUNS_VARIABLE] = runs_folder(runs)
     with _server(host, port) as address:
-        announcement = (
-            f"Serving train, advance, rerun, fork, evaluate and audit at {address}\nRuns are kept in {root}"
-        )
         while True:
             try:
-                return asyncio.run(_run_deployments(limit, announcement))
+                return asyncio.run(_run_deployments(limit, address))
             except Exception:
                 if _answers():
                     raise

@@ -9,6 +9,7 @@ from rich.console import Console
 
 from ...storage import Address, Audit, Comparison
 from ...storage.artifact import Artifact
+from ...storage.audit import Finding
 from ...storage.frames import Trace
 from ...storage.pruning import Pruning
 from ...storage.run_folder import RunFolder
@@ -40,6 +41,11 @@ class NoticeHandler(logging.Handler):
 def figure(value: float | None, form: str) -> str:
     """Format a number with the format specification `form`. None becomes a dash."""
     return "-" if value is None else format(value, form)
+
+
+def counted(number: int, noun: str) -> str:
+    """Return a number with its noun, as in "1 step" and "1,200 steps"."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def describe_check(report: dict[str, Any]) -> str:
@@ -93,14 +99,22 @@ def describe_comparison(comparison: Comparison) -> str:
     return printable("\n".join(lines))
 
 
+def place_of(finding: Finding) -> str:
+    """Return the address of an audit's finding, with the parent run if it lies there."""
+    return finding.address + (f" of the parent run {finding.parent}" if finding.parent else "")
+
+
 def describe_audit(audit: Audit) -> str:
     """Return the text of `grpo-flow audit`: the verdict, up to 20 findings, and how to repair the run."""
     counts = f"{audit.artifacts} artifacts checked" + (
         f", {audit.recomputed} recomputed" if audit.recomputed else ""
     )
-    lines = [f"{audit.run} is {'sound' if audit.sound else 'broken'}: {counts}."]
+    verdict = "is sound" if audit.sound else "is broken"
+    if audit.broken and all(finding.parent for finding in audit.broken):
+        verdict = "depends on a broken run, though its own files are intact"
+    lines = [f"{audit.run} {verdict}: {counts}."]
     for number, finding in enumerate(audit.broken[:20]):
-        lines.append(f"{'Also' if number else 'First'} broken: {finding.address}: {finding.message}.")
+        lines.append(f"{'Also' if number else 'First'} broken: {place_of(finding)}: {finding.message}.")
     if len(audit.broken) > 20:
         lines.append(f"And {len(audit.broken) - 20} more, which --json lists.")
     if audit.dependents:
@@ -108,7 +122,8 @@ def describe_audit(audit: Audit) -> str:
         shown = names if len(names) <= 6 else [*names[:5], "...", names[-1]]
         lines.append(f"{len(audit.dependents)} artifact(s) depend on it: {', '.join(shown)}.")
     if audit.broken:
-        lines.append("Restore it from a copy of the run, or fork at that address to make it again.")
+        owner = audit.broken[0].parent or "the run"
+        lines.append(f"Restore it from a copy of {owner}, or fork at that address to make it again.")
     first = audit.broken[0].address if audit.broken else ""
     if Address.is_valid(first) and Address.parse(first).facts.is_checkpoint:
         lines.append(
@@ -167,7 +182,8 @@ def describe_trace(trace: Trace) -> str:
         else "Given with its prompt.",
         f"Reward {figure(trace.reward, '.3f')}, correct {trace.correct}"
         + (f", scored by {trace.scored_by}." if trace.scored_by else "."),
-        f"Trained the policy: {trace.updated or 'never'}.",
+        f"Trained the policy: {trace.updated or 'never'}"
+        + (f", because {trace.left_out}." if trace.left_out else "."),
         f"Trained the reward models: {', '.join(trained) or 'none'}.",
     ]
     return printable("\n".join(lines))
@@ -177,7 +193,7 @@ def describe_step(folder: RunFolder, update: Artifact, separator: str) -> str:
     """Return one line with the reward, the accuracy and the KL of the step that `update` ended."""
     scores = folder.require(update.address._replace(stage="score")).summary
     reward, accuracy = figure(scores["reward"], ".2f"), figure(scores["accuracy"], ".0%")
-    parts = [f"reward {reward}", f"accuracy {accuracy}", f"KL {figure(update.summary['kl'], '.4f')}"]
+    parts = [f"reward {reward}", f"train accuracy {accuracy}", f"KL {figure(update.summary['kl'], '.4f')}"]
     if (advantages := folder.input_of(update, "advantages")).manifest.settings.get("selection"):
         kept = [row["kept"] for row in advantages.rows("groups", ["kept"])]
         parts.append(f"trained on {sum(kept)} of {len(kept)} groups")

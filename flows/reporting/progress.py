@@ -16,6 +16,24 @@ from .display import console, describe_step
 from .heldout import describe_heldout
 
 
+class Pace:
+    """Estimates the time that a run has left, from the steps that this process has done."""
+
+    def __init__(self, total: int) -> None:
+        self._total = total
+        self._first_step: tuple[float, int] | None = None  # Its start time, and the steps done before it.
+
+    def begin(self, done: int) -> None:
+        """Note that a step begins, after `done` others. Only the first call counts."""
+        self._first_step = self._first_step or (time.monotonic(), done)
+
+    def time_left(self, done: int) -> timedelta:
+        """Return how long the remaining steps will take, once `done` steps are complete."""
+        began, done_before = self._first_step or (time.monotonic(), done)
+        seconds = (time.monotonic() - began) / max(1, done - done_before) * (self._total - done)
+        return timedelta(seconds=round(seconds))
+
+
 class _Tracker:
     def __init__(self, opened: OpenRun, progress: Progress) -> None:
         self._progress = progress
@@ -25,26 +43,19 @@ class _Tracker:
         self._round_bar = progress.add_task("round 0", note="")
         self._folder = opened.folder
         self._position = (0, 0.0)
-        self._first_step: tuple[float, int] | None = None  # Its start time, and the steps done before it.
-
-    def _time_left(self, done: int) -> str:
-        assert self._first_step is not None
-        began, done_before = self._first_step
-        seconds = (time.monotonic() - began) / max(1, done - done_before) * (self._total - done)
-        return f"{timedelta(seconds=round(seconds))} left"
+        self._pace = Pace(self._total)
 
     def before(self, job: Job) -> None:
         address = job.address
         if address.position < self._position:  # It runs in the background, or after a later step's sampling.
             return
-        self._position = address.position
+        is_first, self._position = self._position == (0, 0), address.position
         earlier, whole = self._record.steps_in(address.round - 1), self._record.steps_in(address.round)
         in_round = whole - earlier if address.step is None else max(0, address.step - 1)
         done, title = earlier + in_round, f"round {address.round}" if self._is_training else "evaluation"
-        if address.step is not None and self._first_step is None:
-            self._first_step = (time.monotonic(), done)
-            self._progress.update(self._steps_bar, completed=done)
-        if not address.step:
+        if address.step is not None:
+            self._pace.begin(done)
+        if not address.step or is_first:
             self._progress.update(self._steps_bar, completed=done)
         self._progress.update(
             self._round_bar,
@@ -58,7 +69,7 @@ class _Tracker:
         address, summary = artifact.address, artifact.summary
         if address.facts.is_update:
             done = self._record.steps_done(address)
-            note = f"{describe_step(self._folder, artifact, '  ')}  {self._time_left(done)}"
+            note = f"{describe_step(self._folder, artifact, '  ')}  {self._pace.time_left(done)} left"
             self._progress.update(self._steps_bar, completed=done, note=note)
             if not console.is_terminal:
                 console.print(f"step {done}/{self._total}  {note}")

@@ -8,10 +8,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from ...grpo_stages.config.recipes import RECIPES
 from ...storage import Status
 from ...storage.status import RoundSummary
 from ...storage.usage import Usage
-from .display import figure, printable
+from .display import counted, figure, printable
 
 
 def _reward_model(summary: RoundSummary) -> str:
@@ -31,17 +32,23 @@ def _true_score(summary: RoundSummary) -> str:
     )
 
 
+def _of_policy(summary: RoundSummary, value: float | None, form: str) -> str:
+    """Format a figure of the training rollouts, unless they do not come from the policy in training."""
+    return figure(value if RECIPES[summary.method].is_on_policy else None, form)
+
+
 def round_table(rounds: Sequence[RoundSummary]) -> tuple[list[str], list[list[str]]]:
     """Return the headings and the rows of the status table. A run with `labels` has other columns."""
     has_budget = any(each.labels is not None for each in rounds)
     has_samples = any(each.heldout_sampled_accuracy is not None for each in rounds)
     has_drift = any(each.kl_from_start is not None for each in rounds)
     has_accuracy = any(each.heldout_accuracy is not None for each in rounds)
+    has_model = any(each.reward_model_trained is not None for each in rounds)
     shows_reward = not has_accuracy and any(each.heldout_reward is not None for each in rounds)
     columns: dict[str, tuple[bool, Callable[[RoundSummary], str]]] = {
         "round": (True, lambda each: str(each.round)),
-        "reward": (True, lambda each: figure(each.reward, ".3f")),
-        "train\naccuracy": (not has_budget, lambda each: figure(each.train_accuracy, ".1%")),
+        "reward": (True, lambda each: _of_policy(each, each.reward, ".3f")),
+        "train\naccuracy": (not has_budget, lambda each: _of_policy(each, each.train_accuracy, ".1%")),
         "true\nscore": (has_budget, _true_score),
         "labels": (has_budget, lambda each: figure(each.labels, ",")),
         "KL": (not has_drift, lambda each: figure(each.kl, ".4f")),
@@ -52,7 +59,7 @@ def round_table(rounds: Sequence[RoundSummary]) -> tuple[list[str], list[list[st
         ),
         "held-out\nsampled": (has_samples, lambda each: figure(each.heldout_sampled_accuracy, ".1%")),
         "held-out\nreward": (shows_reward, lambda each: figure(each.heldout_reward, ".3f")),
-        "reward\nmodel\nAUC" if has_budget else "reward-model\nAUC": (True, _reward_model),
+        "reward\nmodel\nAUC" if has_budget else "reward-model\nAUC": (has_model, _reward_model),
         "unverified\nsignal": (not has_budget, lambda each: figure(each.unverified_signal, ".0%")),
         "time": (True, lambda each: str(timedelta(seconds=round(each.seconds)))),
     }
@@ -81,7 +88,8 @@ def heldout_table(rounds: Sequence[RoundSummary]) -> tuple[list[str], list[list[
     return ["round", "held-out set", "accuracy", "reward", *sources], rows
 
 
-def _changes(changes: dict[str, Any]) -> str:
+def describe_changes(changes: dict[str, Any]) -> str:
+    """List the settings that changed, with the old and the new value of those that are numbers."""
     return ", ".join(
         f"{key} {old} → {new}" if isinstance(new, int | float) and old is not None else key
         for key, (old, new) in changes.items()
@@ -97,6 +105,44 @@ def _usage(usage: Usage) -> str:
     return line
 
 
+def describe_state(status: Status) -> str:
+    """Return the run's state, and how much of its plan it has done."""
+    extent = f"{status.rounds_done} of {status.rounds_planned} rounds, {counted(status.steps_done, 'step')}"
+    return f"{status.state}, {'a rerun of one stage' if status.is_rerun else extent}"
+
+
+def describe_heldout_score(status: Status) -> str | None:
+    """Return the newest held-out score in a few words, or None if the run has none."""
+    for each in status.rounds[::-1]:
+        for name, value, form in (
+            ("sampled accuracy", each.heldout_sampled_accuracy, ".1%"),
+            ("accuracy", each.heldout_accuracy, ".1%"),
+            ("reward", each.heldout_reward, ".3f"),
+        ):
+            if value is not None:
+                return f"Held-out {name} is {value:{form}} in round {each.round}."
+    return None
+
+
+def describe_outcome(status: Status) -> str:
+    """Return one line with the rounds that are done, the held-out score and the weights' digest."""
+    sentences = [
+        f"{counted(status.rounds_done, 'round')} done.",
+        describe_heldout_score(status),
+        None if status.best_round is None else f"The best round is {status.best_round}.",
+        status.weights_digest and f"The weights' digest is {status.weights_digest}.",
+    ]
+    return " ".join(filter(None, sentences))
+
+
+def _pairs(status: Status) -> str | None:
+    last = next((each for each in status.rounds[::-1] if each.pair_accuracy is not None), None)
+    if last is None or status.is_rerun:
+        return None
+    pairs = counted(last.heldout_pairs or 0, "held-out pair")
+    return f"reward model: ranks {last.pair_accuracy:.0%} of {pairs} correctly in round {last.round}"
+
+
 def print_status(status: Status) -> None:
     """Print the table of rounds, and then the run's state, warnings and error, to standard output."""
     output = Console(markup=False, emoji=False, highlight=False)
@@ -108,12 +154,12 @@ def print_status(status: Status) -> None:
             table.add_row(*row)
         if rows and not status.is_rerun:
             output.print(table)
-    extent = f"{status.rounds_done} of {status.rounds_planned} rounds, {status.steps_done} steps"
     lines = [
-        f"{status.run}: {status.state}, {'a rerun of one stage' if status.is_rerun else extent}",
+        f"{status.run}: {describe_state(status)}",
         _usage(status.usage),
         None if status.best_round is None or status.is_rerun else f"best round: {status.best_round}",
-        *(f"round {round} changed: {_changes(own)}" for round, own in status.changes.items()),
+        _pairs(status),
+        *(f"round {round} changed: {describe_changes(own)}" for round, own in status.changes.items()),
         status.weights_digest and f"weights digest: {status.weights_digest}",
         status.forked_from and f"forked from {status.forked_from}",
         *(f"Warning: {warning}" for warning in status.warnings),

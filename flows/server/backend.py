@@ -8,11 +8,12 @@ import socket
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from contextvars import copy_context
 from importlib import import_module
 
 import httpx
+from prefect import tags
 from prefect.client.orchestration import get_client
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
@@ -20,6 +21,7 @@ from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_se
 
 from ...grpo_stages.core.log import log
 from ...storage import UserError, first_line
+from .dead_runs import TAG, crash_killed_commands, machine_tag, mark_dead_runs_crashed
 from .server_handle import ServerHandle
 
 DEFAULT_PORT = 4200
@@ -86,14 +88,19 @@ def served_api(port: int | None) -> AbstractContextManager[object]:
 
 
 @contextmanager
-def prefect_backend() -> Iterator[None]:
-    """Provide a Prefect server for the block: the configured one, or else an embedded one."""
-    if get_current_settings().api.url is None:
-        with _embedded_server():
+def prefect_backend(run: str) -> Iterator[None]:
+    """Provide a Prefect server to a command that holds the lock of `run`: the user's, or an embedded one."""
+    with ExitStack() as stack:
+        if is_embedded := get_current_settings().api.url is None:
+            stack.enter_context(_embedded_server())
+        else:
+            require_server("Start it, unset PREFECT_API_URL, or add --direct.")
+        with suppress(httpx.HTTPError):  # A server may not allow this, which is no reason not to train.
+            crash_killed_commands(run)
+            if not is_embedded:
+                mark_dead_runs_crashed()
+        with tags(TAG, machine_tag()):
             yield
-    else:
-        require_server("Start it, unset PREFECT_API_URL, or add --direct.")
-        yield
 
 
 # The flow run's id for each task that has started. The embedded server stays up until it has recorded them.

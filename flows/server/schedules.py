@@ -14,7 +14,7 @@ from ...grpo_stages.core.log import log
 from ...storage import RunFolder, UserError
 from ...storage.files import hash_value
 from .backend import require_server, served_api
-from .run_names import RUN_NAME, runs_folder
+from .run_names import RUN_NAME, no_such_run, runs_folder
 
 Timing = CronSchedule | IntervalSchedule
 ADVANCE = "advance/advance"
@@ -44,8 +44,11 @@ def set_schedule(run: str, when: Timing | None, parameters: dict[str, int | None
     slug = f"{re.sub(r'[^a-z0-9]+', '-', run.lower()).strip('-')}-{hash_value(run)[:6]}".lstrip("-")
     if not RUN_NAME.fullmatch(run):
         raise UserError(f"{run!r} is not a run's name. Give the name of its folder, such as `quickstart`.")
-    if not RunFolder(f"{runs_folder()}/{run}").exists():
-        log.warning("There is no run %s in %s. The schedule needs it on the server.", run, runs_folder())
+    if when and not RunFolder(f"{runs_folder()}/{run}").exists():
+        log.warning(
+            "In %s: %s If the server lacks it too, the schedule pauses itself at its first tick.",
+            *(runs_folder(), no_such_run(run)),
+        )
     with served_api(port), get_client(sync_client=True) as client:
         require_server("Start `grpo-flow serve`, and give its --port or set PREFECT_API_URL.")
         try:
@@ -74,8 +77,8 @@ def fell_due_while_busy(folder: RunFolder) -> bool:
     return run.expected_start_time < folder.require(addresses[-1]).manifest.finished_at
 
 
-def pause_own_schedule() -> None:
-    """Pause the schedule that started the current flow run, if a schedule started it."""
+def pause_own_schedule() -> bool:
+    """Pause the schedule that started the current flow run, and say whether one did."""
     context = FlowRunContext.get()
     run = context.flow_run if context else None
     creator = run.created_by if run else None
@@ -84,5 +87,7 @@ def pause_own_schedule() -> None:
             try:
                 client.update_deployment_schedule(run.deployment_id, creator.id, active=False)
             except ObjectNotFound:
-                return
+                return False
         log.info("The schedule that started this flow run is now paused.")
+        return True
+    return False

@@ -30,6 +30,8 @@ def main() -> None:
     from prefect.settings import get_current_settings
     from starlette.middleware.trustedhost import TrustedHostMiddleware
 
+    from .busy_database import RepeatWhenBusy
+
     # Two servers that create the database at once would break each other's migrations.
     home = get_current_settings().home
     home.mkdir(parents=True, exist_ok=True)
@@ -42,6 +44,7 @@ def main() -> None:
             starting.close()
 
     app = create_app(ephemeral="--ui" not in sys.argv, final=True)
+    app.add_middleware(RepeatWhenBusy)
     listener = socket.socket(fileno=int(sys.argv[1]))
     if not get_current_settings().server.api.auth_string:
         # With no password, a web page could get in by pointing its own host name at loopback (DNS rebinding).

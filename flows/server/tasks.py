@@ -10,13 +10,14 @@ from typing import Any
 from prefect import flow, task
 from prefect.cache_policies import NO_CACHE
 from prefect.context import FlowRunContext
+from prefect.exceptions import FailedRun
 from prefect.runtime import flow_run
 from prefect.states import Cancelled, Completed, Failed, State
 
 from ...grpo_stages.core.errors import WaitingForLabels
 from ...grpo_stages.execution.job import Job, JobWrapper, RunJob
 from ...grpo_stages.operations.opening import OpenRun
-from ...storage import Address, Artifact, RunRecord, first_line
+from ...storage import Address, Artifact, GrpoFlowError, RunRecord, first_line
 from ..interrupts import interruptible, interrupts
 from .backend import tasks_started
 
@@ -26,6 +27,7 @@ MIN_STEPS = 20  # Shorter rounds share a subflow, since each takes most of a sec
 
 def as_task(perform: RunJob, job: Job) -> Artifact:
     """Perform a job as a task of the current flow run, with its inputs as the task's edges."""
+    mistakes: list[GrpoFlowError] = []
 
     # Only the run folder says what is done, so Prefect neither caches nor stores a result.
     @task(name=job.stage.name, task_run_name=str(job.address), cache_policy=NO_CACHE, persist_result=False)
@@ -35,9 +37,19 @@ def as_task(perform: RunJob, job: Job) -> Artifact:
             return interruptible(perform, job)
         except WaitingForLabels:  # This is no failure, and should not look like one.
             return Completed(name="Waiting", message="It waits for people's labels.")
+        except GrpoFlowError as error:  # Its message says it all. Prefect would log a traceback too.
+            mistakes.append(error)
+            return Failed(message=first_line(error))
 
     with interrupts(held=True):
-        if not isinstance(artifact := stage(job.inputs), Artifact):
+        try:
+            artifact = stage(job.inputs)
+        except FailedRun:
+            if not mistakes:
+                raise
+        if mistakes:
+            raise mistakes[0]
+        if not isinstance(artifact, Artifact):
             raise WaitingForLabels
         return artifact
 

@@ -46,7 +46,7 @@ class Config(Section):
     """How rollouts are sampled."""
     tools: Annotated[tuple[ToolPath, ...], SettledAt("round-000/prompts")] = ()
     """The functions that the policy may call, each as `file.py:name`, or `python` for a sandboxed Python.
-    A name may also stand for a list of functions. See docs/tools.md."""
+    A name may also stand for a list of functions. See docs/reference/tools.md."""
     environment: Annotated[EnvironmentPath | None, SettledAt("round-000/prompts")] = None
     """A class, as `file.py:Name`, of which each rollout gets an instance. Its public methods are tools."""
     tool_calls: ToolCalls = ToolCalls()
@@ -56,7 +56,7 @@ class Config(Section):
     `file.py:name` stands for that function."""
     judge: Judge | None = None
     """What says whether a rollout is right: your own function, `{kind: llm}`, `{kind: unit_tests}` or
-    `{kind: human}`. It labels the reward model's examples and measures accuracy, in place of the gold
+    `{kind: human}`. It labels the reward model's examples and measures accuracy, in place of the reference
     answers."""
     labels: Labels | None = None
     """A budget for the judge. Without one, the judge is asked about every rollout."""
@@ -87,14 +87,14 @@ class Config(Section):
     """How the policy is measured after each round."""
     after_round: tuple[FunctionPath, ...] = added(())
     """Your own functions, each as `file.py:name`, which run after each round and return a table to store.
-    See docs/python.md#a-stage-of-your-own."""
+    See docs/guides/python.md#a-stage-of-your-own."""
     checkpoint: Checkpoint = Checkpoint()
     """How often weights are stored within a round."""
     reward_hacking: RewardHacking = RewardHacking()
     """What happens if the policy seems to exploit a learned reward."""
     trackers: MayChange[tuple[Literal["tensorboard", "wandb", "mlflow"], ...]] = ()
     """Where else the run's figures are sent: any of `tensorboard`, `wandb` and `mlflow`. See
-    docs/watching.md#tensorboard-wb-and-mlflow."""
+    docs/reference/monitoring.md#tensorboard-wb-and-mlflow."""
 
     @property
     def has_process_model(self) -> bool:
@@ -163,7 +163,7 @@ class Config(Section):
 
     @property
     def acting_judge(self) -> Judge | None:
-        """The `judge`. If there is none, and no reward checks gold answers, it is any `unit_tests` reward."""
+        """The `judge`. Without one, it is a `unit_tests` reward, unless a reward checks reference answers."""
         if self.judge or any(each.kind in ("math_answer", "exact_match") for each in self.rewards):
             return self.judge
         return next(map(UnitTests.pick, self.unit_tests), None)

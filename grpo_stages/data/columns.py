@@ -1,4 +1,4 @@
-"""Finding which columns of a data set hold the prompt, the gold answer and the worked solution."""
+"""Finding which columns of a data set hold the prompt, the reference answer and the worked solution."""
 
 import json
 import re
@@ -158,7 +158,7 @@ class Columns:
 
 
 class ColumnRoles(NamedTuple):
-    """The names of the columns that hold the prompt, the gold answer and the worked solution."""
+    """The names of the columns that hold the prompt, the reference answer and the worked solution."""
 
     prompt: str
     answer: str | None
@@ -180,16 +180,16 @@ class ColumnRoles(NamedTuple):
         answer = columns.pick(ANSWER_NAMES, answer_column, "data.answer_column")
         if answer is None and needs_gold:
             raise UserError(
-                f"{columns}, and none is a gold answer. Pick one with data.answer_column, or use `rewards` "
-                "that need none (a function, length or format) and a `judge` for any reward model."
+                f"{columns}, and none is a reference answer. Pick one with data.answer_column, or use "
+                "`rewards` that need none (a function, length or format) and a `judge` for any reward model."
             )
         return cls(prompt, answer, columns.pick(SOLUTION_NAMES))
 
     def read(self, row: Row, has_tools: bool = False) -> tuple[Prompt, str | None, str | Messages | None]:
-        """Return a row's prompt, its gold answer as it was written, and its worked solution.
+        """Return a row's prompt, its reference answer as it was written, and its worked solution.
 
-        The solution is None if it would come from the same column as the gold answer. It is messages if it
-        calls tools. With `has_tools`, a conversation's solution is all that follows the user's last message.
+        The solution is None if it would come from the same column as the reference answer. It is messages
+        if it calls tools. With `has_tools`, a conversation's solution is all after the user's last message.
         """
         value = lookup(row, self.prompt)
         if value is None and self.prompt.partition(".")[0] not in row and self.prompt not in row:
@@ -216,7 +216,7 @@ class ColumnRoles(NamedTuple):
 
 
 def _gold(value: Any) -> str | None:
-    """Return a gold answer as text. Several accepted answers become a JSON list of texts."""
+    """Return a reference answer as text. Several accepted answers become a JSON list of texts."""
     if isinstance(value, str) and re.match(r"""\[['"]|\{['"]\w+['"]: """, value):
         # NumPy, and so pandas, prints a list without commas.
         listed = printed_value(re.sub(r"""(?<=['"])\s+(?=['"])""", ", ", value))

@@ -50,11 +50,11 @@ def missing_parts(prompt: Prompt, row: Row, suspects: list[str]) -> Iterator[tup
 
 
 def different_golds(row: Row, layout: ColumnRoles) -> str:
-    """Return the warning for a row with an earlier row's prompt and another gold answer."""
+    """Return the warning for a row with an earlier row's prompt and another reference answer."""
     others = [repr(name) for name, value in row.items() if name not in layout and isinstance(value, str)]
     cure = (
         f" If {' or '.join(others)} belongs in the prompt, add it with data.prompt_template."
         if others
         else ""
     )
-    return f"has the prompt of an earlier row and another gold answer, so it was left out.{cure}"
+    return f"has the prompt of an earlier row and another reference answer, so it was left out.{cure}"

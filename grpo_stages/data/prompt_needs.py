@@ -8,9 +8,9 @@ from ..config import Config, Section, added
 class PromptNeeds(Section):
     """What the rest of the config asks of the prompts."""
 
-    gold: Literal["math_answer", "exact_match"]  # The reward whose check reads the gold answers.
-    needs_gold: bool  # Whether there must be a column of gold answers.
-    keeps_unreadable: bool  # Whether some reward can score a prompt whose gold answer is unreadable.
+    gold: Literal["math_answer", "exact_match"]  # The reward whose check reads the reference answers.
+    needs_gold: bool  # Whether there must be a column of reference answers.
+    keeps_unreadable: bool  # Whether some reward can score a prompt whose reference answer is unreadable.
     needs_solutions: bool
     max_new_tokens: int
     evaluation_prompts: int

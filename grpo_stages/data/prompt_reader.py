@@ -25,7 +25,7 @@ from .readers.sources import describe
 from .suites import STARTER_COLUMN, read_suite, starter_code
 from .tool_columns import Schemas, schemas_in
 
-AnswerCheck = Callable[[str | None], object]  # Its result is true if the gold answer can be read.
+AnswerCheck = Callable[[str | None], object]  # Its result is true if the reference answer can be read.
 PREVIEW_ROWS = 20
 SOLUTION_TURNS = "solution_messages"  # The key under which a row keeps a solution that calls tools.
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 8192, 2**26  # One of Arrow's arrays holds at most 2 GB of text.
@@ -60,7 +60,7 @@ class PromptReader:
     ) -> None:
         self._data, self._needs, self._lengths = data, needs, lengths
         self._is_readable = is_readable
-        self._seen: dict[str, int] = {}  # The id of each prompt -> a hash of its gold answer.
+        self._seen: dict[str, int] = {}  # The id of each prompt -> a hash of its reference answer.
         self._in_tests: set[str] = set()
         self._copies: Counter[str] = Counter()
 

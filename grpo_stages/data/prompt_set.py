@@ -18,9 +18,9 @@ PROBLEMS = {
     "duplicate": "duplicate",
     "in_test_set": "also in the test set",
     "too_long": "too long",
-    "unreadable_gold": "with an unreadable gold answer",
+    "unreadable_gold": "with an unreadable reference answer",
     "no_tests": "without tests",
-    "comma_gold": "with a gold answer such as 1,5, which is kept and read as a list, not as a decimal",
+    "comma_gold": "with a reference answer such as 1,5, which is kept and read as a list, not as a decimal",
 }
 
 

@@ -60,13 +60,13 @@ def _why_empty(prompts: PromptSet, limit: int) -> str:
     if prompts.problems["unreadable_gold"] and not prompts.has_answers:
         others = ", ".join(repr(name) for name in prompts.columns if name not in prompts.layout) or "none"
         return (
-            f"The column {prompts.layout.answer!r} of {prompts.source} is empty. Fill it, or pick the gold "
-            f"answer with data.answer_column. The other columns are: {others}."
+            f"The column {prompts.layout.answer!r} of {prompts.source} is empty. Fill it, or pick the "
+            f"reference answer with data.answer_column. The other columns are: {others}."
         )
     return (
         f"{prompts.source} has no usable prompt: {prompts.describe_problems()}. "
         f"Prompts may have {limit} tokens (data.max_prompt_tokens), "
-        "and gold answers that are not maths need the exact_match reward."
+        "and reference answers that are not maths need the exact_match reward."
     )
 
 

@@ -21,7 +21,7 @@ class PromptTable:
 
     @property
     def has_answers(self) -> bool:
-        """Whether a source had a column of gold answers."""
+        """Whether a source had a column of reference answers."""
         return any(each["layout"]["answer"] is not None for each in self._sources.values())
 
     @property

@@ -43,7 +43,7 @@ def template_of(template: str | None, columns: Columns, gold: str | None) -> Tem
 
     if gold in _PLACEHOLDER.findall(template):
         raise UserError(
-            f"data.prompt_template has {{{gold}}}, which would show the model the gold answer. Remove it."
+            f"data.prompt_template has {{{gold}}}, which shows the model the reference answer. Remove it."
         )
 
     def fill(text: str, row: Row) -> str:

@@ -1,12 +1,13 @@
 """The reward-hacking warning: the learned reward is rising while the true score falls or stands still."""
 
 import threading
+from collections import deque
 from collections.abc import Sequence
 from statistics import fmean
 
 from ...storage import Address, Artifact, Event, GrpoFlowError, Row, RunFolder
 from ...storage.chosen_labels import chosen_labels
-from ..algorithms.hacking_signs import MIN_STEPS, Sign, Step, hacking_sign
+from ..algorithms.hacking_signs import MIN_LABELLED_GROUPS, MIN_STEPS, Sign, Step, hacking_sign
 from ..config import RewardHacking
 from ..core.log import log
 from ..core.rollouts import Rollouts
@@ -95,6 +96,17 @@ def _graders(scores: Artifact) -> object:
     settings = scores.manifest.settings
     judge = settings["verifier"]["judge"] or {}
     return settings["rewards"], [judge.get(key) for key in ("kind", "path", "model", "rubric")]
+
+
+def checkable_steps(folder: RunFolder, settings: RewardHacking) -> int:
+    """Return after how many of a run's steps the check had enough learned rewards and verdicts to go by."""
+    count, window = 0, deque[tuple[object, int]](maxlen=settings.window_steps)
+    for scores in folder.artifacts("score"):
+        is_learned = scores.summary["learned_reward"] is not None
+        window.append((_graders(scores), len(_read_step(folder, scores).true) if is_learned else 0))
+        labelled = [groups for graders, groups in window if graders == _graders(scores)]
+        count += is_learned and len(labelled) >= MIN_STEPS and sum(labelled) >= MIN_LABELLED_GROUPS
+    return count
 
 
 class HackingWatch:

@@ -43,7 +43,7 @@ def _required_columns(config: Config) -> dict[str, set[str]]:
 
 
 def _unknown_golds(sets: PromptSets) -> Iterator[str]:
-    """Yield a warning for each set with gold answers that look like maths, but cannot be parsed."""
+    """Yield a warning for each set with reference answers that look like maths, but cannot be parsed."""
     with closing(AnswerChecker()) as checker:
         for found in sets.all:
             chunks = (chunk.unique().to_pylist() for chunk in found.table["answer"].chunks)
@@ -51,7 +51,7 @@ def _unknown_golds(sets: PromptSets) -> Iterator[str]:
             if unknown := [gold for gold in golds if reference_answers(gold) and not checker.can_read(gold)]:
                 examples = ", ".join(repr(gold[-60:]) for gold in unknown[:10])
                 yield (
-                    f"The checker cannot read {len(unknown):,} gold answer(s) of {found.source}, so it "
+                    f"The checker cannot read {len(unknown):,} reference answer(s) of {found.source}, so it "
                     f"accepts only the same spelling: {examples}. Correct them."
                 )
 
@@ -138,6 +138,11 @@ def check_config(config: Config, call: bool = False) -> dict[str, Any]:
         summary.append(
             f"{config.epochs:g} epoch(s) are {config.rounds} round(s) of {config.steps_per_round} steps."
         )
+    if config.curriculum:
+        most = config.curriculum.max_factor * config.prompts_per_step
+        summary.append(f"With the curriculum, a step may sample up to {most:g} groups, which can cost more.")
+    if config.overlap.lag:
+        summary.append(f"Sampling runs {config.overlap.lag} step(s) ahead of the updates.")
     return {
         "summary": summary,
         "train": _describe(sets.train),

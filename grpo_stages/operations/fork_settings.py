@@ -65,14 +65,10 @@ def _turned_off(at: Address, old: Config, new: Config) -> tuple[str, Address] | 
     return None
 
 
-def _owner(folder: RunFolder, at: Address) -> RunFolder:
-    return _owner(folder.inheritance.parent, at) if folder.inheritance and folder.inherits(at) else folder
-
-
 def phase_as_run(parent: RunFolder, at: Address) -> Phase:
     """Return the phase in which the stage at `at` ran. Free settings get the values that it had."""
     runtime = parent.require(at).manifest.runtime
-    phase = _owner(parent, at).record().phase_of(at.round)
+    phase = parent.owner_of(at).record().phase_of(at.round)
     settings = phase.config
     settings |= {"learner": runtime["learner"]}
     settings["sampling"] |= {key: runtime[key] for key in ("engine", "vllm", "max_logprob_gap")}

@@ -1,4 +1,4 @@
-"""Running the answer checker on a JSONL file of gold answers and completions."""
+"""Running the answer checker on a JSONL file of reference answers and completions."""
 
 import json
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ def grade_lines(path: Path) -> Iterator[str]:
             correct, error = checker.check(as_typed(row["gold"]), as_typed(row["completion"]) or "")
             if correct is None or error:
                 problems.setdefault(
-                    f"the checker {error}" if error else "the gold answer cannot be read", []
+                    f"the checker {error}" if error else "the reference answer cannot be read", []
                 ).append(place)
             line = json.dumps(row | {"correct": bool(correct)}, ensure_ascii=False)
             yield line.encode(

@@ -19,7 +19,7 @@ from ..rewards.problems import Problem
 
 
 def _made_up(config: Config, train: PromptSet, renderer: Renderer) -> RewardInput:
-    """Return a rollout that answers the first prompt with its worked solution, or else its gold answer."""
+    """Return a rollout that answers the first prompt with its worked solution, or its reference answer."""
     table = PromptTable(train.table, train.summary())
     (row,) = table.take([0])
     text = row["solution"] or (

@@ -9,11 +9,11 @@ from ..core.prompts import Prompt
 
 
 class RewardInput(NamedTuple):
-    """One rollout with its prompt, its gold answer and the other columns of its row."""
+    """One rollout with its prompt, its reference answer and the other columns of its row."""
 
     rollout_id: str
     prompt: Prompt
-    answer: str | None  # The gold answer.
+    answer: str | None  # The reference answer.
     columns: dict[str, Any]
     text: str
     ids: list[int]

@@ -13,19 +13,19 @@ _FORMAT = re.compile(
 
 
 def has_exact_answer(gold: str | None) -> bool:
-    """Whether `exact_match` can use a gold answer, that is, whether it is not blank."""
+    """Whether `exact_match` can use a reference answer, that is, whether it is not blank."""
     return bool(gold and gold.strip())
 
 
-# For each answer reward, the check of whether it can read a gold answer.
+# For each answer reward, the check of whether it can read a reference answer.
 ANSWER_CHECKS = {"math_answer": reference_answers, "exact_match": has_exact_answer}
 
 
 def exact_match(output: RewardInput, ignore_case: bool) -> bool | None:
-    """Whether the rollout's answer is one that the gold answer accepts, apart from runs of white space.
+    """Whether the rollout's answer is one that the reference answer accepts, apart from runs of white space.
 
     The answer is the text after any thinking. If that text has `<answer>` tags, it is their content, and they
-    must agree. A rollout that was cut off counts only with tags. None means that there is no gold
+    must agree. A rollout that was cut off counts only with tags. None means that there is no reference
     answer.
     """
     if output.answer is None or not has_exact_answer(output.answer):

@@ -139,9 +139,9 @@ class Scorer:
     def by_gold(
         self, rule: GoldRule, verifier: Verifier, outputs: Sequence[RewardInput]
     ) -> list[RewardValue]:
-        """Give each rollout 1 if its answer is the gold answer, and otherwise 0.
+        """Give each rollout 1 if its answer is the reference answer, and otherwise 0.
 
-        `rule` is the reward or the verifier that asks. A gold answer that cannot be read gives no number.
+        `rule` is the reward or the verifier that asks. An unreadable reference answer gives no number.
         """
         if rule.kind == "exact_match":
             return [as_value(exact_match(output, rule.ignore_case)) for output in outputs]

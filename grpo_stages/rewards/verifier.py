@@ -43,7 +43,7 @@ class Verifier(Section):
 
     @property
     def grader(self) -> Grader | None:
-        """The judge, or None if the verifier checks gold answers."""
+        """The judge, or None if the verifier checks reference answers."""
         return Grader(self.judge, self.judge_source) if self.judge else None
 
     @property

@@ -9,7 +9,7 @@ from .stage import Stage, StageContext, Summary, require_finite
 
 
 def run(context: StageContext, settings: Sft, *, policy: Artifact, prompts: Artifact) -> Summary:
-    """Fine-tune the policy, and write its weights. A prompt without a solution uses its gold answer."""
+    """Fine-tune the policy, and write its weights. A prompt without a solution uses its reference answer."""
     from ..algorithms.losses import SftLoss, per_output_mean_weights
 
     table = context.pinned.prompts(prompts)

@@ -127,12 +127,15 @@ def trace(run: Run, rollout_id: str, /, *, as_json: AsJson = False) -> None:
     print(result.model_dump_json(indent=2) if as_json else display.describe_trace(result))
 
 
-def report(*runs: Run, out: str = "report.html") -> None:
+def report(
+    *runs: Run, out: str = "report.html", step: Annotated[tuple[str, ...], Parameter(json_list=False)] = ()
+) -> None:
     """Write an HTML report on one run or several.
 
     Args:
-        out: The file to write.
+        out: The file to write. The default is report.html.
+        step: A step whose rollouts to include whole, as 17 or round-002/step-0005. Repeat it for more steps.
     """
-    from ...reporting.report import write_report
+    from ...reporting.report.page import write_report
 
-    print(printable(f"Wrote {write_report(runs, out)}"))
+    print(printable(f"Wrote {write_report(runs, out, step)}"))

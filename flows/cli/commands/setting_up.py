@@ -22,7 +22,7 @@ from ..arguments import (
 def serve(
     *, runs: str | None = None, host: str | None = None, port: Port = None, limit: Annotated[int, WHOLE] = 4
 ) -> None:
-    """Start the Prefect UI, and run what it asks for.
+    """Start the Prefect UI, and run the flows that its forms and schedules start.
 
     Args:
         runs: The folder or bucket in which runs are kept. The default is runs.
@@ -82,7 +82,7 @@ def schedule(
 def check(
     config: ConfigName, /, *, overrides: Overrides = (), call: bool = False, as_json: AsJson = False
 ) -> None:
-    """Read a config and its data, and train nothing.
+    """Check a config and its data, and estimate what the run will need. It trains nothing.
 
     Args:
         call: Also call each of your reward functions, and your judge's, once on a made-up rollout.
@@ -112,7 +112,7 @@ def convert(*source: str, out: str | None = None) -> None:
 
 
 def grade(file: str, /) -> None:
-    """Check answers, and print each row again with `correct`.
+    """Run the answer checker on a file, and print each row again with `correct`.
 
     Args:
         file: A JSONL file whose rows have `gold` and `completion`.

@@ -60,7 +60,7 @@ def rerun(
 
 
 def fork(run: Run, /, *, at: str, into: Into, overrides: Overrides = (), direct: Direct = False) -> None:
-    """Go on from any stage in a new run.
+    """Continue a run from any of its stages, as a new run.
 
     Args:
         at: The first stage to run again, or the round to go on from: round-002, best or last.
@@ -107,7 +107,7 @@ def export_labels(run: Run, file: str, /, *, count: Number = None) -> None:
 
     Args:
         file: A new .xlsx, .csv or .jsonl file.
-        count: The most rollouts. The default is all that the run waits on, or else 100 recent ones.
+        count: The most rollouts to write. The default is all that the run waits on, or else 100 recent ones.
     """
     from ....grpo_stages.operations.labels import exporting
 

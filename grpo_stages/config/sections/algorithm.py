@@ -16,7 +16,10 @@ else:
 
 
 class Algorithm(Section):
-    """The training method. See docs/method.md for GRPO, and docs/methods.md for the others."""
+    """The training method.
+
+    See docs/reference/grpo.md for GRPO, and docs/reference/other-methods.md for the others.
+    """
 
     name: MethodName = "grpo"
     """The method. Besides `grpo` there are `ppo`, `dpo`, `dapo` and more."""
@@ -44,7 +47,7 @@ class Algorithm(Section):
     their group."""
     skip_no_signal: bool = added(False)
     """Whether groups whose rewards are all equal are left out of the update, even if there is a KL term. See
-    docs/speed.md#training-on-fewer-rollouts."""
+    docs/guides/speed.md#training-on-fewer-rollouts."""
     train_rollouts: Annotated[int, Field(ge=2)] | None = added(None)
     """Only this many rollouts of each group are trained on: those whose rewards differ the most."""
     oversample: Count | None = None
@@ -63,9 +66,10 @@ class Algorithm(Section):
     """The learning rate of the critic, which follows the policy's schedule. The default is 5 times the
     policy's."""
     advantage: FunctionPath | None = None
-    """Your own advantage function, as `file.py:name`. See docs/methods.md#your-own-advantage-or-loss."""
+    """Your own advantage function, as `file.py:name`.
+    See docs/reference/other-methods.md#your-own-advantage-or-loss."""
     loss: FunctionPath | None = None
-    """Your own loss, as `file.py:name`. See docs/methods.md#your-own-advantage-or-loss."""
+    """Your own loss, as `file.py:name`. See docs/reference/other-methods.md#your-own-advantage-or-loss."""
 
     @property
     def recipe(self) -> Recipe:

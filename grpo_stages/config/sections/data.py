@@ -39,7 +39,7 @@ class Source(Shorthand):
     encoding: str | None = None
     """The encoding of a text file, such as `utf-8` or `cp932`. By default it is detected."""
     task: Task | None = None
-    """A generated task, such as `sums`. See docs/data.md."""
+    """A generated task, such as `sums`. See docs/reference/data.md."""
     size: Count | None = None
     """How many of the task's problems to use. The default is all of them."""
     name: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = added(None)
@@ -101,7 +101,7 @@ SourceOrName = Annotated[Source, Location(_source_path)]
 
 
 class Data(Section):
-    """The prompts. See docs/data.md."""
+    """The prompts. See docs/reference/data.md."""
 
     train: SourceOrName | tuple[SourceOrName, ...]
     """The prompts to train on: one source, or a list of them."""
@@ -112,7 +112,7 @@ class Data(Section):
     prompt_column: str | None = None
     """The column that holds the prompt. By default it is found by its name."""
     answer_column: str | None = None
-    """The column that holds the gold answer. By default it is found by its name. In both settings, a
+    """The column that holds the reference answer. By default it is found by its name. In both settings, a
     dot reaches into a column, as in `extra_info.answer`."""
     system_prompt: Annotated[str | None, _SHOWN] = None
     """A system message for the prompts that have none."""

@@ -8,7 +8,7 @@ from ..fields import Count, CountOrZero, MayChange, Name, NotSteered, Positive, 
 
 
 class Learner(Section):
-    """How the models are computed. See docs/gpu.md."""
+    """How the models are computed. See docs/guides/gpu.md."""
 
     processes: MayChange[Count] = 1
     """With more than 1, every model is sharded over that many devices, on Ray."""
@@ -29,17 +29,17 @@ class Learner(Section):
     move. This changes no result, and is refused on Ray."""
     deterministic: MayChange[bool] = False
     """Whether a GPU uses kernels whose results repeat. On a CPU they always do. See
-    docs/gpu.md#repeating-results."""
+    docs/guides/gpu.md#repeating-results."""
     matmul: MayChange[Literal["auto", "onednn", "plain"]] = "auto"
     """Whether a CPU's linear layers go through `onednn`, or are left `plain` to torch. `auto` takes oneDNN on
-    AMD's processors. See docs/speed.md#matrix-products-on-a-cpu."""
+    AMD's processors. See docs/guides/speed.md#matrix-products-on-a-cpu."""
     batching: MayChange[Literal["auto", "tree", "padded"]] = "auto"
     """Whether a micro-batch is a prefix `tree` or `padded` rows. `auto` goes by the tokens that a tree
     saves."""
 
 
 class Ray(Section):
-    """The Ray cluster, for a run with several processes. See docs/scaling.md."""
+    """The Ray cluster, for a run with several processes. See docs/guides/scaling.md."""
 
     address: MayChange[Name | None] = None
     """A cluster to join: `HOST:PORT` or `auto`. The default is `RAY_ADDRESS`. Without either, Ray starts on

@@ -12,7 +12,10 @@ from .sandbox import UnitTests
 
 
 class CallLimits(Section):
-    """Every function and every language-model judge has these settings. See docs/rewards.md#failures."""
+    """Every function and every language-model judge has these settings.
+
+    See docs/reference/rewards.md#failures.
+    """
 
     timeout_seconds: MayChange[Positive] = 120.0
     """The most time that one call may take."""
@@ -60,7 +63,10 @@ class Function(Shorthand, CallLimits):
 
 
 class LlmJudge(CallLimits):
-    """A language model behind an OpenAI-compatible endpoint. See docs/judges.md#a-language-model."""
+    """A language model behind an OpenAI-compatible endpoint.
+
+    See docs/reference/judges.md#a-language-model.
+    """
 
     kind: Literal["llm"]
     """The kind of judge."""
@@ -102,7 +108,7 @@ class LlmJudge(CallLimits):
 
 
 class HumanJudge(Section):
-    """People, who fill in a sheet while the run waits. See docs/judges.md#people."""
+    """People, who fill in a sheet while the run waits. See docs/reference/judges.md#people."""
 
     kind: Literal["human"]
     """The kind of judge."""

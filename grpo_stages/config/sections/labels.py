@@ -10,7 +10,7 @@ DEFAULT_SHARE = 0.1
 
 
 class Labels(Section):
-    """A budget for the judge, which then sees only chosen rollouts. See docs/labels.md."""
+    """A budget for the judge, which then sees only chosen rollouts. See docs/reference/labels.md."""
 
     share: MayChange[Annotated[float, Field(gt=0, le=1)] | None] = None
     """How many rollouts the judge may label for the reward model, as a share of the planned training

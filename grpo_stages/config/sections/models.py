@@ -9,7 +9,7 @@ from ..paths import ModelName, path_or_name
 
 
 class Model(Shorthand):
-    """A Hugging Face model. One string stands for its `name`. See docs/models.md."""
+    """A Hugging Face model. One string stands for its `name`. See docs/reference/models.md."""
 
     name: ModelName
     """A hub id, a folder on disk or in a bucket, or `scratch:WIDTHxLAYERS` for a random Llama. Remote code
@@ -27,7 +27,10 @@ class Policy(Model):
 
 
 class Lora(Section):
-    """Low-rank adapters, which are trained in place of the model's own weights. See docs/methods.md#lora."""
+    """Low-rank adapters, which are trained in place of the model's own weights.
+
+    See docs/reference/other-methods.md#lora.
+    """
 
     rank: Count = 16
     """The rank of each adapter."""

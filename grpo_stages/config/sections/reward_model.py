@@ -76,7 +76,7 @@ class RewardModel(Section):
 
 
 class Process(Section):
-    """How reasoning steps are found and labelled. See docs/methods.md#process-supervision."""
+    """How reasoning steps are found and labelled. See docs/reference/other-methods.md#process-supervision."""
 
     delimiter: Name = "\n"
     """The text that ends a reasoning step."""

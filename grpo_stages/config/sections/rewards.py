@@ -14,7 +14,7 @@ SCORE_COLUMNS = ("rollout_id", "reward", "correct", "label", "step", "end_token"
 
 
 class RewardSource(Section):
-    """Every entry of `rewards` has these settings. See docs/rewards.md."""
+    """Every entry of `rewards` has these settings. See docs/reference/rewards.md."""
 
     is_learned: ClassVar[bool] = False  # A model computes it, so it may be hacked and may differ by rounding.
 
@@ -32,14 +32,14 @@ class RewardSource(Section):
 
 
 class MathAnswerReward(RewardSource):
-    """Gives 1 if the rollout's final answer equals the gold answer as mathematics, and otherwise 0."""
+    """Gives 1 if the rollout's final answer equals the reference answer as mathematics, and otherwise 0."""
 
     kind: Literal["math_answer"] = "math_answer"
     """The kind of reward."""
 
 
 class ExactMatchReward(RewardSource):
-    """Gives 1 if the rollout's answer is the same text as the gold answer, and otherwise 0."""
+    """Gives 1 if the rollout's answer is the same text as the reference answer, and otherwise 0."""
 
     kind: Literal["exact_match"]
     """The kind of reward."""

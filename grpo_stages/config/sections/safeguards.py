@@ -8,7 +8,10 @@ from ..fields import CountOrZero, MayChange, Positive, Section
 
 
 class Checkpoint(Section):
-    """When weights are stored, besides at each round's end and when the run stops. See docs/runs.md."""
+    """When weights are stored, besides at each round's end and when the run stops.
+
+    See docs/reference/runs.md.
+    """
 
     every_steps: MayChange[CountOrZero] = 25
     """A checkpoint is written after this many steps of a round. 0 turns those off."""
@@ -19,7 +22,10 @@ class Checkpoint(Section):
 
 
 class RewardHacking(Section):
-    """The check for a learned reward that rises while the true score does not. See docs/watching.md."""
+    """The check for a learned reward that rises while the true score does not.
+
+    See docs/reference/monitoring.md.
+    """
 
     action: MayChange[Literal["warn", "stop", "ignore"]] = "warn"
     """What the run does then: `warn`, `stop` or `ignore`."""

@@ -39,7 +39,7 @@ class Vllm(Section):
 
 
 class Sampling(Section):
-    """How the policy's rollouts are sampled. See docs/method.md."""
+    """How the policy's rollouts are sampled. See docs/reference/grpo.md."""
 
     engine: MayChange[Literal["auto", "vllm", "torch"]] = "auto"
     """The sampler: `vllm`, `torch` or `auto`. `auto` takes vLLM if it is installed, there is a GPU, and no
@@ -54,7 +54,7 @@ class Sampling(Section):
     """The sampling temperature. The model's generation config is ignored."""
     top_p: Annotated[float, Field(gt=0, le=1)] = added(1.0)
     """Only the likeliest tokens that together have this probability are sampled. See
-    docs/method.md#truncated-sampling."""
+    docs/reference/grpo.md#truncated-sampling."""
     top_k: CountOrZero = added(0)
     """Only this many of the likeliest tokens are sampled. 0 sets no limit."""
     min_p: Share = added(0.0)
@@ -80,7 +80,7 @@ class Sampling(Section):
 
 
 class Evaluation(Section):
-    """How the policy is measured on held-out prompts after each round. See docs/evaluating.md."""
+    """How the policy is measured on held-out prompts after each round. See docs/guides/evaluating.md."""
 
     max_prompts: CountOrZero = 200
     """The most prompts of each test set that are used. 0 turns evaluation off."""

@@ -8,7 +8,7 @@ from ..fields import Count, MayChange, Name, Positive, Section
 
 
 class CodeLimits(Section):
-    """Whatever runs the policy's code has these settings. See docs/code.md."""
+    """Whatever runs the policy's code has these settings. See docs/reference/code.md."""
 
     sandbox: MayChange[bool] = True
     """Whether the code runs inside bubblewrap. Without it, the code can do whatever you can."""
@@ -26,7 +26,7 @@ class CodeLimits(Section):
 
 
 class UnitTests(CodeLimits):
-    """Runs the rollout's Python code against its row's tests. See docs/code.md."""
+    """Runs the rollout's Python code against its row's tests. See docs/reference/code.md."""
 
     kind: Literal["unit_tests"]
     """The kind of judge."""

@@ -8,7 +8,7 @@ from ..fields import Count, CountOrZero, MayChange, NonNegative, Section
 
 
 class Curriculum(Section):
-    """Spends the sampling on prompts whose rewards differ. See docs/speed.md#the-curriculum."""
+    """Spends the sampling on prompts whose rewards differ. See docs/guides/speed.md#the-curriculum."""
 
     patience: Count = 2
     """A prompt rests once this many of its groups in a row have all got one and the same reward."""
@@ -26,7 +26,7 @@ class Curriculum(Section):
 
 
 class Overlap(Section):
-    """Which stages run at the same time. See docs/speed.md#less-waiting."""
+    """Which stages run at the same time. See docs/guides/speed.md#less-waiting."""
 
     lag: Annotated[CountOrZero, Field(le=16)] = 0
     """How many steps ahead of the updates the sampling and scoring run. Step n of a round is sampled by the

@@ -15,7 +15,7 @@ EnvironmentPath = Annotated[str, Field(pattern=f"^({_NAMED})$"), AS_PATH, Locati
 
 
 class ToolCalls(Section):
-    """How tools and environments are run. See docs/tools.md."""
+    """How tools and environments are run. See docs/reference/tools.md."""
 
     timeout_seconds: MayChange[Annotated[Positive, Field(le=86400)]] = 30.0
     """The most time that one call of a tool, of `reset` or of `get_reward` may take."""

@@ -78,7 +78,7 @@ def per_prompt(artifact: Artifact) -> PerPrompt:
         "fixed_reward": [(row, weighted_sum(fixed, row)) for row in scored],
     }
     result: PerPrompt = {}
-    for key in (key for key in values if artifact.summary[key] is not None):
+    for key in (key for key in values if artifact.summary.get(key) is not None):
         found = defaultdict(list)
         for row, value in values[key]:
             if value is not None:

@@ -1,1 +1,1 @@
-"""The answer checker, which compares a final answer with the gold answer."""
+"""The answer checker, which compares a final answer with the reference answer."""

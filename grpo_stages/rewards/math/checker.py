@@ -1,4 +1,4 @@
-"""Checking whether a rollout's final answer equals the gold answer.
+"""Checking whether a rollout's final answer equals the reference answer.
 
 Plain numbers are compared exactly, in this process. Other maths goes to math-verify, in a worker process.
 """
@@ -62,7 +62,7 @@ class Verdict(NamedTuple):
     A check that failed counts as wrong. Otherwise a policy could avoid a penalty by making the check hang.
     """
 
-    correct: bool | None  # None if the gold answer cannot be read.
+    correct: bool | None  # None if the reference answer cannot be read.
     error: str | None = None  # Why the check failed, if it did.
 
 
@@ -139,7 +139,7 @@ class AnswerChecker:
     def check(
         self, gold: str | None, completion: str, finished: bool = True, opens_think: bool = False
     ) -> Verdict:
-        """Compare a completion's final answer with the gold answer `gold`.
+        """Compare a completion's final answer with the reference answer `gold`.
 
         `finished` is False if the token limit cut the completion off. `opens_think` says that the prompt
         ended inside a `<think>`.
@@ -153,7 +153,7 @@ class AnswerChecker:
         return verdict
 
     def can_read(self, gold: str) -> bool:
-        """Say whether the checker understands a gold answer, so that any spelling of it would be accepted."""
+        """Say whether the checker understands a reference answer, and so accepts any spelling of it."""
 
         def is_known(part: str) -> bool:
             if (choice := choice_in(part)) is not None:

@@ -1,4 +1,4 @@
-"""Extracting the one final answer from a rollout. docs/answers.md states the rules."""
+"""Extracting the one final answer from a rollout. docs/reference/answers.md states the rules."""
 
 import re
 from typing import NamedTuple

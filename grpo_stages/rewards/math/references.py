@@ -1,4 +1,4 @@
-"""Reading a gold answer, which may be bare, a worked solution, or a list of accepted answers."""
+"""Reading a reference answer, which may be bare, a worked solution, or a list of accepted answers."""
 
 import json
 import re
@@ -11,12 +11,12 @@ from .numbers import NUMBER, SECOND_PART, plain_number, unit_at
 from .spelling import normalise
 
 _TEXT_GROUP = re.compile(r"\\[a-z]+\{[^{}]*\}")
-# These are not gold answers: missing values, a spreadsheet's errors, and numbers with a trailing minus.
+# These are not reference answers: missing values, a spreadsheet's errors, and numbers with a trailing minus.
 _NOT_GOLD = re.compile(r"n/?a|nan|none|null|#\S+|[\d.,]+-", re.I)
 
 
 def accepted(gold: str) -> list[str]:
-    """Return the answers that a gold answer accepts. There are several if it is a JSON list of texts."""
+    """Return the answers that a reference answer accepts. There are several if it is a JSON list of texts."""
     if gold.startswith('["'):
         with suppress(ValueError, RecursionError):
             if all(isinstance(each, str) for each in json.loads(gold)):

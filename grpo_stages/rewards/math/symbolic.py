@@ -41,9 +41,9 @@ def _differ_in_value(gold: Any, answer: Any) -> bool:
 
 
 def equivalent(gold: str, answer: str) -> bool:
-    """Whether an answer is mathematically equal to the gold answer `gold`.
+    """Whether an answer is mathematically equal to the reference answer `gold`.
 
-    An answer that cannot be parsed is wrong. A gold answer that cannot be parsed raises `ValueError`.
+    An answer that cannot be parsed is wrong. A reference answer that cannot be parsed raises `ValueError`.
     """
     expected, given = _parse(gold), _parse(answer)
     if expected is None:  # Artifacts store these words, and an audit compares them, so they must not change.

@@ -23,7 +23,7 @@ ENVIRONMENT = {
 }
 CURE = (
     "Install it with `sudo apt install bubblewrap` (or `dnf`, or from conda-forge), and allow it to make "
-    "namespaces: docs/code.md says how. To run the code with your own rights instead, set `sandbox: false`."
+    "namespaces: docs/reference/code.md says how. To run the code with your own rights, set `sandbox: false`."
 )
 SPARE_USERS = range(61184, 65520)  # systemd keeps these ids free of accounts.
 _programs = itertools.count()

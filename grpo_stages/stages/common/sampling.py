@@ -83,7 +83,7 @@ def blank_groups(
 
 
 def solution_of(row: Row) -> str | Messages | None:
-    """Return a stored row's worked solution, which is messages if it calls tools, or else its gold answer."""
+    """Return a row's worked solution, as messages if it calls tools, or else its reference answer."""
     turns = json.loads(row["columns"]).get(SOLUTION_TURNS) if SOLUTION_TURNS in row["columns"] else None
     return turns or row["solution"] or row["answer"]
 

@@ -158,7 +158,7 @@ def test_frames_span_the_steps(tiny_run):
 
 def test_the_docs_duckdb_query_gives_what_pandas_does(tiny_run):
     duckdb = pytest.importorskip("duckdb")
-    page = (ROOT / "docs/auditing.md").read_text()
+    page = (ROOT / "docs/guides/auditing.md").read_text()
     query = re.search(r"```sql\n(.*?)```", page, re.DOTALL)[1].replace("runs/tiny", str(tiny_run))
     expected = open_run(tiny_run).steps()
     assert duckdb.sql(query).df().reward.tolist() == pytest.approx(expected.reward.tolist())

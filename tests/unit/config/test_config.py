@@ -104,7 +104,7 @@ def test_the_schema_accepts_what_the_loader_does_and_no_typo(cli):
 
 def test_every_setting_has_a_description_and_the_docs_show_it(cli):
     schema = json.loads(cli("schema")[1])
-    page = (ROOT / "docs/configuration.md").read_text()
+    page = (ROOT / "docs/reference/configuration.md").read_text()
     settings = [
         each
         for section in [schema, *schema["$defs"].values()]
@@ -117,7 +117,7 @@ def test_every_setting_has_a_description_and_the_docs_show_it(cli):
 
 
 def test_the_docs_tables_of_settings_are_up_to_date():
-    page = (ROOT / "docs/configuration.md").read_text()
+    page = (ROOT / "docs/reference/configuration.md").read_text()
     assert runpy.run_path(str(ROOT / "scripts/update_docs.py"))["updated"](page) == page
 
 

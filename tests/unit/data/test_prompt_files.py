@@ -349,7 +349,7 @@ def test_the_template_fills_columns_once_and_leaves_latex_alone(tmp_path):
     assert train.preview[0]["prompt"] == "Is {unit} \\1?"
     with pytest.raises(UserError, match=r"has no \{prompt\}"):
         load(path, "data.prompt_template='{questoin}'")
-    with pytest.raises(UserError, match="show the model the gold"):
+    with pytest.raises(UserError, match="shows the model the reference"):
         load(path, "data.prompt_template='{prompt} {answer}'")
 
 
@@ -365,7 +365,7 @@ def test_check_shows_a_prompt_as_text_and_an_estimate(tmp_path, cli):
     ("name", "content", "words"),
     [
         ("a.jsonl", "", "has no rows"),
-        ("a.jsonl", '{"prompt": "p"}', "none is a gold answer"),
+        ("a.jsonl", '{"prompt": "p"}', "none is a reference answer"),
         ("a.jsonl", '{"prompt": "p", "answer": 1}\n{"text": "q"}', "line 2 has no 'prompt'"),
         ("a.jsonl", '{"prompt": "p", "answer": 1}\n"q"', "line 2 is not an object"),
         ("a.jsonl", '{"prompt": "\\ud83d", "answer": 1}', "surrogate"),

@@ -147,9 +147,9 @@ def test_a_prompt_that_lacks_a_column_is_reported_until_a_template_shows_it(tmp_
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"prompt": "0+1=", "answer": "7", "Setting": "On Mars"}, "another gold answer.*'Setting'"),
+        ({"prompt": "0+1=", "answer": "7", "Setting": "On Mars"}, "another reference answer.*'Setting'"),
         ({"prompt": "<image> How many?", "answer": "7", "images": [{"path": "a.png"}]}, "only text"),
-        ({"prompt": "Hard", "answer": r"\frac{1}"}, r"cannot read 1 gold answer"),
+        ({"prompt": "Hard", "answer": r"\frac{1}"}, r"cannot read 1 reference answer"),
     ],
 )
 def test_check_warns(tmp_path, row, message):

@@ -82,7 +82,8 @@ def test_a_mistake_exits_2_with_one_message(arguments, words, given, cli):
 
 def test_help_shows_every_command_and_option_that_the_docs_do(cli):
     rows = re.findall(
-        r"(?m)^\| `([a-z ]*[a-z])(.*?)` \|", (ROOT / "docs/runs.md").read_text().partition("### Usage")[0]
+        r"(?m)^\| `([a-z ]*[a-z])(.*?)` \|",
+        (ROOT / "docs/reference/runs.md").read_text().partition("### Usage")[0],
     )
     assert len(rows) == 20
     for command, usage in rows:

@@ -12,7 +12,7 @@ from runs import write_jsonl
 from grpo_flow.grpo_stages.rewards.math.checker import AnswerChecker
 
 REPORTED = list(map(json.loads, (CASES / "reported_answers.jsonl").read_text().splitlines()))
-# Each line has an output, then the gold answers for which it is right, and then those for which it is wrong.
+# Each line has an output, then the reference answers for which it is right, and those for which it is not.
 TABLE = r"""
 It is 6 or $\boxed{7}$ | | 6 ¦ 7
 So $x = 6$ or $x = \boxed{7}$. | | 7

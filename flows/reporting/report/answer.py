@@ -1,0 +1,200 @@
+"""The sentences with which a run's report opens: what was done, what came of it, and what it cost."""
+
+import shlex
+from collections import defaultdict
+from datetime import timedelta
+from statistics import fmean
+from typing import Literal, NamedTuple
+
+from ....grpo_stages.algorithms.paired import mean_interval
+from ....grpo_stages.algorithms.pass_rates import wilson_bounds, wilson_interval
+from ....grpo_stages.algorithms.ranking import pair_accuracy
+from ....grpo_stages.config import Config, stored_config
+from ....grpo_stages.monitoring.hacking import checkable_steps
+from ....grpo_stages.operations.evaluation.results import PairedDifference, paired_difference, per_prompt
+from ....storage import Address, Artifact, Status
+from ....storage.best_round import MEASURES, best_round, comparable_evaluations
+from ....storage.comparison import compare
+from ..display import counted, describe_comparison
+from ..figures import Figures
+from ..status import describe_changes
+
+
+class Line(NamedTuple):
+    """One answer: its topic, a few words in bold, the sentences behind them, and any command."""
+
+    topic: str
+    verdict: str
+    text: str
+    tone: Literal["", "good", "bad"] = ""
+    command: str = ""
+
+
+def _method(run: Figures, config: Config, status: Status) -> Line:
+    algorithm, data = config.algorithm.resolved(), config.algorithm.recipe.data
+    rewards = " + ".join(
+        f"{each.weight:g} \N{MULTIPLICATION SIGN} {each.score_column}" for each in config.rewards
+    )
+    sentences = [
+        f"A step has {counted(config.prompts_per_step, 'prompt')} with "
+        f"{counted(config.sampling.group_size, 'rollout')} each, and the reward is {rewards}."
+        if data != "solutions"
+        else f"A step trains on the solutions of {counted(config.prompts_per_step, 'prompt')}.",
+        f"The learning rate is {config.optimizer.learning_rate:g}, and β is {algorithm.kl_coef:g}.",
+        "The starting policy samples every training rollout." * (data == "starting"),
+        "So training rewards show no progress, and the charts leave them out." * (data != "live"),
+        "A curriculum chooses the prompts, so judge progress by the held-out figures."
+        * bool(config.curriculum),
+        f"Rollouts lag {counted(config.overlap.lag, 'update')} behind the policy." * bool(config.overlap.lag),
+        "Only LoRA adapters are trained." * bool(config.lora),
+        *(f"Round {round} changed {describe_changes(own)}." for round, own in status.changes.items()),
+    ]
+    return Line("Method", f"{algorithm.name} on {config.model.name}.", " ".join(filter(None, sentences)))
+
+
+def _score(evaluation: Artifact, key: str) -> str:
+    values, is_reward = list(per_prompt(evaluation)[key].values()), MEASURES[key] == "reward"
+    low, high = (mean_interval if is_reward else wilson_interval)(values)
+    form = ".3f" if is_reward else ".1%"
+    interval = "" if low is None else f"95% interval {low:{form}} to {high:{form}}, "
+    return f"{evaluation.summary[key]:{form}} ({interval}{counted(len(values), 'prompt')})"
+
+
+def _best(run: Figures) -> Line:
+    export = f"grpo-flow export {shlex.quote(str(run.folder))} my-model"
+    if (best := best_round(run.folder)) is None:
+        text = "That needs evaluation, and a verifier or a reward besides the run's own reward model."
+        return Line("Best round", "No round has a held-out score.", text, command=export * bool(run.steps))
+    key, evaluations = comparable_evaluations(run.folder)
+    score = _score(run.folder.require(Address(best.round, None, "evaluate")), key)
+    ends = {each.address.round: each for each in (evaluations[0], evaluations[-1])}
+    others = [
+        f"Round {round} has {_score(each, key)}." for round, each in ends.items() if round != best.round
+    ]
+    text = " ".join([f"Its held-out {best.measure} is {score}.", *others])
+    if best.round == 0:
+        return Line("Best round", "No round has beaten the starting policy.", text, "bad" if others else "")
+    return Line("Best round", f"Round {best.round}.", text, command=f"{export} --at round-{best.round:03d}")
+
+
+def _gain(run: Figures) -> PairedDifference | None:
+    """Compare the last round with the first. The best round would flatter the run, since it was picked."""
+    _, evaluations = comparable_evaluations(run.folder)
+    if len(evaluations) < 2:
+        return None
+    return paired_difference(per_prompt(evaluations[0]), per_prompt(evaluations[-1]))
+
+
+def _ranking(run: Figures, training: Artifact) -> tuple[str, float, float]:
+    """Say how well a reward model ranks within groups. Return the sentence, and the ends of its interval."""
+    when = "after" if training.summary["trained"] else "before"
+    examples = run.folder.input_of(training, "examples")
+    group_of = {
+        row["rollout_id"]: row["group_id"]
+        for name in {"heldout", "heldout_labels"}.intersection(examples.table_names)
+        for row in examples.rows(name, ["rollout_id", "group_id"])
+    }
+    groups = defaultdict(list)
+    for row in training.rows("heldout_scores"):
+        groups[group_of[row["rollout_id"]]].append((row[f"score_{when}"], row["label"]))
+    counts = [pairs for group in groups.values() if (pairs := pair_accuracy([group])[1])]
+    if not counts:
+        return "No held-out group has a better and a worse rollout, so its ranking is not measured.", 0, 1
+    # The pairs of one group are not independent, so the interval counts groups, by Kish's effective number.
+    share = training.summary[f"accuracy_{when}"]
+    low, high = wilson_bounds(share, sum(counts) / fmean(counts, counts))
+    return (
+        f"At its last training it ranked {share:.0%} of {counted(sum(counts), 'held-out pair')} within "
+        f"{counted(len(counts), 'group')} correctly (95% interval {low:.0%} to {high:.0%}), where chance is "
+        f"50%. Its pooled AUC is {training.summary[f'auc_{when}']:.2f}.",
+        low,
+        high,
+    )
+
+
+def _reward_model(run: Figures) -> Line:
+    topic = "Did the reward model help?"
+    if not (trainings := run.of_stage("reward_train")):
+        return Line(topic, "The run has trained none.", "")
+    ranking, low, high = _ranking(run, trainings[-1])
+    scores = run.of_stage("score")
+    kinds = {each["kind"] for step in scores for each in step.manifest.settings["rewards"] if each["weight"]}
+    if "reward_model" not in kinds:
+        return Line(topic, "No step has used it as a reward.", ranking)
+    if kinds == {"reward_model"} and (gain := _gain(run)):
+        form = "+.3f" if gain.measure == "reward" else "+.1%"
+        noise = "is more than noise" if gain.is_significant else "could be noise"
+        text = (
+            f"It was the only reward. From the first round to the last, the held-out {gain.measure} changed "
+            f"by {gain.value:{form}}, which {noise} (p = {gain.p_value:.2g}). {ranking}"
+        )
+        if not gain.is_significant:
+            return Line(topic, "Not that this run can show.", text)
+        return Line(topic, "Yes.", text, "good") if gain.value > 0 else Line(topic, "No.", text, "bad")
+    text = ranking + " To be sure, compare the run with a fork that lacks it." * (len(kinds) > 1)
+    if low > 0.5:
+        return Line(topic, "Probably.", text, "good")
+    return (
+        Line(topic, "Probably not.", text, "bad")
+        if high < 0.5
+        else Line(topic, "Not that this run can show.", text)
+    )
+
+
+def _hacking(run: Figures, config: Config) -> Line:
+    topic, settings = "Reward hacking", config.reward_hacking
+    if run.warnings:
+        return Line(topic, "The check found signs of it.", "The rollouts are below.", "bad")
+    if settings.action == "ignore":
+        return Line(topic, "The check is off.", "`reward_hacking.action` is `ignore`.")
+    if all(each.summary["learned_reward"] is None for each in run.of_stage("score")):
+        return Line(topic, "The check did not run.", "It watches learned rewards, and no step had one.")
+    if not (count := checkable_steps(run.folder, settings)):
+        text = "It needs three steps, and verdicts on six of their groups, from a verifier or random labels."
+        return Line(topic, "The check did not run.", text)
+    text = f"It had enough verdicts at {count} of {counted(len(run.of_stage('score')), 'step')}."
+    changes = [event.details for event in run.record.events if event.kind == "settings_changed"]
+    if any("ignore" in each.get("reward_hacking.action", ()) for each in changes):
+        text += " It was off for a part of the run."
+    return Line(topic, "The check ran, and found nothing.", text, "good")
+
+
+def _cost(run: Figures, status: Status) -> Line:
+    usage, time = status.usage, timedelta(seconds=round(sum(each.seconds for each in status.rounds)))
+    sentences = [f"It trained on {counted(usage.trained_tokens, 'token')}, and its stages took {time}."]
+    if labels := run.of_stage("label"):
+        rollouts = sum(each.manifest.files["rollouts.parquet"].rows or 0 for each in run.of_stage("sample"))
+        sentences.append(
+            f"The reward model got {counted(labels[-1].summary['spent'], 'label')}, for "
+            f"{counted(rollouts, 'training rollout')}."
+        )
+    if usage.judge_input_tokens:
+        sentences.append(
+            f"The judge read {usage.judge_input_tokens:,} tokens, and wrote {usage.judge_output_tokens:,}."
+        )
+    if run.folder.inheritance:
+        sentences.append("These figures include the stages that it shares with its parent.")
+    tokens, calls = counted(usage.sampled_tokens, "sampled token"), counted(usage.judge_calls, "label")
+    return Line("Cost", f"{tokens}, and {calls} from a judge.", " ".join(sentences))
+
+
+def _rerun(run: Figures) -> Line:
+    assert run.folder.inheritance is not None
+    parent, at, _ = run.folder.inheritance
+    old, new = parent.find(at), run.folder.find(at)
+    text = describe_comparison(compare(old, new)) if old and new else "There are not two results to compare."
+    return Line("Rerun", f"It ran only {at} again.", f"All earlier figures are its parent's.\n{text}")
+
+
+def answer_of(run: Figures, status: Status) -> list[Line]:
+    """Return the lines with which a run's report opens."""
+    config = stored_config(run.folder)
+    if status.is_rerun:
+        return [_rerun(run), _method(run, config, status)]
+    return [
+        _method(run, config, status),
+        _best(run),
+        _reward_model(run),
+        _hacking(run, config),
+        _cost(run, status),
+    ]
