@@ -67,9 +67,8 @@ def require_best_round(folder: RunFolder) -> BestRound:
     if best := best_round(folder):
         return best
     raise UserError(
-        f"{folder} has no held-out score, so it has no best round. That needs evaluation, and a verifier "
-        "or a "
-        "reward besides the run's own reward model. Name a round instead."
+        f"{folder} has no held-out score, so it has no best round. Name a round instead. "
+        "A held-out score needs evaluation, and a verifier or a reward besides the run's own reward model."
     )
 
 

@@ -47,7 +47,7 @@ class Waiting(Document):
         if self.is_answered and folder.record().is_evaluation:
             return "The labels have arrived. Run the same `grpo-flow evaluate` command again."
         if self.is_answered:
-            return f"The labels for {self.address} have arrived. `grpo-flow advance {run}` goes on."
+            return f"The labels for {self.address} have arrived. To go on, use `grpo-flow advance {run}`."
         return (
             f"{self.address} waits for {len(self.questions)} labels. Write a sheet with `grpo-flow labels "
             f"export {run} sheet.xlsx`, fill it in, and give it to `grpo-flow labels import`."

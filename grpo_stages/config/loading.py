@@ -42,7 +42,9 @@ def read_small_text(path: Path) -> str:
         with open_text(path) as file:
             if len(text := file.read(MAX_CHARACTERS + 1)) <= MAX_CHARACTERS:
                 return text
-    raise UserError(f"{path} has more than 1 MB, so it is no config. To train on it, name it as data.train.")
+    raise UserError(
+        f"{path} has more than 1 MB, so it is no config file. If it is data, give it as data.train."
+    )
 
 
 def _plain(value: Any) -> Any:

@@ -38,8 +38,8 @@ class Config(Section):
     steps_per_round: Count = 8
     """How many batches are sampled and trained on in each round."""
     epochs: Annotated[Positive | None, NotSteered("Add rounds with --rounds instead.")] = added(None)
-    """The run's length, in passes over the training prompts. It replaces `steps_per_round` with as many steps
-    as that takes in `rounds` rounds."""
+    """The run's length, in passes over the training prompts. It replaces `steps_per_round`: the steps that
+    these passes need are divided among the `rounds`."""
     prompts_per_step: Count = 4
     """How many prompts each step takes. A batch has this many times `sampling.group_size` rollouts."""
     sampling: Sampling = Sampling()
@@ -62,7 +62,7 @@ class Config(Section):
     """A budget for the judge. Without one, the judge is asked about every rollout."""
     max_unscored_steps: MayChange[CountOrZero] = 3
     """The run stops after this many steps in a row in which no rollout got a reward, or the judge failed
-    on all. A resume does those steps again. 0 turns this off."""
+    on every rollout. A resume does those steps again. 0 turns this off."""
     algorithm: Algorithm = Algorithm()
     """The training method."""
     curriculum: Curriculum | None = added(None)
@@ -260,7 +260,9 @@ class Config(Section):
                 "does not; remove it, or use grpo"
             )
         if self.has_step_rewards:
-            raise ValueError(f"{name} goes by whole rollouts' rewards; remove it, or use outcome supervision")
+            raise ValueError(
+                f"{name} needs one reward for each rollout; remove it, or use outcome supervision"
+            )
         if (algorithm.train_rollouts or 0) > self.sampling.group_size:
             raise ValueError(
                 f"a group has only {self.sampling.group_size} rollouts; lower algorithm.train_rollouts, or "
@@ -308,10 +310,10 @@ class Config(Section):
         if self.algorithm.advantage and self.algorithm.recipe.takes_pairs:
             raise ValueError(f"{self.algorithm.name} takes pairs, not advantages; remove algorithm.advantage")
         if "test" in self.data.test_sets:
-            raise ValueError("`test` is the name of data.test; give that entry of data.test_sets another")
+            raise ValueError("the name `test` is reserved for data.test; rename that entry of data.test_sets")
         if len({Function(path=path).function_name for path in self.after_round}) < len(self.after_round):
             raise ValueError(
-                "two functions of `after_round` have one name, which names their table; rename one"
+                "two functions of `after_round` have the same name, so their tables would too; rename one"
             )
         kinds = [reward.kind for reward in self.rewards]
         columns = [*SCORE_COLUMNS, *(reward.score_column for reward in self.rewards)]

@@ -89,7 +89,7 @@ class Runtime(Section):
         if self.sampler_devices == "shared" and not self.shares_devices:
             raise UserError(
                 "To share devices, learner.processes must be a multiple of "
-                "sampling.vllm.tensor_parallel_size, and at least sampling.replicas times it. "
+                "sampling.vllm.tensor_parallel_size, and at least that size times sampling.replicas. "
                 "Change those, or set sampling.devices=own."
             )
         if self.engine == "torch" and self.vllm.tensor_parallel_size > 1:

@@ -20,8 +20,8 @@ from .tool_columns import Schemas, schemas_in
 ARGUMENT, RESULT = "an_example_argument", "an_example_result"  # They can be found in what a template writes.
 QUESTION = {"role": "user", "content": "A question."}
 CURE = (
-    "Give a template that does, as model.chat_template. For a model with <|im_start|>, such as SmolLM2, "
-    "`chatml_tools` is ready-made."
+    "Set model.chat_template to a template that does. For a model with <|im_start|>, such as SmolLM2, "
+    "you can use the ready-made `chatml_tools`."
 )
 
 

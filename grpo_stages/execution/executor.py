@@ -68,9 +68,8 @@ def _explain_out_of_memory(address: Address) -> Iterator[None]:
             raise
         raise GrpoFlowError(
             f"{address} ran out of memory. Nothing committed is lost. Resume with a lower "
-            "learner.token_budget or sampling.vllm.gpu_memory_utilization, "
-            "or with learner.activation_checkpointing, more learner.processes or, without Ray, "
-            "learner.offload."
+            "learner.token_budget, a lower sampling.vllm.gpu_memory_utilization, more learner.processes "
+            "or learner.activation_checkpointing=true. Without Ray, learner.offload=true also saves memory."
         ) from error
 
 

@@ -45,7 +45,7 @@ def _reapply(folder: RunFolder, learner: Learner, update: Artifact, precision: s
     if settings.function and not settings.function.is_unchanged():
         raise NotReproducibleError(
             update.address,
-            f"{settings.function.path} has changed since {update.address}, which it no longer repeats.",
+            f"{settings.function.path} has changed since {update.address}, and now gives another update.",
         )
     coarser = max(precision, runtime["precision"], key=TOLERANCE.__getitem__)
     for stored, now in zip(update.rows("metrics"), steps, strict=True):

@@ -51,7 +51,7 @@ class UnscoredWatch:
             raise UnusableArtifactError(
                 empty[0].address,
                 f"{what} {when}. The last time, it {error}. "
-                "Once it works again, run the same command, which does those steps again. "
-                "max_unscored_steps=0 allows such steps.",
+                "Once the cause is fixed, run the same command, which does those steps again. "
+                "To allow such steps, set max_unscored_steps=0.",
             )
         return artifact

@@ -131,7 +131,8 @@ def check_config(config: Config, call: bool = False) -> dict[str, Any]:
     calls = planned_calls(config, sets.train.table.num_rows, tests)
     if config.acting_judge and config.has_process_model:
         warnings.append(
-            "The judge is also asked about the completions that label steps. Those are not counted."
+            "The judge is also asked about the completions that are sampled to label reasoning steps. "
+            "The planned calls do not include those."
         )
     summary = [*sets.describe(), *([f"Preference pairs: {len(pairs):,}."] if pairs else [])]
     if config.epochs:

@@ -182,16 +182,16 @@ def memory_warnings(needs: dict[str, Any]) -> Iterator[str]:
     gpu, training, sampling = needs["gpu_gb"], needs["memory_gb"]["total"], needs["sampling_gb"]
     if gpu and training > gpu:
         yield (
-            f"Training may need {training:.0f} GB on a GPU of {gpu:.0f}. Use `lora`, "
+            f"Training may need {training:.0f} GB, and the GPU has {gpu:.0f} GB. Use `lora`, "
             "learner.activation_checkpointing, a lower learner.token_budget or more learner.processes."
         )
     elif sampling and sampling["total"] > gpu:
         yield (
-            f"With vLLM's share, sampling may need {sampling['total']:.0f} GB on a GPU of {gpu:.0f}. "
-            "Lower sampling.vllm.gpu_memory_utilization."
+            f"With vLLM's share, sampling may need {sampling['total']:.0f} GB, and the GPU has "
+            f"{gpu:.0f} GB. Lower sampling.vllm.gpu_memory_utilization."
         )
     if sampling and (least := needs["sampler_gb"]["weights"] + LIBRARY_BYTES / 1e9) > sampling["vllm"]:
         yield (
-            f"vLLM needs more than {least:.0f} GB, and its share of a GPU of {gpu:.0f} is "
-            f"{sampling['vllm']:.0f}. Raise sampling.vllm.gpu_memory_utilization."
+            f"vLLM needs more than {least:.0f} GB, and its share of the GPU's {gpu:.0f} GB is "
+            f"{sampling['vllm']:.0f} GB. Raise sampling.vllm.gpu_memory_utilization."
         )

@@ -78,7 +78,9 @@ def _give_notice(parent: RunFolder, fork: ForkSettings, overrides: Sequence[str]
     if rounds is not None:
         end, cure = Address(rounds, None, "after_round"), "Raise `rounds`, or advance the fork."
         if fork.at.position > (rounds, fork.config.steps_per_round):
-            log.info("The fork has no step left. `grpo-flow advance` with --rounds adds some.")
+            log.info(
+                "The fork has no step left to train. To add rounds, use `grpo-flow advance` with --rounds."
+            )
     warn_of_idle_overrides(partial(phase_config, parent, fork.base), overrides, fork.at, end, cure)
 
 

@@ -38,7 +38,7 @@ def sets_rounds(overrides: Sequence[str]) -> bool:
 
 def _refusal(folder: RunFolder, refused: dict[str, str], files: dict[str, str]) -> UserError:
     lines, run = "".join(f"\n  {key}: {text}" for key, text in refused.items()), shlex.quote(str(folder))
-    cure = f"To go on with its own, use `grpo-flow advance {run}`."
+    cure = f"To go on with the run's own settings, use `grpo-flow advance {run}`."
     if any(key.startswith("reward_model.pairs") for key in refused):
         cure += f" To add preference pairs, use `grpo-flow labels import {run} FILE`."
     elif not any(map(obstacle_to_steering, refused)):
@@ -97,7 +97,9 @@ def _set_target(folder: RunFolder, rounds: int) -> None:
 def _at_least_begun(folder: RunFolder, rounds: int) -> int:
     """Return the target for a run that should have this many rounds. A round that has begun is completed."""
     if (begun := next_open_round(folder) - 1) > rounds:
-        log.info("The run has got to round %d, so it ends there, and not after round %d.", begun, rounds)
+        log.info(
+            "The run has already begun round %d, so it ends there, and not after round %d.", begun, rounds
+        )
     return max(rounds, begun)
 
 

@@ -116,8 +116,8 @@ def require_room(folder: RunFolder, round: int, before: Config, config: Config) 
     if config.sampling.max_new_tokens > max(before.sampling.max_new_tokens, context - longest):
         raise UserError(
             f"The model's context of {context} tokens has no room for sampling.max_new_tokens "
-            f"({config.sampling.max_new_tokens}) after the longest prompt. Lower it, or fork at "
-            "round-000/prompts."
+            f"({config.sampling.max_new_tokens}) after the longest prompt. "
+            "Lower sampling.max_new_tokens, or fork at round-000/prompts."
         )
 
 

@@ -120,13 +120,13 @@ class RecordedScorer(Scorer):
         if not isinstance(settings, Function | UnitTests) or (
             verifier.has_budget and verifier.is_judge(grader)
         ):
-            return "a verdict is bought only once"
+            return "an audit does not ask the judge again"
         if not self._trust_code:
             return "it is code, which runs only with --trust-code"
         if isinstance(settings, UnitTests):
             return None
         if any(value.has_failed for value in self._recorded(settings).values()):
-            return "in some stages it failed, which need not repeat"
+            return "it failed in some stages, and might not fail in the same way again"
         try:
             return None if source_id(settings) == source else "its file has changed"
         except UserError:

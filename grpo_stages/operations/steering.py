@@ -90,9 +90,8 @@ def steer(folder: RunFolder, overrides: Sequence[str], new_prompts: bool, last_r
     log.info("From round %d on, the run has new %s.", first, ", ".join(lasting) or "prompts")
     if lasting and record.outcome in ("failed", "waiting") and (done := folder.rounds_done()) < first - 1:
         log.warning(
-            "Round %d has begun, so it keeps the settings under which it stopped. To change those, fork "
-            "the run "
-            "with --at round-%03d and these overrides.",
+            "Round %d has begun, so it keeps the settings under which it stopped. "
+            "To change those, fork the run with --at round-%03d and these overrides.",
             *(first - 1, done),
         )
     return first

@@ -19,8 +19,8 @@ def reason_to_stop(folder: RunFolder, max_rounds: int | None, patience: int | No
     lacks_score = best is None and newest is not None and "fixed_reward" in newest.summary
     if not folder.record().config["evaluation"]["max_prompts"] or lacks_score:
         raise UserError(
-            f"{folder} measures no held-out accuracy or reward, which patience goes by. Limit the rounds "
-            "instead."
+            f"{folder} measures no held-out accuracy or reward, so `patience` cannot tell when to stop. "
+            "Limit the rounds instead."
         )
     if best and done - best.round >= patience:
         return f"Held-out {best.measure} has not risen above {best.shown} since round {best.round}."

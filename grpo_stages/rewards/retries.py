@@ -106,7 +106,9 @@ class _Batch:
         """Send the failed calls that hold several groups again, one group at a time."""
         large = [(call, problem) for call, problem in failures if len(by_group(call)) > 1]
         if large:
-            log.warning("%s %s on a batch. It is called on each group.", self._caller.name, large[0][1].text)
+            log.warning(
+                "%s %s on a batch. Trying again, one group at a time.", self._caller.name, large[0][1].text
+            )
             self._caller.splits_at_once |= any(problem.kind == "slow" for _, problem in large)
         small = [(call, problem) for call, problem in failures if len(by_group(call)) == 1]
         return small + self._try([group for call, _ in large for group in by_group(call)])

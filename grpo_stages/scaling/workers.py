@@ -191,8 +191,8 @@ class Workers:
             if silent := monitor.silent(limit):
                 self.close()
                 raise WorkerLostError(
-                    f"A worker hangs: {' and '.join(silent)} made no progress for {limit:g} s "
-                    "(ray.stall_seconds)."
+                    f"A worker hangs: {' and '.join(silent)} made no progress "
+                    f"for {limit:g} s (ray.stall_seconds)."
                 )
 
     def gather(self, answers: Sequence[Any], seconds: float | None = None) -> list[Any]:

@@ -92,8 +92,8 @@ def _plain_batch(context: StageContext, settings: Settings, policy: Artifact, pr
         return sample_groups(context, policy, table, rows, settings.groups, is_frozen=is_frozen)
     if lacking := [row for row, texts in zip(rows, given, strict=True) if not texts or None in texts]:
         raise UserError(
-            f"The prompt {lacking[0]['prompt'][:80]!r} lacks a reply to learn from. Add it, and start "
-            "a new run."
+            f"The prompt {lacking[0]['prompt'][:80]!r} lacks a reply to learn from. "
+            "Add it, and start a new run."
         )
     return given_groups(context, rows, [[text or "" for text in texts] for texts in given])
 

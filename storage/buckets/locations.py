@@ -44,8 +44,8 @@ class BucketPath(NamedTuple):
             return None
         if (scheme := match[1].lower()) not in SCHEMES:
             raise UserError(
-                f"{match[1]}:// is not supported. Give a local path, or one that begins with s3://, gs:// "
-                "or az://."
+                f"{match[1]}:// is not supported. "
+                "Give a local path, or one that begins with s3://, gs:// or az://."
             )
         bucket, *parts = [part for part in match[2].split("/") if part] or [""]
         if not re.fullmatch(r"\w[\w.-]*", bucket, re.ASCII) or {".", ".."} & set(parts):

@@ -33,7 +33,7 @@ class Source(Shorthand):
     subset: str | None = None
     """The name of one of that data set's configurations."""
     split: str | None = None
-    """The split of a data set or folder. The default is `train` or `test`, by what it is used for."""
+    """The split of a data set or folder. The default is `train` for training, and `test` for evaluation."""
     revision: str | None = None
     """A branch, tag or commit of the data set."""
     encoding: str | None = None
@@ -112,8 +112,8 @@ class Data(Section):
     prompt_column: str | None = None
     """The column that holds the prompt. By default it is found by its name."""
     answer_column: str | None = None
-    """The column that holds the reference answer. By default it is found by its name. In both settings, a
-    dot reaches into a column, as in `extra_info.answer`."""
+    """The column that holds the reference answer. By default it is found by its name. Here and in
+    `prompt_column`, a dot selects a field inside a column, as in `extra_info.answer`."""
     system_prompt: Annotated[str | None, _SHOWN] = None
     """A system message for the prompts that have none."""
     prompt_template: Annotated[str | None, _SHOWN] = None
@@ -161,5 +161,5 @@ class Data(Section):
     @classmethod
     def _only_variables(cls, value: dict[str, JsonValue]) -> dict[str, JsonValue]:
         if taken := sorted(value.keys() & _NOT_TEMPLATE_VARIABLES):
-            raise ValueError(f"`{taken[0]}` is set by grpo-flow, and is no option of a template; remove it")
+            raise ValueError(f"`{taken[0]}` is set by grpo-flow, and is not a template option; remove it")
         return value

@@ -24,9 +24,9 @@ class Learner(Section):
     """Whether each layer keeps only its input, and runs again in the backward pass. This saves memory and
     changes no result."""
     offload: MayChange[bool] = False
-    """Whether the reference and AdamW's moments stay off the device until they are needed. A GPU's wait in
-    host memory, and a CPU's in a file under `TMPDIR`, which should be a disk. With LoRA, only the moments
-    move. This changes no result, and is refused on Ray."""
+    """Whether the reference and AdamW's moments stay off the device until they are needed. On a GPU they
+    wait in host memory. On a CPU they wait in a file under `TMPDIR`, which should be on a disk. With LoRA,
+    only the moments move. This changes no result, and is refused on Ray."""
     deterministic: MayChange[bool] = False
     """Whether a GPU uses kernels whose results repeat. On a CPU they always do. See
     docs/guides/gpu.md#repeating-results."""
@@ -34,8 +34,8 @@ class Learner(Section):
     """Whether a CPU's linear layers go through `onednn`, or are left `plain` to torch. `auto` takes oneDNN on
     AMD's processors. See docs/guides/speed.md#matrix-products-on-a-cpu."""
     batching: MayChange[Literal["auto", "tree", "padded"]] = "auto"
-    """Whether a micro-batch is a prefix `tree` or `padded` rows. `auto` goes by the tokens that a tree
-    saves."""
+    """Whether a micro-batch is a prefix `tree` or `padded` rows. `auto` decides by how many tokens a tree
+    would save."""
 
 
 class Ray(Section):

@@ -22,7 +22,7 @@ class CallLimits(Section):
     memory_mb: MayChange[Annotated[int, Field(ge=128)]] = 4096
     """The most memory that the process which makes the calls may use."""
     on_error: MayChange[Literal["stop", "skip"]] = "stop"
-    """What a lasting failure does: `stop` the run, or `skip` the rollout and leave it unscored."""
+    """What happens if a call keeps failing: `stop` the run, or `skip` the rollout and leave it unscored."""
     retry_seconds: MayChange[NonNegative] = added(60.0)
     """How long to keep retrying a call that fails. Each pause is twice as long as the one before."""
     max_concurrency: MayChange[Count | None] = added(None)
@@ -37,7 +37,7 @@ class Function(Shorthand, CallLimits):
     """One of your own functions. One string stands for its `path`."""
 
     path: FunctionPath
-    """The function, as `file.py:name` or `module:name`. A file alone stands for its `compute_score`."""
+    """The function, as `file.py:name` or `module:name`. `file.py` alone means `file.py:compute_score`."""
     kwargs: dict[str, JsonValue] = {}
     """Further arguments that every call is given."""
 

@@ -14,7 +14,7 @@ class Labels(Section):
 
     share: MayChange[Annotated[float, Field(gt=0, le=1)] | None] = None
     """How many rollouts the judge may label for the reward model, as a share of the planned training
-    rollouts. Evaluation asks about its own prompts besides. The default is 0.1, or 1 with a `limit`."""
+    rollouts. Evaluation's labels are not part of this share. The default is 0.1, or 1 with a `limit`."""
     limit: MayChange[Count | None] = None
     """The most rollouts that judges are asked about in the whole run, evaluation included."""
     initial_share: Share | None = None
@@ -24,8 +24,8 @@ class Labels(Section):
     """How many rollouts of a group are labelled together, so that they can form pairs. A judge that
     `ranks` gets whole groups."""
     choice: MayChange[Literal["random", "favourites"]] = "random"
-    """Which rollouts are labelled: `random` ones, or in every second group the reward model's
-    `favourites`."""
+    """Which rollouts are labelled: `random` ones, or `favourites`. With `favourites`, about half of the
+    groups give the rollouts that the reward model scores highest."""
     every_steps: Annotated[Count | None, AtRoundStart()] = None
     """The judge is asked after this many steps, and before each retraining. The default is 1. People are
     by default asked only before each retraining."""

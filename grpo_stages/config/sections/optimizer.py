@@ -28,15 +28,17 @@ class Optimizer(Section):
     """How many steps the rate takes to fall. The default is the rest of the steps that are planned when the
     run starts. Adding rounds later changes neither this nor the warm-up."""
     decay_after: CountOrZero = added(0)
-    """The rate begins to fall after this many steps of the run, or after the warm-up if that is longer. A run
-    that gains a schedule between rounds sets it to the steps that it has done."""
+    """The rate begins to fall after this many steps of the run, or after the warm-up if that is longer. If
+    you add a schedule between rounds, this is set to the number of steps that the run has done."""
     final_fraction: Share = 0.1
-    """The share of the peak at which the rate then stays."""
+    """The learning rate after it has fallen, as a share of its peak."""
 
     @model_validator(mode="after")
     def _horizon(self) -> Self:
         if self.schedule == "constant" and self.decay_steps is not None:
-            raise ValueError("set `decay_steps` together with a linear or cosine `schedule`, or to null")
+            raise ValueError(
+                "`decay_steps` needs a linear or cosine `schedule`; choose one, or set it to null"
+            )
         return self
 
 

@@ -23,7 +23,7 @@ class RewardModel(Section):
     label: str | None = None
     """The class to reward, for a classifier with more than two."""
     pairs: SourceOrName | None = None
-    """Chosen and rejected replies for its first training."""
+    """Preference pairs, each a chosen and a rejected reply, for the reward model's first training."""
     supervision: Literal["outcome", "process"] = "outcome"
     """Whether it scores a rollout's `outcome`, or each reasoning step of its `process`."""
     retrain: bool = True
@@ -64,15 +64,15 @@ class RewardModel(Section):
     """How many prompts are sampled for the examples of round 0. With `labels`, the budget decides that,
     unless this is 0."""
     heldout_prompts: CountOrZero = 16
-    """How many training prompts it is measured on and never trained on. At most a quarter of them are.
-    With `labels`, `heldout_share` acts instead."""
+    """How many training prompts it is measured on and never trained on. At most a quarter of the training
+    prompts are held out. With `labels`, `heldout_share` is used instead."""
     heldout_share: BelowOne = HELDOUT_SHARE
     """The share of prompts whose labels it is measured on and never trained on. It applies to given pairs,
     to all labels of a run with `labels`, and to imported labels where the run has no verifier."""
     replay_fraction: BelowOne = 0.1
     """The share of examples that are replayed from earlier rounds."""
     replay_of: Literal["mix", "history"] = "mix"
-    """Whether that is a share of the round's training `mix`, or of the whole `history`."""
+    """Whether `replay_fraction` is a share of the round's training `mix`, or of the whole `history`."""
 
 
 class Process(Section):

@@ -28,11 +28,11 @@ class RewardHacking(Section):
     """
 
     action: MayChange[Literal["warn", "stop", "ignore"]] = "warn"
-    """What the run does then: `warn`, `stop` or `ignore`."""
+    """What the run does when it finds signs of reward hacking: `warn`, `stop` or `ignore`."""
     window_steps: MayChange[Annotated[int, Field(ge=3)]] = 32
-    """How many of the latest steps it looks at."""
+    """How many of the latest steps the check looks at."""
     threshold: MayChange[Positive] = 3.0
-    """How strong each of the two trends must be, in standard errors."""
+    """How strong the trends of the learned reward and of the true score must each be, in standard errors."""
     kl_rollouts: MayChange[CountOrZero | None] = None
     """On how many of each step's rollouts the KL from the starting policy is measured. It keeps a frozen
     copy of that policy in memory. The default is 8 with `labels`, and otherwise 0."""

@@ -49,7 +49,7 @@ class Sampling(Section):
     max_new_tokens: Count = 256
     """The most tokens in one rollout, in training and in evaluation. Tools' results count too."""
     max_turns: Count | None = None
-    """The most turns that the policy takes in a rollout with tools. The calls of the last are not made."""
+    """The most turns that the policy takes in a rollout with tools. Calls in the last turn are not run."""
     temperature: Temperature = 1.0
     """The sampling temperature. The model's generation config is ignored."""
     top_p: Annotated[float, Field(gt=0, le=1)] = added(1.0)
@@ -58,7 +58,7 @@ class Sampling(Section):
     top_k: CountOrZero = added(0)
     """Only this many of the likeliest tokens are sampled. 0 sets no limit."""
     min_p: Share = added(0.0)
-    """Only tokens that are at least this share as likely as the likeliest one are sampled."""
+    """A token is sampled only if its probability is at least this share of the likeliest token's."""
     stop: tuple[Name, ...] = added(())
     """Texts that end a rollout. The token that completes one is kept, and trained on."""
     max_logprob_gap: MayChange[Positive | None] = None
@@ -87,6 +87,6 @@ class Evaluation(Section):
     samples: CountOrZero = 0
     """How many rollouts are sampled for each prompt besides the greedy one, for Pass@K and similar rates."""
     temperature: Temperature | None = None
-    """The temperature of those samples. The default is `sampling.temperature`."""
+    """The temperature of evaluation's sampled rollouts. The default is `sampling.temperature`."""
     every_steps: CountOrZero = added(0)
     """The policy is also evaluated after every this many steps of a round. With 0, only at its end."""

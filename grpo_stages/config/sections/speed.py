@@ -11,18 +11,19 @@ class Curriculum(Section):
     """Spends the sampling on prompts whose rewards differ. See docs/guides/speed.md#the-curriculum."""
 
     patience: Count = 2
-    """A prompt rests once this many of its groups in a row have all got one and the same reward."""
+    """A prompt rests, which means that it is mostly skipped, once all rollouts in this many of its groups in
+    a row have got the same reward."""
     retry: Annotated[float, Field(ge=0.01, le=1)] = 0.1
     """The chance that a resting prompt is sampled when its turn comes. With 1, no prompt rests."""
     first_rollouts: Annotated[int, Field(ge=2)] | None = None
-    """A group is given up if this many of its first rollouts agree. The default is half of the group. If it
-    equals the group's size, no group is given up."""
+    """A group is given up if this many of its first rollouts get the same reward. The default is half of the
+    group. If it equals the group's size, no group is given up."""
     max_factor: Annotated[float, Field(ge=1, le=64)] = 4.0
     """A step tries new prompts until `prompts_per_step` groups have a signal, but at most this many times
     `prompts_per_step` of them. With 1, no batch is refilled."""
     tolerance: NonNegative = 0.0
-    """Rewards agree if they differ by at most this much. Raise it if a small reward, such as one for length,
-    makes every group differ."""
+    """Rewards count as the same if they differ by at most this much. Raise it if a small reward, such as one
+    for length, makes every group differ."""
 
 
 class Overlap(Section):

@@ -20,7 +20,8 @@ class ToolCalls(Section):
     timeout_seconds: MayChange[Annotated[Positive, Field(le=86400)]] = 30.0
     """The most time that one call of a tool, of `reset` or of `get_reward` may take."""
     max_result_characters: Count = 10_000
-    """A longer result ends the rollout, with the `finish_reason` `long_result`."""
+    """The most characters in a tool's result. A longer result ends the rollout, with the `finish_reason`
+    `long_result`."""
     workers: MayChange[Count] = 256
     """The most processes that run calls at once. With an environment, each rollout has one to itself, so a
     larger batch is sampled in parts."""

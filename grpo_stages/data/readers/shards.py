@@ -49,7 +49,7 @@ def shards(path: Path, split: str) -> list[Path]:
     files = data_files(path)
     if not files:
         raise UserError(
-            f"{path} stands for no data file. Check the path, which in a config is relative to that file."
+            f"{path} matches no data file. Check the path. In a config file, it is relative to that file."
         )
     if is_pattern(path):
         return files
@@ -57,7 +57,7 @@ def shards(path: Path, split: str) -> list[Path]:
     if names := sorted({name for found in splits.values() for name in found}):
         if unnamed := [file.name for file in files if not splits[file]]:
             raise UserError(
-                f"{path} has files whose names say a split, and others such as {unnamed[0]}. "
+                f"{path} has some files named after a split, and others that are not, such as {unnamed[0]}. "
                 f"Give a pattern for those that you want, such as {path}/*{suffix_of(files[0])}."
             )
         files = [file for file in files if split.startswith(splits[file][0])]

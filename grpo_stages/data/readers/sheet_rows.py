@@ -42,7 +42,8 @@ def sheet_rows(path: Path, is_known: IsKnown) -> Rows:
         if len(best) > 1:
             names = " and ".join(repr(table[1]) for table in best)
             raise UserError(
-                f"The sheets {names} of {path} are alike. Save the one to read in a file of its own."
+                f"Cannot tell which of the sheets {names} of {path} holds the data. "
+                "Save the right one in a file of its own."
             )
         for _, _, header, rows_below in best:
             if repeated := [name for name, count in Counter(header).items() if name and count > 1]:

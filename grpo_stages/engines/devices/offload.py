@@ -61,7 +61,7 @@ def _mapped_file(size: int) -> mmap.mmap:
             return mmap.mmap(file.fileno(), size)
     except OSError as error:
         raise UserError(
-            f"learner.offload cannot have {size / 1e9:.1f} GB in {tempfile.gettempdir()}: {error.strerror}. "
+            f"learner.offload cannot store {size / 1e9:.1f} GB in {tempfile.gettempdir()}: {error.strerror}. "
             "Set TMPDIR to a folder on a disk with room, or set learner.offload=false."
         ) from error
 

@@ -162,7 +162,7 @@ def rewarded_class(config: Any, label: str | None) -> int:
     ]
     if not found:
         raise UserError(
-            f"The classifier has the labels {', '.join(classes.values())}. Set `label` to the good one."
+            f"The classifier has the labels {', '.join(classes.values())}. Set `label` to the one to reward."
         )
     return max(found)
 

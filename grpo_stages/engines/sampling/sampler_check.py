@@ -35,7 +35,7 @@ def sampled_gap(
 def describe_gap(gap: float, limit: float, consequence: str) -> str:
     """Return the error message for a gap above the limit."""
     return (
-        f"The sampler's log-probs are {gap:.3g} a token from the learner's, above "
-        f"sampling.max_logprob_gap ({limit:g}), so the samples may not be the policy's. {consequence} "
+        f"The sampler's log-probs differ from the learner's by {gap:.3g} per token, which is above "
+        f"sampling.max_logprob_gap ({limit:g}), so the rollouts may not come from the policy. {consequence} "
         "Resume with sampling.engine=torch, or with a higher limit if low precision explains the gap."
     )

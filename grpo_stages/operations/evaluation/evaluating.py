@@ -50,7 +50,7 @@ def _warnings(subject: Subject, folder: RunFolder, evaluated: Artifact) -> Itera
         yield f"{left_out:,} row(s) were left out, as repeated, too long, empty or with no readable answer."
     kinds = [each["kind"] for each in evaluated.manifest.settings.get("rewards", ())]
     if "reward_model" in kinds and "reward_model" not in evaluated.manifest.inputs:
-        yield "It has no reward model, so its reward lacks that source."
+        yield "This policy comes with no reward model, so its reward leaves out the reward_model source."
 
 
 def _identity(subject: Subject, config: Config, pinned: Artifact | None) -> str:

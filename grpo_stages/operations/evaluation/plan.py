@@ -27,7 +27,7 @@ def _copy_prompts(
     if source.summary["longest_prompt"] > room:
         raise UserError(
             "The model's context has no room for sampling.max_new_tokens after the run's longest prompt. "
-            "Lower it, or give the prompts with --data."
+            "Lower sampling.max_new_tokens, or give the prompts with --data."
         )
     for name in (name for name in source.table_names if name.startswith("test")):
         context.draft.copy_table(source, name)

@@ -53,9 +53,8 @@ def subjects_of(names: Sequence[str | Path], addresses: Sequence[str]) -> list[S
     runs = [folder for folder in folders if folder.exists()]
     if len(addresses) > len(runs):
         raise UserError(
-            f"There are {len(addresses)} addresses for {len(runs)} run(s). Give --at at most once for "
-            "each run, "
-            "and never for a plain model."
+            f"There are {len(addresses)} addresses for {len(runs)} run(s). "
+            "Give --at at most once for each run, and never for a plain model."
         )
     places = iter([*addresses] * 2)
     subjects = []

@@ -58,8 +58,7 @@ def _lineage(folder: RunFolder, weights: Artifact, config: Config) -> Iterator[s
         yield f"- It had a supervised warm start of {config.sft.steps} steps."
     yield (
         f"- These are the weights of `{weights.address}`, after {record.steps_done(weights.address)} "
-        "steps of "
-        f"`{config.algorithm.name}`. That artifact's id is `{weights.id}`."
+        f"steps of `{config.algorithm.name}`. That artifact's id is `{weights.id}`."
     )
     if digest := weights.summary.get("weights_digest"):
         yield f"- The run's digest of the weights is `{digest}`."

@@ -72,4 +72,4 @@ class Plugin(Section):
 def require_trust(is_trusted: bool, plugin: Plugin) -> None:
     """Refuse to run a run's own code for a command that only reads the run, unless the user allows it."""
     if not is_trusted:
-        raise UntrustedCodeError(f"That would run {plugin.path}, which needs --trust-code.")
+        raise UntrustedCodeError(f"This would run the code in {plugin.path}, which needs --trust-code.")

@@ -80,7 +80,7 @@ class Budget(Section):
             self.for_rewards(steps - earlier.steps),
         )
         if evaluation + rewards > self.limit:
-            also = f", and the rewards about {rewards:,}" if rewards else ""
+            also = f", and the rewards ask about {rewards:,} more" if rewards else ""
             raise UserError(
                 f"labels.limit is {self.limit:,}, but evaluation alone asks about {evaluation:,} "
                 f"rollouts{also}. Raise the limit, or lower evaluation.max_prompts, "

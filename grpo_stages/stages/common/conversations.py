@@ -61,8 +61,8 @@ def _fitting(
         observation = observation[: min(len(observation) - 1, len(observation) * limit // size)]
     if whole and observation != whole:
         log.warning(
-            "%s: what the environment's reset returned was cut from %d characters to %d, to fit "
-            "data.max_prompt_tokens.",
+            "%s: the text that the environment's `reset` returned was cut from %d characters to %d, "
+            "to fit data.max_prompt_tokens.",
             context.address,
             len(whole),
             len(observation or ""),

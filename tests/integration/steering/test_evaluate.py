@@ -61,7 +61,9 @@ def test_two_models_get_the_runs_own_test_set_whatever_became_of_its_files(run, 
     (tmp_path / "b.jsonl").unlink()
     result = evaluate(run, warm_model)
     assert result.prompts == result.other.prompts == result.difference.prompts == 8
-    assert result.other.warnings == ["It has no reward model, so its reward lacks that source."]
+    assert result.other.warnings == [
+        "This policy comes with no reward model, so its reward leaves out the reward_model source."
+    ]
     early = write_jsonl(tmp_path / "early.jsonl", sums[:80] * 2)
     result = evaluate(run, data=early, config={"sampling": {"max_new_tokens": 28}})
     assert [warning.split()[0] for warning in result.warnings] == ["72", "80"]
