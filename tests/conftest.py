@@ -30,6 +30,7 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that neither core is left alone with one of them at the end."""
     longest = ("test_serving.py", "test_advance.py", "test_crashes.py", "test_prefect.py", "test_stopping.py")
+    longest += ("test_manual.py", "test_report_figures.py")
     items.sort(key=lambda item: item.path.name not in longest)
 
 
@@ -139,6 +140,14 @@ def with_tools(chat_model, tmp_path_factory):
     train("tiny", folder / "run", [*settings, *warm_start], direct=True)
     export(folder / "run", folder / "model")
     return [*settings, f"model.name={folder / 'model'}", "sft=null", "rounds=2"]
+
+
+@pytest.fixture(scope="module")
+def page():
+    from served import open_page
+
+    with open_page() as page:
+        yield page
 
 
 @pytest.fixture

@@ -35,33 +35,35 @@ def is_gone(process):
 
 
 class Patient(httpx.HTTPTransport):
-    """Like Prefect's client, it asks again when the server's SQLite is busy or a connection has closed."""
+    """Like a browser, it asks again when the server has closed a connection that was kept open."""
 
     def handle_request(self, request):
         for _ in range(20):
             with suppress(httpx.RemoteProtocolError, httpx.ReadError):
-                response = super().handle_request(request)
-                if response.status_code != 503:
-                    return response
-                response.close()
+                return super().handle_request(request)
             time.sleep(0.5)
         return super().handle_request(request)
 
 
 class Served:
-    def __init__(self, folder):
+    """With `PREFECT_API_URL` in its `environment`, it joins that server and starts none."""
+
+    def __init__(self, folder, **environment):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
-        self.folder, self.runs, self.url = folder, folder / "runs", f"http://127.0.0.1:{self.port}"
+        self.folder, self.runs = folder, folder / "runs"
+        self.environment = {"PREFECT_HOME": str(folder / "prefect")} | environment
+        self.url = environment.get("PREFECT_API_URL", f"http://127.0.0.1:{self.port}").removesuffix("/api")
         self.api = httpx.Client(base_url=f"{self.url}/api", trust_env=False, timeout=120, transport=Patient())
 
     def start(self, *options):
-        log = self.folder / "serve.log"
+        self.log = log = self.folder / "serve.log"
+        port = [] if "PREFECT_API_URL" in self.environment else ["--port", str(self.port)]
         with log.open("w") as file:
             self.process = psutil.Popen(
-                [sys.executable, "-m", "grpo_flow.flows.cli", "serve", "--port", str(self.port), *options],
+                [sys.executable, "-m", "grpo_flow.flows.cli", "serve", *port, *options],
                 cwd=self.folder,
-                env=os.environ | {"PREFECT_HOME": str(self.folder / "prefect")},
+                env=os.environ | self.environment,
                 stdout=file,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
@@ -102,6 +104,9 @@ class Served:
         body = {"state": {"type": kind, "name": name}, "force": kind == "SCHEDULED"}
         self.api.post(f"/flow_runs/{flow_run}/set_state", json=body).raise_for_status()
 
+    def logs(self, flow_run):
+        return self.api.post("/logs/filter", json={"logs": {"flow_run_id": {"any_": [flow_run]}}}).json()
+
     def artifacts(self, flow_run):
         query = {"artifacts": {"flow_run_id": {"any_": [flow_run]}}, "sort": "CREATED_DESC"}
         return self.api.post("/artifacts/filter", json=query).json()
@@ -119,9 +124,11 @@ def open_page():
             "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
         ]
         browser = driver.chromium.launch(executable_path=chromium, args=arguments)
-        page = browser.new_page(viewport={"width": 1400, "height": 1000})
+        page = browser.new_page(viewport={"width": 1280, "height": 1000})
         page.set_default_timeout(60_000)
-        page.requested = []
+        page.requested, page.problems = [], []
+        page.on("pageerror", lambda error: page.problems.append(error.message))
+        page.on("console", lambda message: message.type == "error" and page.problems.append(message.text))
         page.on("request", lambda request: page.requested.append(request.url))
         yield page
         browser.close()

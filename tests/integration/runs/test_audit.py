@@ -11,7 +11,7 @@ from forgery import edit, forge
 from places import ROOT
 from runs import manifest, snapshot, table, tables
 
-from grpo_flow.flows.api import audit, train
+from grpo_flow.flows.api import audit, fork, train
 from grpo_flow.storage import UserError, open_run
 from grpo_flow.storage.files import hash_file
 
@@ -162,3 +162,14 @@ def test_the_docs_duckdb_query_gives_what_pandas_does(tiny_run):
     query = re.search(r"```sql\n(.*?)```", page, re.DOTALL)[1].replace("runs/tiny", str(tiny_run))
     expected = open_run(tiny_run).steps()
     assert duckdb.sql(query).df().reward.tolist() == pytest.approx(expected.reward.tolist())
+
+
+def test_a_forks_audit_names_the_parent_whose_file_is_broken(tiny_copy, tmp_path, cli):
+    fork(tiny_copy, "round-003/evaluate", child := tmp_path / "child", direct=True)
+    (tiny_copy / "round-001/step-0001/score/scores.parquet").write_text("lost")
+    code, output, _ = cli("audit", child)
+    assert (code, "its own files are intact" in output) == (1, True)
+    assert f"round-001/step-0001/score of the parent run {tiny_copy}: " in output
+    (child / "round-003/evaluate/rates.parquet").write_text("lost")
+    assert [each.parent for each in audit(child).broken] == [str(tiny_copy), None]
+    assert f"{child} is broken" in cli("audit", child)[1]

@@ -102,6 +102,9 @@ def test_a_resume_on_a_configured_server_makes_tasks_only_of_what_is_left(
     names = {task["name"] for task in tasks_of(server, flow_runs(server, "broken")[-1])}
     assert names
     assert not names & done
+    killed = flow_runs(server, "broken")[1]
+    assert (killed["state_name"], "was killed" in killed["state"]["message"]) == ("Crashed", True)
+    assert "Running" not in {task["state_name"] for task in tasks_of(server, killed)}
 
     assert finish(start("advance", run, "--rounds", 1, log=log)) == 0
     assert flow_runs(server, "broken")[-1]["parameters"]["rounds"] == 1

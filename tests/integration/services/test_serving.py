@@ -5,14 +5,18 @@ import os
 import re
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
-from contextlib import suppress
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 
 import psutil
 import pytest
+from processes import start
 from runs import ids, manifests, table, write_jsonl
-from served import HOSTILE, Served, is_gone, open_page, until
+from served import HOSTILE, Served, is_gone, until
 
 from grpo_flow.flows.api import advance, export_labels, fork, report, train
 from grpo_flow.grpo_stages.data.readers.tasks import generate
@@ -28,40 +32,47 @@ def served(tmp_path_factory):
     until(lambda: all(map(is_gone, children)), 30)
 
 
-@pytest.fixture(scope="module")
-def page():
-    with open_page() as page:
-        yield page
-
-
 def command(served, *arguments):
     whole = [sys.executable, "-m", "grpo_flow.flows.cli", *map(str, arguments), "--port", str(served.port)]
     return subprocess.run(whole, cwd=served.folder, capture_output=True, text=True)
 
 
 def submit(page, served, deployment, **fields):
-    page.goto(f"{served.url}/v2/deployments/deployment/{served.deployment(deployment)['id']}/run")
+    printed = served.log.read_text().partition("Start one at ")[2].split()[0]
+    page.goto(printed.replace(served.deployment("train")["id"], served.deployment(deployment)["id"]))
     for name, value in fields.items():
         page.get_by_label(re.compile(rf"^{name}( \(Optional\))?$")).fill(value)
     page.wait_for_timeout(1000)  # The form takes its fields in after a pause.
-    for _ in range(5):
-        with page.expect_response("**/create_flow_run") as response:
-            page.get_by_role("button", name="Submit").click()
-        if response.value.status != 503:  # The server's SQLite was busy.
-            break
+    with page.expect_response("**/create_flow_run") as response:
+        page.get_by_role("button", name="Submit").click()
     assert response.value.ok, response.value.text()
     return response.value.json()["id"]
 
 
 def show_artifact(page, served, flow_run, key):
-    newest = next(each for each in served.artifacts(flow_run) if each["key"] == key)
+    newest = next(each for each in served.artifacts(flow_run) if each["key"][:-7] == key)
     page.goto(f"{served.url}/v2/artifacts/artifact/{newest['id']}")
+
+
+def scrolls_sideways(page):
+    page.locator("table").first.wait_for()
+    return page.locator("table").first.evaluate(
+        "table => table.getBoundingClientRect().right > innerWidth"
+        " || table.offsetWidth > table.parentNode.clientWidth + 1"
+    )
 
 
 def test_tiny_is_trained_and_a_stage_rerun_from_the_forms(served, page, tiny_run):
     flow_run = submit(page, served, "train", run="first", rounds="3", learning_rate="0.0002")
     assert served.outcome(flow_run)["name"] == "Completed"
     assert ids(served.runs / "first") == ids(tiny_run)
+    status, message = read_status(tiny_run), served.state(flow_run)["message"]
+    assert f"Held-out accuracy is {status.rounds[-1].heldout_accuracy:.1%}" in message
+    assert status.weights_digest in message
+    lines = "\n".join(each["message"] for each in served.logs(flow_run))
+    assert re.search(r"Step 5 of 12, 0:\d\d:\d\d left: reward \S+, train accuracy \d+%", lines)
+    rounds = [f"first-round-00{n}-{what}" for n in (1, 2, 3) for what in ("groups", "summary")]
+    assert [each["key"][:-7] for each in served.artifacts(flow_run)[::-1]] == ["first-progress", *rounds]
     until(lambda: len(served.api.get(f"/flow_runs/{flow_run}/graph-v2").json()["nodes"]) == 84)
     with page.expect_response("**/graph-v2*") as graph:
         page.goto(f"{served.url}/v2/runs/flow-run/{flow_run}")
@@ -69,9 +80,12 @@ def test_tiny_is_trained_and_a_stage_rerun_from_the_forms(served, page, tiny_run
     assert len({parent["id"] for parent in nodes["round-001/step-0002/update"]["parents"]}) == 4
     page.locator("canvas").first.wait_for()
     page.get_by_role("tab", name="Artifacts").click()
-    for text in ("Summary after round 3", "Sample groups of round 1", "Step 12 of 12"):
+    for text in ("Summary after round 3", "Sample groups of round 1", "Finished at step 12 of 12"):
         page.get_by_text(text).first.wait_for()
-    show_artifact(page, served, flow_run, "first-summary")
+    show_artifact(page, served, flow_run, "first-round-002-groups")
+    assert not scrolls_sideways(page)
+    show_artifact(page, served, flow_run, "first-round-003-summary")
+    assert not scrolls_sideways(page)
     assert page.get_by_alt_text("Plots of the run").evaluate(
         "image => image.decode().then(() => image.width)"
     )
@@ -106,8 +120,9 @@ def test_a_models_markup_stays_text_in_the_ui_and_the_report(served, page, tmp_p
         assert page.evaluate("window.ran") is None
         assert not any(url.endswith("x.png") for url in page.requested)
 
-    show_artifact(page, served, flow_run, "hostile-groups")
+    show_artifact(page, served, flow_run, "hostile-round-001-groups")
     stays_text()
+    assert not scrolls_sideways(page)
     for tab in ("Details", "Logs"):
         page.goto(f"{served.url}/v2/runs/flow-run/{refused}?tab={tab}")
         stays_text()
@@ -120,15 +135,132 @@ def test_a_models_markup_stays_text_in_the_ui_and_the_report(served, page, tmp_p
     assert all(url.startswith(("file:", "data:")) for url in page.requested)
 
 
-def test_the_report_compares_runs_and_filters_groups(page, tiny_run, tmp_path):
-    fork(tiny_run, "round-003/step-0004/update", tmp_path / "other", ["algorithm.kl_coef=0.5"], direct=True)
-    page.goto(report([tiny_run, tmp_path / "other"], tmp_path / "report.html").as_uri())
-    page.get_by_role("row", name="algorithm.kl_coef 0.04 0.5").wait_for()
-    assert page.evaluate("[...document.images].filter(image => image.naturalWidth).length") == 10
-    page.select_option("#step", "round 2, step 1")
-    page.select_option("#filter", "mixed")
-    accuracy = table(tiny_run, "round-002/step-0001/advantage/groups").accuracy
-    assert page.locator("details").count() == accuracy.between(0, 1, "neither").sum() > 0
+def test_a_mistake_in_a_form_or_in_a_stage_is_one_red_line(served, tiny_run):
+    shutil.copytree(tiny_run, served.runs / "known")
+    mistakes = {
+        served.trigger("advance", run="knwon"): r"There is no run 'knwon'\. The runs are: .*known",
+        served.trigger("train", run="wrong", overrides="data.train=no.jsonl"): r"no\.jsonl",
+    }
+    for flow_run, words in mistakes.items():
+        state = served.outcome(flow_run)
+        assert state["name"] == "Failed" and re.search(words, state["message"])
+        until(lambda run=flow_run: any("Finished in state" in each["message"] for each in served.logs(run)))
+    until(lambda: not served.children("prefect.engine"))
+    for flow_run in mistakes:
+        red = [each["message"] for each in served.logs(flow_run) if each["level"] >= 40]
+        assert len(red) <= 1 and "\n" not in "".join(red), red
+
+
+def test_a_schedule_with_a_mistyped_run_pauses_itself(served):
+    assert "pauses itself" in command(served, "schedule", "typo", "--every", "5s").stderr
+    until(lambda: not served.deployment("advance")["schedules"][0]["active"])
+    assert command(served, "schedule", "typo", "--remove").returncode == 0
+    query = {"flow_runs": {"name": {"any_": ["typo"]}, "state": {"type": {"any_": ["FAILED"]}}}}
+    (tick, *_) = until(lambda: served.api.post("/flow_runs/filter", json=query).json())
+    assert "There is no run 'typo'" in tick["state"]["message"]
+
+
+def test_retry_keeps_one_progress_card_and_makes_up_a_lost_summary(served, small):
+    (served.folder / "stop.py").write_text(
+        "import os\n"
+        "def stop(completions, trainer_state, **_):\n"
+        "    assert trainer_state.global_step < 4 or os.path.exists('mended')\n"
+        "    return [0.0] * len(completions)\n"
+    )
+    overrides = " ".join([*small, "rewards+=stop.py:stop"])
+    flow_run = served.trigger("train", run="retried", overrides=overrides)
+    assert served.outcome(flow_run)["name"] == "Failed"
+    summary, _, card = served.artifacts(flow_run)
+    assert card["description"].startswith("Failed at step 4 of 6")
+    served.api.delete(f"/artifacts/{summary['id']}").raise_for_status()
+    (served.folder / "mended").touch()
+    served.set_state(flow_run, "SCHEDULED", "AwaitingRetry")
+    assert served.outcome(flow_run)["name"] == "Completed"
+    *rounds, card = served.artifacts(flow_run)
+    assert card["description"].startswith("Finished at step 6 of 6")
+    assert [each["key"][8:-7] for each in rounds[::-1]] == [
+        f"round-00{n}-{what}" for n in (1, 2) for what in ("groups", "summary")
+    ]
+
+
+def test_a_killed_command_is_marked_crashed_and_a_living_one_is_not(served, small, slowed, monkeypatch):
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    from grpo_flow.flows.server.dead_runs import crash_killed_commands
+
+    monkeypatch.setenv("PREFECT_API_URL", f"{served.url}/api")
+    (hold := served.folder / "hold1").touch()
+    rewards = slowed.replace("wait.py", f"{served.folder}/wait.py")
+    process = start(
+        "train", "tiny", "--run", served.runs / "killed", "--set", *small, rewards, log=served.folder / "log"
+    )
+    try:
+        reach(served, "killed", "round-001/step-0002/sample")
+        (flow_run,) = served.api.post(
+            "/flow_runs/filter", json={"flow_runs": {"name": {"any_": ["killed"]}}}
+        ).json()
+        with temporary_settings({PREFECT_API_URL: f"{served.url}/api"}):
+            crash_killed_commands()
+        assert served.state(flow_run["id"])["name"] == "Running"
+    finally:
+        os.killpg(process.pid, signal.SIGKILL)
+        hold.unlink()
+    assert "was killed" in served.outcome(flow_run["id"])["message"]
+
+
+def test_no_request_is_lost_to_a_busy_database(served):
+    stopping = threading.Event()
+
+    def write():
+        with closing(
+            sqlite3.connect(served.folder / "prefect/prefect.db", 60, isolation_level=None)
+        ) as database:
+            database.execute("CREATE TABLE IF NOT EXISTS noise (number)")
+            while not stopping.wait(0.02):
+                database.execute("INSERT INTO noise VALUES (1)")
+
+    path = f"/deployments/{served.deployment('audit')['id']}/create_flow_run"
+    later = {"type": "SCHEDULED", "state_details": {"scheduled_time": "2099-01-01T00:00:00Z"}}
+    body = {"parameters": {"run": "later"}, "state": later, "tags": ["later"]}
+    with ThreadPoolExecutor(5) as pool:
+        writer = pool.submit(write)
+        try:
+            codes = list(pool.map(lambda _: served.api.post(path, json=body).status_code, range(40)))
+        finally:
+            stopping.set()
+        writer.result()
+    assert set(codes) == {201}
+    assert served.api.post("/flow_runs/count", json={"flow_runs": {"tags": {"all_": ["later"]}}}).json() == 40
+
+
+def test_a_server_with_a_password_needs_it_and_another_serve_can_join_it(tiny_run, tmp_path, page):
+    (tmp_path / "joined").mkdir()
+    own = Served(tmp_path, PREFECT_SERVER_API_AUTH_STRING="me:secret")
+    joined = Served(
+        tmp_path / "joined", PREFECT_API_URL=f"{own.url}/api", PREFECT_API_AUTH_STRING="me:secret"
+    )
+    own.start()
+    try:
+        assert own.api.post("/flows/filter").status_code == 401
+        refused = command(own, "schedule", "any", "--every", "1d")
+        assert (refused.returncode, "PREFECT_API_AUTH_STRING" in refused.stderr) == (2, True)
+        own.api.auth = joined.api.auth = ("me", "secret")
+        page.goto(own.url)
+        page.locator("input[type=password]").fill("me:secret")
+        page.keyboard.press("Enter")
+        page.get_by_role("link", name="Deployments").first.wait_for()
+
+        own.process.suspend()  # Its server goes on, and only the other runner takes flow runs.
+        shutil.copytree(tiny_run, joined.runs / "theirs")
+        joined.start()
+        try:
+            assert not joined.children("server_process")
+            assert "is sound" in own.outcome(submit(page, joined, "audit", run="theirs"))["message"]
+        finally:
+            joined.stop()
+    finally:
+        own.process.resume()
+        own.stop()
 
 
 @pytest.mark.slow
@@ -320,6 +452,6 @@ def test_a_run_that_waits_for_labels_is_suspended_skipped_and_resumed(served, pa
     assert (skipped["name"], "waits for" in skipped["message"]) == ("Skipped", True)
     assert "has been resumed" in command(served, "labels", "import", run, first).stdout
     assert command(served, "labels", "import", run, label("second.jsonl", "round-001/")).returncode == 0
-    assert served.outcome(flow_run)["message"] == "1 rounds done."
+    assert served.outcome(flow_run)["message"].startswith("1 round done.")
     states = served.api.post("/task_runs/filter", json={"flow_runs": {"id": {"any_": [flow_run]}}}).json()
     assert {each["state_name"] for each in states} == {"Completed", "Waiting"}

@@ -2,9 +2,10 @@
 
 import oracle
 import pytest
+from reports import Report
 from runs import table
 
-from grpo_flow.flows.api import audit, report, train
+from grpo_flow.flows.api import audit, train
 from grpo_flow.storage import UserError
 
 STEP = "round-001/step-0001"
@@ -22,7 +23,7 @@ def assert_advantages_follow_the_steps(run):
             assert stored[name].tolist() == pytest.approx(expected, abs=1e-9)
 
 
-def test_a_process_model_is_trained_on_completed_prefixes_and_rewards_each_step(small, tmp_path):
+def test_a_process_model_is_trained_on_completed_prefixes_and_rewards_each_step(small, page, tmp_path):
     run = tmp_path / "run"
     train(
         "tiny",
@@ -54,7 +55,11 @@ def test_a_process_model_is_trained_on_completed_prefixes_and_rewards_each_step(
     )
     assert steps.math_answer.count() == len(scores)
     assert_advantages_follow_the_steps(run)
-    assert '"steps": [{' in report(run, tmp_path / "report.html").read_text()
+    first = next(steps.itertuples())
+    assert (
+        f"step 1: {first.text.strip()}\n{first.reward:.3f}"
+        in Report(page, run, tmp_path).find(first.rollout_id).inner_text()
+    )
 
 
 def test_a_users_function_may_reward_each_step(small, tmp_path):

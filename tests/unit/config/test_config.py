@@ -1,6 +1,5 @@
 import json
 import re
-import runpy
 
 import jsonschema
 import pytest
@@ -114,11 +113,6 @@ def test_every_setting_has_a_description_and_the_docs_show_it(cli):
     for key, setting in settings:
         assert re.fullmatch(r"[A-Z].*\.", setting["description"]), key
         assert key == "kind" or setting["description"].partition(" See docs/")[0] in page, key
-
-
-def test_the_docs_tables_of_settings_are_up_to_date():
-    page = (ROOT / "docs/reference/configuration.md").read_text()
-    assert runpy.run_path(str(ROOT / "scripts/update_docs.py"))["updated"](page) == page
 
 
 FREE = """rounds

@@ -81,15 +81,14 @@ def test_a_mistake_exits_2_with_one_message(arguments, words, given, cli):
 
 
 def test_help_shows_every_command_and_option_that_the_docs_do(cli):
-    rows = re.findall(
-        r"(?m)^\| `([a-z ]*[a-z])(.*?)` \|",
-        (ROOT / "docs/reference/runs.md").read_text().partition("### Usage")[0],
-    )
-    assert len(rows) == 20
-    for command, usage in rows:
-        assert command.split()[0] in cli("--help")[1]
-        code, output, _ = cli(*command.split(), "--help")
-        assert (code, set(re.findall(r"--[a-z-]+", usage)) - set(re.findall(r"--[a-z-]+", output))) == (
-            0,
-            set(),
-        )
+    sections = (ROOT / "docs/reference/commands.md").read_text().split("\n## ")[1:]
+    assert len(sections) == 20
+    for section in sections:
+        command = section.partition("\n")[0].split()
+        assert command[0] in cli("--help")[1]
+        code, output, _ = cli(*command, "--help")
+        assert (
+            code,
+            set(re.findall(r"\| `(--[a-z-]+)", section)) - set(re.findall(r"--[a-z-]+", output)),
+        ) == (0, set())
+        assert "|  |" not in section, "an argument has no help"
