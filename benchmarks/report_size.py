@@ -54,9 +54,7 @@ def main() -> None:
             page.select_option("#step", "")
             held = page.inner_text("#count")
             browser.close()
-    print(
-        f"Every chart is drawn after {median(seconds):.1f} s, and at worst {max(seconds):.1f}. {held}"
-    )
+    print(f"Every chart is drawn after {median(seconds):.1f} s, and at worst {max(seconds):.1f}. {held}")
 
 
 if __name__ == "__main__":

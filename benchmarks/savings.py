@@ -33,6 +33,7 @@ ARMS = {
     "skip, and rest prompts": ["curriculum={first_rollouts: 8, max_factor: 1}"],
     "skip, and give up early": ["curriculum={retry: 1, max_factor: 1}"],
     "skip, and refill": ["curriculum={retry: 1, first_rollouts: 8}"],
+    "skip, rest and give up early": ["curriculum={max_factor: 1}"],
     "curriculum": ["curriculum={}"],
     "curriculum, and train on 4 of 8": ["curriculum={}", "algorithm.train_rollouts=4"],
 }

@@ -1,5 +1,6 @@
 """The flows behind the UI's forms. They take runs by name, under the runs folder."""
 
+import logging
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -7,6 +8,7 @@ from typing import Annotated, Any
 
 from prefect import Flow, flow
 from prefect.deployments.runner import RunnerDeployment
+from prefect.exceptions import FailedRun
 from prefect.runtime import flow_run
 from prefect.states import Completed, Failed, State
 from prefect.types.entrypoint import EntrypointType
@@ -24,10 +26,10 @@ from ..storage.buckets.locations import BucketPath
 from ..storage.errors import RunInUseError
 from ..storage.labelling import Waiting
 from . import api, training
-from .reporting.display import describe_audit
+from .reporting.display import counted, describe_audit
 from .reporting.heldout import describe_evaluation
-from .reporting.status import describe_outcome
-from .reporting.ui_artifacts import show_audit, show_evaluation
+from .reporting.status import outcome_lines
+from .reporting.ui_artifacts import SHOWN_DIGITS, show_audit, show_evaluation
 from .server.dead_runs import HEARTBEAT_SECONDS, TAG, mark_dead_runs_crashed
 from .server.form_words import for_form
 from .server.pools import checked_job_variables
@@ -72,12 +74,20 @@ def split_overrides(text: str) -> list[str]:
     return [override for override in overrides if override]
 
 
+def _without_traceback(record: logging.LogRecord) -> bool:
+    """Prefect logs a Failed state as an unexpected exception. Leave only its message."""
+    if record.exc_info and isinstance(error := record.exc_info[1], FailedRun):
+        record.msg, record.args, record.exc_info = str(error), (), None
+    return True
+
+
 def _outcome(work: Callable[[], Status | State[Any]]) -> State[Any]:
     """Do the work, and return the flow's final state.
 
     A `GrpoFlowError` becomes the message of a Failed state, with no traceback. If the run waits for labels,
     the flow run is suspended.
     """
+    logging.getLogger("prefect.flow_runs").addFilter(_without_traceback)
     try:
         with training.notices_in_run_log(for_form):
             result = work()
@@ -88,7 +98,8 @@ def _outcome(work: Callable[[], Status | State[Any]]) -> State[Any]:
         return result
     if result.state == "waiting":
         suspend(RunFolder(result.run))
-    return Completed(message=describe_outcome(result))
+    done = f"{counted(result.rounds_done, 'round')} done."
+    return Completed(message=" ".join([done, *outcome_lines(result, SHOWN_DIGITS)]))
 
 
 def _named_after(parameter: str) -> Callable[[], str]:

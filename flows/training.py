@@ -14,7 +14,7 @@ from ..grpo_stages.core.log import log
 from ..grpo_stages.operations.forking import compare_with_parent, open_fork
 from ..grpo_stages.operations.opening import OpenRun, open_to_advance, open_to_train, sets_rounds
 from ..storage import Comparison, Status, read_status
-from .reporting.status import describe_outcome
+from .reporting.status import outcome_lines
 from .reporting.ui_artifacts import show_comparison
 from .reporting.ui_run import run_in_view
 from .running import drive
@@ -31,8 +31,8 @@ class _ToRunLog(logging.Handler):
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """Filter out Prefect's "Finished in state" line for each task, which would bury the rest of the log."""
-    return record.levelno > logging.INFO or not record.getMessage().startswith("Finished in state")
+    """Filter out Prefect's line on how each task ended. It would bury the log, and repeat the flow's error."""
+    return not record.getMessage().startswith(("Finished in state", "Task run failed with state"))
 
 
 @contextmanager
@@ -66,7 +66,7 @@ def run_as_tasks(opened: OpenRun) -> Status:
     with notices_in_run_log(), run_in_view(opened) as show, as_tasks(opened) as in_task:
         drive(opened, in_task, show)
     status = read_status(str(opened.folder))
-    get_run_logger().info("%s", status.waiting_for or describe_outcome(status))
+    get_run_logger().info("%s", status.waiting_for or " ".join(outcome_lines(status)))
     return status
 
 

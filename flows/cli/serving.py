@@ -100,6 +100,15 @@ def _server(host: str | None, port: int | None) -> Iterator[str]:
         yield settings.ui_url or settings.api.url.removesuffix("/api")
 
 
+def _front_page(address: str) -> str:
+    """Return where the server sends a browser. It has two UIs, and redirects only from its front page."""
+    with suppress(httpx.HTTPError):
+        if get_current_settings().api.url == f"{address}/api":
+            response = httpx.get(f"{address}/", headers={"Accept": "text/html"}, trust_env=False)
+            return str(response.url.join(response.headers.get("location", ""))).rstrip("/")
+    return address
+
+
 async def _sweep() -> None:
     while True:
         with suppress(httpx.HTTPError, GrpoFlowError):  # The server, or a run's bucket, may be away.
@@ -121,7 +130,7 @@ async def _run_deployments(limit: int, address: str) -> None:
         ids[deployment.name] = await runner.aadd_deployment(deployment)
     print(
         f"Serving {', '.join(ids)} at {address}\nRuns are kept in {runs_folder()}\n"
-        f"Start one at {address}/deployments/deployment/{ids['train']}/run",
+        f"Start one at {_front_page(address)}/deployments/deployment/{ids['train']}/run",
         flush=True,
     )
     sweeping = asyncio.create_task(_sweep())

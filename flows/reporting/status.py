@@ -37,8 +37,13 @@ def _of_policy(summary: RoundSummary, value: float | None, form: str) -> str:
     return figure(value if RECIPES[summary.method].is_on_policy else None, form)
 
 
-def round_table(rounds: Sequence[RoundSummary]) -> tuple[list[str], list[list[str]]]:
-    """Return the headings and the rows of the status table. A run with `labels` has other columns."""
+def round_table(
+    rounds: Sequence[RoundSummary], *, is_narrow: bool = False
+) -> tuple[list[str], list[list[str]]]:
+    """Return the headings and the rows of the status table. A run with `labels` has other columns.
+
+    A narrow table leaves out the figures on the reward model.
+    """
     has_budget = any(each.labels is not None for each in rounds)
     has_samples = any(each.heldout_sampled_accuracy is not None for each in rounds)
     has_drift = any(each.kl_from_start is not None for each in rounds)
@@ -59,8 +64,14 @@ def round_table(rounds: Sequence[RoundSummary]) -> tuple[list[str], list[list[st
         ),
         "held-out\nsampled": (has_samples, lambda each: figure(each.heldout_sampled_accuracy, ".1%")),
         "held-out\nreward": (shows_reward, lambda each: figure(each.heldout_reward, ".3f")),
-        "reward\nmodel\nAUC" if has_budget else "reward-model\nAUC": (has_model, _reward_model),
-        "unverified\nsignal": (not has_budget, lambda each: figure(each.unverified_signal, ".0%")),
+        "reward\nmodel\nAUC" if has_budget else "reward-model\nAUC": (
+            has_model and not is_narrow,
+            _reward_model,
+        ),
+        "unverified\nsignal": (
+            not (has_budget or is_narrow),
+            lambda each: figure(each.unverified_signal, ".0%"),
+        ),
         "time": (True, lambda each: str(timedelta(seconds=round(each.seconds)))),
     }
     shown = {heading: cell for heading, (is_shown, cell) in columns.items() if is_shown}
@@ -111,28 +122,27 @@ def describe_state(status: Status) -> str:
     return f"{status.state}, {'a rerun of one stage' if status.is_rerun else extent}"
 
 
-def describe_heldout_score(status: Status) -> str | None:
-    """Return the newest held-out score in a few words, or None if the run has none."""
-    for each in status.rounds[::-1]:
+def describe_heldout_score(rounds: Sequence[RoundSummary]) -> str | None:
+    """Return the newest held-out score in a few words, or None if the rounds have none."""
+    for each in rounds[::-1]:
         for name, value, form in (
             ("sampled accuracy", each.heldout_sampled_accuracy, ".1%"),
             ("accuracy", each.heldout_accuracy, ".1%"),
             ("reward", each.heldout_reward, ".3f"),
         ):
             if value is not None:
-                return f"Held-out {name} is {value:{form}} in round {each.round}."
+                return f"Round {each.round}: held-out {name} {value:{form}}."
     return None
 
 
-def describe_outcome(status: Status) -> str:
-    """Return one line with the rounds that are done, the held-out score and the weights' digest."""
-    sentences = [
-        f"{counted(status.rounds_done, 'round')} done.",
-        describe_heldout_score(status),
+def outcome_lines(status: Status, digits: int | None = None) -> list[str]:
+    """Return short lines with the held-out score, the best round, and `digits` of the weights' digest."""
+    lines = [
+        describe_heldout_score(status.rounds),
         None if status.best_round is None else f"The best round is {status.best_round}.",
-        status.weights_digest and f"The weights' digest is {status.weights_digest}.",
+        status.weights_digest and f"Weights digest {status.weights_digest[:digits]}.",
     ]
-    return " ".join(filter(None, sentences))
+    return list(filter(None, lines))
 
 
 def _pairs(status: Status) -> str | None:

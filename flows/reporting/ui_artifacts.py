@@ -1,9 +1,10 @@
 """Publishing results in the Prefect UI, as its artifacts.
 
-Prefect renders markdown and descriptions without escaping them, so those hold only our own words and numbers.
-Text from a user or a model goes into tables, which Prefect shows literally.
+Prefect's own tables never wrap a cell, so ours are HTML within a markdown artifact. Prefect renders markdown
+and descriptions without escaping them. So text from a user or a model goes only through `show_table`.
 """
 
+import html
 import re
 from collections.abc import Sequence
 
@@ -12,8 +13,11 @@ from prefect import artifacts
 from ...grpo_stages.operations.evaluation.results import Evaluation
 from ...storage import Audit, Comparison, Row, RunFolder
 from ...storage.files import hash_value
-from .display import place_of
+from .display import place_of, printable
 from .heldout import describe_difference, figure_parts, name_of
+
+SHOWN_DIGITS = 16  # Of a digest, where the page has no room for it all. The log has the rest.
+LONGEST_WORD = 40  # A longer one is broken, so that it does not make its table wider than the page.
 
 
 def key_of(run: str, what: str) -> str:
@@ -27,9 +31,18 @@ def key_of(run: str, what: str) -> str:
     return f"{name or 'run'}-{what}-{hash_value([str(folder), made_at])[:6]}"
 
 
+def _cell(value: object) -> str:
+    """Return a value as HTML on one line. A blank line would end the HTML, and let markdown in again."""
+    text = re.sub(rf"[^ \n]{{{LONGEST_WORD}}}(?=\S)", "\\g<0>\n", printable(str(value)))
+    return f"<td>{'<br>'.join(map(html.escape, text.splitlines()))}</td>"
+
+
 def show_table(rows: Sequence[Row], run: str, what: str, description: str) -> None:
-    """Publish a table about a run."""
-    artifacts.create_table_artifact(list(rows), key_of(run, what), description)
+    """Publish a table about a run. The keys of its rows are its headings, and its cells stay text."""
+    head = "".join(f"<th>{name}</th>" for row in rows[:1] for name in row)
+    body = "".join(f"<tr>{''.join(map(_cell, row.values()))}</tr>" for row in rows)
+    table = f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+    artifacts.create_markdown_artifact(table, key_of(run, what), description)
 
 
 def show_comparison(comparison: Comparison, into: str) -> None:

@@ -1,6 +1,6 @@
 """What a training run's page in the Prefect UI shows: its progress, and each round's results."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import copy_context
@@ -18,8 +18,8 @@ from ...storage import Address, Artifact, first_line, read_status
 from .display import describe_step, figure
 from .groups import GroupReader, shorten, shortened, spread
 from .progress import Pace
-from .status import describe_heldout_score, describe_outcome, round_table
-from .ui_artifacts import key_of, show_table
+from .status import describe_heldout_score, outcome_lines, round_table
+from .ui_artifacts import SHOWN_DIGITS, key_of, show_table
 
 SHOWN_STEPS, SHOWN_ROLLOUTS, SHOWN_CHARACTERS, SHOWN_ROUNDS = 3, 8, 600, 20
 MADE_UP_ROUNDS = 5  # Only so many of the latest rounds get a summary that they lack.
@@ -28,6 +28,11 @@ MADE_UP_ROUNDS = 5  # Only so many of the latest rounds get a summary that they 
 def _markdown_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     lines = [[heading.replace("\n", " ") for heading in headings], ["--:"] * len(headings), *rows]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def _card(lines: Iterable[str | None]) -> str:
+    """Return a description with a paragraph for each line, since a card cuts a long one off."""
+    return "\n\n".join(filter(None, lines))
 
 
 def _published(**wanted: Sequence[str]) -> list[Any]:
@@ -60,7 +65,8 @@ class _RunPage:
 
         self._pool.submit(copy_context().run, publish)
 
-    def _show_progress(self, done: int, note: str) -> None:
+    def _show_progress(self, done: int, *lines: str | None) -> None:
+        note = _card(lines)
         key, percent = (
             key_of(self._run, "progress"),
             min(100, 100 * done / self._total) if self._total else 100,
@@ -74,20 +80,20 @@ class _RunPage:
 
     def _show_step(self, update: Artifact, left: object) -> None:
         done = self._record.steps_done(update.address)
-        note = f"Step {done} of {self._total}, {left} left: {describe_step(self._folder, update, ', ')}."
-        get_run_logger().info("%s", note)
-        self._show_progress(done, f"{note} {self._heldout or ''}".strip())
+        place = f"Step {done} of {self._total}, {left} left"
+        get_run_logger().info("%s: %s.", place, describe_step(self._folder, update, ", "))
+        self._show_progress(done, f"{place}.", self._heldout)
 
     def show_state(self, word: str) -> None:
         """Put the state of the run as a whole on its progress card."""
         status = read_status(self._run)
-        self._heldout = describe_heldout_score(status)
+        self._heldout = describe_heldout_score(status.rounds)
         word = "Waiting for labels" if status.state == "waiting" else word
-        note = f"{word} at step {status.steps_done} of {self._total}. {describe_outcome(status)}"
-        self._show_progress(status.steps_done, note)
+        place = f"{word} at step {status.steps_done} of {self._total}."
+        self._show_progress(status.steps_done, place, *outcome_lines(status, SHOWN_DIGITS))
 
     def _note_score(self) -> None:
-        self._heldout = describe_heldout_score(read_status(self._run))
+        self._heldout = describe_heldout_score(read_status(self._run).rounds)
         if self._heldout:
             get_run_logger().info("%s", self._heldout)
 
@@ -96,11 +102,15 @@ class _RunPage:
         from .plots import plot
 
         rounds = [summary for summary in read_status(self._run).rounds if summary.round <= round]
-        table = _markdown_table(*round_table(rounds[-SHOWN_ROUNDS:]))
+        table = _markdown_table(*round_table(rounds[-SHOWN_ROUNDS:], is_narrow=True))
         page = (
             f"## Round {round}\n\n{table}\n\n![Plots of the run]({plot(Figures.of(self._folder, '', round))})"
         )
-        artifacts.create_markdown_artifact(page, key_of(self._run, what), f"Summary after round {round}")
+        artifacts.create_markdown_artifact(
+            page,
+            key_of(self._run, what),
+            _card([f"Summary after round {round}", describe_heldout_score(rounds[-1:])]),
+        )
 
     def _show_groups(self, round: int, what: str) -> None:
         reader, rows = GroupReader(self._folder), []

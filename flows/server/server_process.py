@@ -5,11 +5,13 @@ The input closes when the parent asks or dies, however it dies, so the server is
 
 import fcntl
 import os
+import secrets
 import signal
 import socket
 import sys
 import threading
 import time
+from uuid import UUID
 
 GRACE_SECONDS = 5
 
@@ -20,6 +22,16 @@ def _stop_with_parent() -> None:
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(GRACE_SECONDS)
     os._exit(1)
+
+
+def _keep_artifacts_in_order() -> None:
+    """Give each new artifact a lower id. The UI sorts them by id, which Prefect would draw at random."""
+    from prefect.server.schemas.core import Artifact
+
+    Artifact.model_fields["id"].default_factory = lambda: UUID(
+        int=(2**64 - time.time_ns()) << 64 | secrets.randbits(64)
+    )
+    Artifact.model_rebuild(force=True)
 
 
 def main() -> None:
@@ -43,6 +55,7 @@ def main() -> None:
             await super().startup(sockets)
             starting.close()
 
+    _keep_artifacts_in_order()
     app = create_app(ephemeral="--ui" not in sys.argv, final=True)
     app.add_middleware(RepeatWhenBusy)
     listener = socket.socket(fileno=int(sys.argv[1]))

@@ -72,8 +72,10 @@ def _best(run: Figures) -> Line:
         f"Round {round} has {_score(each, key)}." for round, each in ends.items() if round != best.round
     ]
     text = " ".join([f"Its held-out {best.measure} is {score}.", *others])
+    if best.round == 0 and not others:
+        return Line("Best round", "Only the starting policy has been measured.", text)
     if best.round == 0:
-        return Line("Best round", "No round has beaten the starting policy.", text, "bad" if others else "")
+        return Line("Best round", "No round has beaten the starting policy.", text, "bad")
     return Line("Best round", f"Round {best.round}.", text, command=f"{export} --at round-{best.round:03d}")
 
 
@@ -132,6 +134,8 @@ def _reward_model(run: Figures) -> Line:
             return Line(topic, "Not that this run can show.", text)
         return Line(topic, "Yes.", text, "good") if gain.value > 0 else Line(topic, "No.", text, "bad")
     text = ranking + " To be sure, compare the run with a fork that lacks it." * (len(kinds) > 1)
+    if run.warnings:
+        return Line(topic, "The policy seems to exploit it.", text, "bad")
     if low > 0.5:
         return Line(topic, "Probably.", text, "good")
     return (

@@ -75,22 +75,27 @@ async function drawChart(element, chart, data, open) {
     const line = { color: "#64748b", width: 1, dash: "dot" };
     shapes.push({ type: "line", xref: "paper", x0: 0, x1: 1, y0: chart.chance, y1: chart.chance, line });
   }
-  const axis = { gridcolor: "#eef2f7", zeroline: false, automargin: true };
+  const axis = { gridcolor: "#eef2f7", zeroline: false, exponentformat: "e" };
   const isBars = chart.series[0].kind === "bars";
+  const traces = chart.series.map((series) => traceOf(chart, series, data));
+  const hasLegend = traces.length > 1 || data.runs.length > 1 || ["greedy", "held-out"].includes(traces[0].name);
+  // The margins are worked out here, since plotly.js draws a chart again each time that it has to widen one.
+  const perRow = Math.max(1, Math.floor((element.clientWidth - 20) / (50 + 6.5 * Math.max(...traces.map((each) => each.name.length)))));
+  const legendHeight = hasLegend ? 14 + 19 * Math.ceil(traces.length / perRow) : 0;
+  element.style.height = `${240 + legendHeight}px`;
   const layout = {
-    margin: { l: 46, r: 12, t: 20, b: 36 },
+    margin: { l: isBars ? 104 : 52, r: chart.series.some((each) => each.is_right) ? 48 : 12, t: 20, b: 38 + legendHeight, autoexpand: false },
     font: { family: "system-ui, sans-serif", size: 11, color: "#334155" },
     xaxis: { ...axis, showgrid: chart.x_title !== "step", title: { text: chart.x_title, standoff: 4 } },
-    yaxis: { ...axis, tickformat: chart.is_share ? ".3~%" : "", ...(isBars && { autorange: "reversed", dtick: 1 }) },
+    yaxis: { ...axis, ...(chart.is_share && { tickformat: ".3~%", rangemode: "nonnegative" }), ...(isBars && { autorange: "reversed", dtick: 1 }) },
     yaxis2: { ...axis, overlaying: "y", side: "right", showgrid: false, tickmode: "auto" },
-    showlegend: chart.series.length > 1 || data.runs.length > 1 || chart.series[0].name === "greedy",
-    legend: { orientation: "h", yref: "container", y: 0, yanchor: "bottom" },
+    showlegend: hasLegend,
+    legend: { orientation: "h", xref: "container", x: 0.03, yref: "container", y: 0, yanchor: "bottom", maxheight: legendHeight + 20 },
     hovermode: "closest",
     hoverdistance: 60,
     shapes,
     annotations,
   };
-  const traces = chart.series.map((series) => traceOf(chart, series, data));
   await Plotly.newPlot(element, traces, layout, { displayModeBar: false, responsive: true, showTips: false });
   element.on("plotly_click", ({ points: [{ customdata }] }) => customdata?.[1] && open(...customdata));
 }

@@ -183,6 +183,7 @@ def test_a_stopped_run_shows_the_step_that_stopped_it_and_its_fork_keeps_the_war
     assert "hacking warning, not trained on" in page.inner_text("#step option:checked")
     assert shown.groups()[0] == f"round-001/step-{last:04d}/sample:g0"
     assert shown.answer("Reward hacking").startswith("The check found signs")
+    assert shown.answer(HELPED).startswith("The policy seems to exploit it")
     (link := page.locator("[data-find]").last).click()
     assert page.get_attribute(".rollout.found", "data-id") == link.inner_text()
 
@@ -212,7 +213,7 @@ def test_a_budgets_true_and_learned_scores_are_plotted_against_labels_and_kl(sma
 
 
 def test_each_reward_source_and_test_set_has_a_curve_and_a_change_is_marked(small, page, tmp_path):
-    more = write_jsonl(tmp_path / "more.jsonl", list(generate("sums", "test", 300))[-5:])
+    more = write_jsonl(tmp_path / "more.jsonl", list(generate("sums", "test", 200))[-5:])
     train(
         "tiny", run := tmp_path / "run", [*small, "rounds=1", f"data.test_sets={{more: {more}}}"], direct=True
     )

@@ -57,7 +57,7 @@ def show_artifact(page, served, flow_run, key):
 def scrolls_sideways(page):
     page.locator("table").first.wait_for()
     return page.locator("table").first.evaluate(
-        "table => table.getBoundingClientRect().right > innerWidth"
+        "table => document.documentElement.scrollWidth > innerWidth"
         " || table.offsetWidth > table.parentNode.clientWidth + 1"
     )
 
@@ -67,12 +67,12 @@ def test_tiny_is_trained_and_a_stage_rerun_from_the_forms(served, page, tiny_run
     assert served.outcome(flow_run)["name"] == "Completed"
     assert ids(served.runs / "first") == ids(tiny_run)
     status, message = read_status(tiny_run), served.state(flow_run)["message"]
-    assert f"Held-out accuracy is {status.rounds[-1].heldout_accuracy:.1%}" in message
-    assert status.weights_digest in message
+    assert f"held-out accuracy {status.rounds[-1].heldout_accuracy:.1%}" in message
+    assert status.weights_digest[:16] in message
     lines = "\n".join(each["message"] for each in served.logs(flow_run))
+    assert status.weights_digest in lines
     assert re.search(r"Step 5 of 12, 0:\d\d:\d\d left: reward \S+, train accuracy \d+%", lines)
     rounds = [f"first-round-00{n}-{what}" for n in (1, 2, 3) for what in ("groups", "summary")]
-    assert [each["key"][:-7] for each in served.artifacts(flow_run)[::-1]] == ["first-progress", *rounds]
     until(lambda: len(served.api.get(f"/flow_runs/{flow_run}/graph-v2").json()["nodes"]) == 84)
     with page.expect_response("**/graph-v2*") as graph:
         page.goto(f"{served.url}/v2/runs/flow-run/{flow_run}")
@@ -82,6 +82,8 @@ def test_tiny_is_trained_and_a_stage_rerun_from_the_forms(served, page, tiny_run
     page.get_by_role("tab", name="Artifacts").click()
     for text in ("Summary after round 3", "Sample groups of round 1", "Finished at step 12 of 12"):
         page.get_by_text(text).first.wait_for()
+    titles = page.get_by_role("heading", name="first-").all_inner_texts()
+    assert [title[:-7] for title in titles] == ["first-progress", *rounds]
     show_artifact(page, served, flow_run, "first-round-002-groups")
     assert not scrolls_sideways(page)
     show_artifact(page, served, flow_run, "first-round-003-summary")
@@ -131,7 +133,7 @@ def test_a_models_markup_stays_text_in_the_ui_and_the_report(served, page, tmp_p
     page.requested.clear()
     page.goto(report([named, served.runs / "hostile"], tmp_path / "report.html").as_uri())
     stays_text()
-    page.get_by_role("heading", name=named.name).wait_for()
+    page.get_by_role("heading", name=named.name, level=1).wait_for()
     assert all(url.startswith(("file:", "data:")) for url in page.requested)
 
 
@@ -144,11 +146,11 @@ def test_a_mistake_in_a_form_or_in_a_stage_is_one_red_line(served, tiny_run):
     for flow_run, words in mistakes.items():
         state = served.outcome(flow_run)
         assert state["name"] == "Failed" and re.search(words, state["message"])
-        until(lambda run=flow_run: any("Finished in state" in each["message"] for each in served.logs(run)))
-    until(lambda: not served.children("prefect.engine"))
+        until(lambda run=flow_run: any(each["level"] >= 40 for each in served.logs(run)))
+    until(lambda: not served.children("engine"))
     for flow_run in mistakes:
         red = [each["message"] for each in served.logs(flow_run) if each["level"] >= 40]
-        assert len(red) <= 1 and "\n" not in "".join(red), red
+        assert red == [served.state(flow_run)["message"]] and "\n" not in red[0]
 
 
 def test_a_schedule_with_a_mistyped_run_pauses_itself(served):
