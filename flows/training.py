@@ -31,7 +31,7 @@ class _ToRunLog(logging.Handler):
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """Filter out Prefect's line on how each task ended. It would bury the log, and repeat the flow's error."""
+    """Filter out Prefect's line on how each task ended. It would bury the log, or repeat an error."""
     return not record.getMessage().startswith(("Finished in state", "Task run failed with state"))
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from prefect.client.orchestration import get_client
 from prefect.exceptions import ObjectNotFound
+from prefect.settings import get_current_settings
 
 from ...storage import UserError
 from .backend import require_server
@@ -17,6 +18,8 @@ def checked_job_variables(
     A variable that the pool's template lacks raises a `UserError`. Prefect would ignore it, and a job that
     had asked for a GPU would run without one.
     """
+    if get_current_settings().api.url is None:
+        raise UserError("PREFECT_API_URL is not set. Set it to the server that has the work pool.")
     require_server("Start it, and set PREFECT_API_URL.")
     with get_client(sync_client=True) as client:
         try:

@@ -30,8 +30,14 @@ def commands(block):
 
 
 def shape(text):
-    """A text's words without its numbers and folders, since those differ between machines."""
-    return " ".join(re.sub(r"\S*/runs/|[0-9a-f]{12,}|[-+]?\d[\d.,:]*(e-\d+)?|─+", " ", text).split())
+    """A text's words without its numbers, folders and rollouts, since those differ between machines."""
+    return " ".join(
+        re.sub(
+            r"\S*/runs/|correct (True|False)|(reward models:|'\d\+).*|[0-9a-f]{12,}|[-+]?\d[\d.,:]*(e-\d+)?|─+",
+            " ",
+            text,
+        ).split()
+    )
 
 
 class Reader(ExitStack):
