@@ -19,6 +19,8 @@ def _reward_model(summary: RoundSummary) -> str:
     if summary.reward_model_trained is None:
         return "-"
     before = figure(summary.auc_before, ".2f")
+    if summary.labels is not None:  # That table has no room for both figures.
+        return figure(summary.auc_after, ".2f") if summary.reward_model_trained else before
     return (
         f"{before} → {figure(summary.auc_after, '.2f')}" if summary.reward_model_trained else f"{before} kept"
     )

@@ -31,13 +31,9 @@ def commands(block):
 
 def shape(text):
     """A text's words without its numbers, folders and rollouts, since those differ between machines."""
-    return " ".join(
-        re.sub(
-            r"\S*/runs/|correct (True|False)|(reward models:|'\d\+).*|[0-9a-f]{12,}|[-+]?\d[\d.,:]*(e-\d+)?|─+",
-            " ",
-            text,
-        ).split()
-    )
+    numbers = r"[0-9a-f]{12,}|[-+]?\d[\d.,:]*(e-\d+)?|─+"
+    rollouts = r"correct (True|False)|(reward models:|'\d\+).*"
+    return " ".join(re.sub(rf"\S*/runs/|{rollouts}|{numbers}", " ", text).split())
 
 
 class Reader(ExitStack):

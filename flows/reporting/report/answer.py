@@ -1,6 +1,5 @@
 """The sentences with which a run's report opens: what was done, what came of it, and what it cost."""
 
-import shlex
 from collections import defaultdict
 from datetime import timedelta
 from statistics import fmean
@@ -60,13 +59,15 @@ def _score(evaluation: Artifact, key: str) -> str:
     return f"{evaluation.summary[key]:{form}} ({interval}{counted(len(values), 'prompt')})"
 
 
-def _best(run: Figures) -> Line:
-    export = f"grpo-flow export {shlex.quote(str(run.folder))} my-model"
+def _best(run: Figures, path: str) -> Line:
+    export = f"grpo-flow export {path} my-model"
     if (best := best_round(run.folder)) is None:
         text = "That needs evaluation, and a verifier or a reward besides the run's own reward model."
         return Line("Best round", "No round has a held-out score.", text, command=export * bool(run.steps))
     key, evaluations = comparable_evaluations(run.folder)
-    score = _score(run.folder.require(Address(best.round, None, "evaluate")), key)
+    score = _score(evaluation := run.folder.require(Address(best.round, None, "evaluate")), key)
+    if key == "sampled_accuracy" and evaluation.summary["accuracy"] is not None:
+        score += f", and its greedy accuracy is {evaluation.summary['accuracy']:.1%}"
     ends = {each.address.round: each for each in (evaluations[0], evaluations[-1])}
     others = [
         f"Round {round} has {_score(each, key)}." for round, each in ends.items() if round != best.round
@@ -124,11 +125,11 @@ def _reward_model(run: Figures) -> Line:
     if "reward_model" not in kinds:
         return Line(topic, "No step has used it as a reward.", ranking)
     if kinds == {"reward_model"} and (gain := _gain(run)):
-        form = "+.3f" if gain.measure == "reward" else "+.1%"
+        change = f"{gain.value:+.3f}" if gain.measure == "reward" else f"{100 * gain.value:+.1f} points"
         noise = "is more than noise" if gain.is_significant else "could be noise"
         text = (
             f"It was the only reward. From the first round to the last, the held-out {gain.measure} changed "
-            f"by {gain.value:{form}}, which {noise} (p = {gain.p_value:.2g}). {ranking}"
+            f"by {change}, which {noise} (p = {gain.p_value:.2g}). {ranking}"
         )
         if not gain.is_significant:
             return Line(topic, "Not that this run can show.", text)
@@ -190,14 +191,14 @@ def _rerun(run: Figures) -> Line:
     return Line("Rerun", f"It ran only {at} again.", f"All earlier figures are its parent's.\n{text}")
 
 
-def answer_of(run: Figures, status: Status) -> list[Line]:
-    """Return the lines with which a run's report opens."""
+def answer_of(run: Figures, status: Status, path: str) -> list[Line]:
+    """Return the lines with which a run's report opens. `path` is the run as a command takes it."""
     config = stored_config(run.folder)
     if status.is_rerun:
         return [_rerun(run), _method(run, config, status)]
     return [
         _method(run, config, status),
-        _best(run),
+        _best(run, path),
         _reward_model(run),
         _hacking(run, config),
         _cost(run, status),

@@ -37,7 +37,7 @@ def _names(folders: Sequence[RunFolder]) -> list[str]:
     return names if len(set(names)) == len(names) else [str(folder) for folder in folders]
 
 
-def _describe(run: Figures, colour: str) -> dict[str, Any]:
+def _describe(run: Figures, path: str, colour: str) -> dict[str, Any]:
     status, algorithm = read_status(str(run.folder)), stored_config(run.folder).algorithm.resolved()
     settings = flatten(run.record.config | {"algorithm": algorithm.model_dump()})
     hacking = [warning["message"] for warning in run.warnings]
@@ -47,7 +47,7 @@ def _describe(run: Figures, colour: str) -> dict[str, Any]:
         "colour": colour,
         "status": status,
         "state": describe_state(status),
-        "answer": answer_of(run, status),
+        "answer": answer_of(run, status, path),
         "notes": [
             text
             for text in (status.error, status.waiting_for, *status.warnings)
@@ -78,13 +78,14 @@ def _text(*names: str) -> str:
     return "\n".join((_FILES / name).read_text(encoding="utf-8") for name in names)
 
 
-def _page(folders: Sequence[RunFolder], steps: Sequence[int | str]) -> str:
+def _page(locations: Sequence[str | Path], steps: Sequence[int | str]) -> str:
+    folders, paths = list(map(RunFolder, locations)), [shlex.quote(str(each)) for each in locations]
     runs = [Figures.of(*each) for each in zip(folders, _names(folders), strict=True)]
-    described = [_describe(*each) for each in zip(runs, cycle(COLOURS))]
+    described = [_describe(*each) for each in zip(runs, paths, cycle(COLOURS))]
     browsed = [
-        {"name": run.name, "path": shlex.quote(str(run.folder)), "marks": run.marks(), "asked": sorted(whole)}
+        {"name": run.name, "path": path, "marks": run.marks(), "asked": sorted(whole)}
         | {"batches": list(batches_of(run, GROUP_BYTES / len(runs), whole))}
-        for run, whole in zip(runs, asked_for(runs, steps), strict=True)
+        for run, path, whole in zip(runs, paths, asked_for(runs, steps), strict=True)
     ]
     charts = charts_of(runs)  # Some of their figures come from the groups, so they are made afterwards.
     data = {"colours": COLOURS, "runs": browsed, "charts": list(map(asdict, charts))}
@@ -117,7 +118,7 @@ def write_report(runs: Sequence[str | Path], out: str | Path, steps: Sequence[in
         raise UserError(
             f"The report is HTML, so it will not be written to {out}. Give a name that ends in .html."
         )
-    page = _page([RunFolder(run) for run in runs], steps)
+    page = _page(runs, steps)
     try:
         with written_to(out) as path:
             path.parent.mkdir(parents=True, exist_ok=True)
