@@ -21,7 +21,7 @@ SETTINGS = [
         "rounds=3",
         "steps_per_round=100",
         "sampling.max_new_tokens=200",
-        "model.name=scratch:16x1",
+        "model.name=scratch:32x1",
     ),
     *(
         "learner.token_budget=8192",

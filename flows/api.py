@@ -181,12 +181,19 @@ def report(
     out: str | Path = "report.html",
     *,
     steps: int | str | Sequence[int | str] = (),
+    phrases: str | Sequence[str] = (),
 ) -> Path | str:
     """Write an HTML report on one run or several, and return its absolute path or its address in a bucket.
 
     The report holds every rollout of the `steps`, uncut. Each is a step's number in the run, or an address.
+    It plots how many rollouts of each step have each of the `phrases`.
     """
     from .reporting.report.page import write_report
 
     whole = [steps] if isinstance(steps, int | str) else steps
-    return write_report([runs] if isinstance(runs, str | Path) else runs, out, whole)
+    return write_report(
+        [runs] if isinstance(runs, str | Path) else runs,
+        out,
+        whole,
+        [phrases] if isinstance(phrases, str) else phrases,
+    )

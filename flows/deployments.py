@@ -33,7 +33,7 @@ from .reporting.ui_artifacts import SHOWN_DIGITS, show_audit, show_evaluation
 from .server.dead_runs import HEARTBEAT_SECONDS, TAG, mark_dead_runs_crashed
 from .server.form_words import for_form
 from .server.pools import checked_job_variables
-from .server.run_names import RUN_NAME, RUNS_VARIABLE, UnknownRunError, existing_run, no_such_run, run_path
+from .server.run_names import RUNS_VARIABLE, UnknownRunError, existing_run, no_such_run, run_path
 from .server.schedules import fell_due_while_busy, pause_own_schedule
 from .server.suspension import suspend
 
@@ -246,7 +246,7 @@ def evaluate(
                 training.run_stages,
             )
         except UserError as error:  # A name with no owner is more often a mistyped run than a hub id.
-            if bare := [each for each in models if RUN_NAME.fullmatch(each) and "/" not in each]:
+            if bare := [each for each in models if "/" not in each and f"model {each}:" in str(error)]:
                 raise UserError(f"{no_such_run(bare[0])} It was tried as a model: {error}") from error
             raise
         show_evaluation(result)

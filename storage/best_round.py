@@ -59,7 +59,7 @@ def best_round(folder: RunFolder) -> BestRound | None:
     """Return the best of the rounds that were measured as the newest was, or None if none has a score."""
     key, evaluations = comparable_evaluations(folder)
     best = max(evaluations, key=lambda each: each.summary[key], default=None)
-    return best and BestRound(best.address.round, MEASURES[key], best.summary[key])
+    return BestRound(best.address.round, MEASURES[key], best.summary[key]) if best else None
 
 
 def require_best_round(folder: RunFolder) -> BestRound:

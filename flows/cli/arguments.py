@@ -22,6 +22,7 @@ Overrides = Annotated[
         help="Settings to change, each as KEY=VALUE in YAML. KEY+=VALUE adds to a list.",
     ),
 ]
+Repeated = Annotated[tuple[str, ...], Parameter(json_list=False)]
 Direct = Annotated[
     bool, Parameter(help="Run without Prefect, which starts sooner and gives the same result.")
 ]

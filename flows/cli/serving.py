@@ -111,7 +111,7 @@ def _front_page(address: str) -> str:
 
 async def _sweep() -> None:
     while True:
-        with suppress(httpx.HTTPError, GrpoFlowError):  # The server, or a run's bucket, may be away.
+        with suppress(httpx.HTTPError):  # The server may be away.
             await asyncio.to_thread(crash_killed_commands)
         await asyncio.sleep(SWEEP_SECONDS)
 

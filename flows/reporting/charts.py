@@ -97,6 +97,12 @@ def _results(run: Figures) -> Iterator[Chart]:
     about = "The weighted sum of the reward sources. Held-out rollouts are greedy."
     yield Chart("Results", "Reward", about, with_heldout("reward", "reward"))
     keys = list(dict.fromkeys(key for row in run.steps for key in row))
+    for key in (key for key in keys if key.startswith("phrase/")):
+        title, about = (
+            f"Rollouts with “{key.removeprefix('phrase/')}”",
+            "Counted in all of each step's rollouts.",
+        )
+        yield Chart("Results", title, about, [_by_step(run, "share", key)], is_share=True)
     for name in (key.removeprefix("reward/") for key in keys if key.startswith("reward/")):
         series = with_heldout(f"reward/{name}", "sources", name)
         yield Chart("Reward sources", f"Reward source: {name}", "Its mean, before its weight.", series)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
+from ...grpo_stages.config.recipes import RECIPES
 from ...storage import Address, Audit, Comparison
 from ...storage.artifact import Artifact
 from ...storage.audit import Finding
@@ -194,6 +195,8 @@ def describe_step(folder: RunFolder, update: Artifact, separator: str) -> str:
     scores = folder.require(update.address._replace(stage="score")).summary
     reward, accuracy = figure(scores["reward"], ".2f"), figure(scores["accuracy"], ".0%")
     parts = [f"reward {reward}", f"train accuracy {accuracy}", f"KL {figure(update.summary['kl'], '.4f')}"]
+    if not RECIPES[update.manifest.settings["algorithm"]["name"]].is_on_policy:  # Rewards show no progress.
+        parts = [f"loss {figure(update.summary['loss'], '.4f')}"]
     if (advantages := folder.input_of(update, "advantages")).manifest.settings.get("selection"):
         kept = [row["kept"] for row in advantages.rows("groups", ["kept"])]
         parts.append(f"trained on {sum(kept)} of {len(kept)} groups")

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
 from typing import Self
 
 from ...grpo_stages.config.recipes import RECIPES
@@ -33,9 +34,14 @@ class Figures:
         artifacts = [each for each in folder.artifacts() if each.address.round <= last_round]
         record = folder.record()
         steps = step_rows(artifacts, record, unfinished=True)
+        samples = {each.address.position: each for each in artifacts if each.address.stage == "sample"}
+        records = cache(RunFolder.record)
         for row in steps:
-            method = record.phase_of(row["round"]).config["algorithm"]["name"]
-            row["is_on_policy"] = RECIPES[method].is_on_policy
+            sample = samples[row["round"], row["step"]]  # A fork may have another method than made this step.
+            config = records(folder.owner_of(sample.address)).phase_of(row["round"]).config
+            recipe = RECIPES[config["algorithm"]["name"]]
+            row["is_on_policy"] = recipe.is_on_policy
+            row["learns_from_reward"] = not (recipe.needs_verdicts or sample.summary["is_given"])
             if not row["is_on_policy"]:
                 row |= dict.fromkeys(key for key in row if key.startswith(_OF_THE_SAMPLER))
         warnings = [each for each in hacking_warnings(folder) if each["round"] <= last_round]
@@ -44,6 +50,11 @@ class Figures:
     def of_stage(self, stage: str) -> list[Artifact]:
         """Return a stage's artifacts, in the order of the run."""
         return [each for each in self.artifacts if each.address.stage == stage]
+
+    def scores_where(self, flag: str) -> list[Artifact]:
+        """Return the `score` artifacts of the steps whose rows have this flag."""
+        steps = {row["global_step"] for row in self.steps if row[flag]}
+        return [each for each in self.of_stage("score") if self.step_of(each) in steps]
 
     def step_of(self, artifact: Artifact) -> int:
         """Return the number, in the whole run, of an artifact's step or of the last step before it."""

@@ -26,8 +26,8 @@ def _draw(axes: Axes, chart: Chart, run: Figures) -> None:
         x, y = ([point[key] for point in series.points] for key in "xy")
         axes.plot(x, y, color=colour, marker="o" if len(x) <= 40 else "", markersize=3, label=series.name)
         bounded = [point for point in series.points if point.get("low") is not None]
-        ends = ([point[key] for point in bounded] for key in ("x", "low", "high"))
-        axes.fill_between(*ends, color=colour, alpha=0.12, linewidth=0)
+        at, low, high = ([point[key] for point in bounded] for key in ("x", "low", "high"))
+        axes.fill_between(at, low, high, color=colour, alpha=0.12, linewidth=0)
     for step in run.warned_steps:
         axes.axvline(step, color="#dc2626", linewidth=6, alpha=0.25)
     if chart.chance is not None:

@@ -4,6 +4,7 @@ Prefect's own temporary server drops task records at exit and outlives a `kill -
 It uses the same database, so its runs show in any server started later.
 """
 
+import os
 import socket
 import time
 from collections.abc import Iterator
@@ -17,11 +18,16 @@ from prefect import tags
 from prefect.client.orchestration import get_client
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
-from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+from prefect.settings import (
+    PREFECT_API_URL,
+    PREFECT_FLOWS_HEARTBEAT_FREQUENCY,
+    get_current_settings,
+    temporary_settings,
+)
 
 from ...grpo_stages.core.log import log
 from ...storage import UserError, first_line
-from .dead_runs import TAG, crash_killed_commands, machine_tag, mark_dead_runs_crashed
+from .dead_runs import HEARTBEAT_SECONDS, TAG, crash_killed_commands, machine_tag, mark_dead_runs_crashed
 from .server_handle import ServerHandle
 
 DEFAULT_PORT = 4200
@@ -95,6 +101,9 @@ def prefect_backend(run: str) -> Iterator[None]:
             stack.enter_context(_embedded_server())
         else:
             require_server("Start it, unset PREFECT_API_URL, or add --direct.")
+        # Prefect has missed our default if it was imported first, and the automation would see too few beats.
+        heartbeat = os.environ.get("PREFECT_FLOWS_HEARTBEAT_FREQUENCY", HEARTBEAT_SECONDS)
+        stack.enter_context(temporary_settings({PREFECT_FLOWS_HEARTBEAT_FREQUENCY: heartbeat}))
         with suppress(httpx.HTTPError):  # A server may not allow this, which is no reason not to train.
             crash_killed_commands(run)
             if not is_embedded:

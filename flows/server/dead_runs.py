@@ -9,9 +9,9 @@ from prefect.client.schemas.objects import StateType
 from prefect.events.actions import ChangeFlowRunState
 from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
 from prefect.settings import get_current_settings
-from prefect.states import Crashed
+from prefect.states import Crashed, State
 
-from ...storage import RunFolder
+from ...storage import GrpoFlowError, RunFolder
 
 TAG = "grpo-flow"  # Our deployments have this tag, and so do all our flow runs.
 HEARTBEAT_SECONDS = 30  # This is the shortest interval that Prefect allows.
@@ -49,6 +49,15 @@ def machine_tag() -> str:
     return f"command on {socket.gethostname()}"
 
 
+def _is_dead(run: str, locked: str | None) -> bool:
+    try:
+        folder = RunFolder(run)
+        # A command does not wait for another run's bucket. `serve` asks it, in the background.
+        return run == locked or not ((locked and folder.bucket) or folder.mirror.has_writer())
+    except GrpoFlowError:
+        return False
+
+
 def crash_killed_commands(locked: str | None = None) -> None:
     """Mark this machine's command-line runs Crashed if they are Running, and nothing writes to their folders.
 
@@ -56,12 +65,12 @@ def crash_killed_commands(locked: str | None = None) -> None:
     whose lock the caller holds, so that no other process can be training it.
     """
     running = {"state": {"type": {"any_": [StateType.RUNNING]}}}
-    crashed = Crashed(message="Its process was killed. The same command again resumes the run.")
+    crashed: State[None] = Crashed(message="Its process was killed. The same command again resumes the run.")
     with get_client(sync_client=True) as client:
         ours = FlowRunFilter.model_validate(running | {"tags": {"all_": [machine_tag()]}})
         for run in client.read_flow_runs(flow_run_filter=ours):
             folder = run.parameters.get("into") or run.parameters.get("run")
-            if folder is None or (folder != locked and RunFolder(folder).mirror.has_writer()):
+            if folder is None or not _is_dead(folder, locked):
                 continue
             parts = FlowRunFilter.model_validate(running | {"parent_flow_run_id": {"any_": [run.id]}})
             ids = [each.id for each in (*client.read_flow_runs(flow_run_filter=parts), run)]

@@ -1,13 +1,12 @@
 """The reward-hacking warning: the learned reward is rising while the true score falls or stands still."""
 
 import threading
-from collections import deque
 from collections.abc import Sequence
 from statistics import fmean
 
 from ...storage import Address, Artifact, Event, GrpoFlowError, Row, RunFolder
 from ...storage.chosen_labels import chosen_labels
-from ..algorithms.hacking_signs import MIN_LABELLED_GROUPS, MIN_STEPS, Sign, Step, hacking_sign
+from ..algorithms.hacking_signs import MIN_STEPS, Sign, Step, hacking_sign
 from ..config import RewardHacking
 from ..core.log import log
 from ..core.rollouts import Rollouts
@@ -36,7 +35,8 @@ def _rollouts(folder: RunFolder, scores: Artifact) -> Rollouts:
     return batch.where(value is not None for value in batch.score)
 
 
-def _read_step(folder: RunFolder, scores: Artifact) -> Step:
+def read_step(folder: RunFolder, scores: Artifact) -> Step:
+    """Return a step's learned rewards, and those of its labels that can show a trend."""
     rewards, model = scores.manifest.settings["rewards"], scores.manifest.inputs.get("reward_model")
     uses_model = model is not None and any(reward["kind"] == "reward_model" for reward in rewards)
     batch = _rollouts(folder, scores)
@@ -91,22 +91,11 @@ def _message(scores: Sequence[Artifact], steps: Sequence[Step], sign: Sign, drif
     )
 
 
-def _graders(scores: Artifact) -> object:
+def graders_of(scores: Artifact) -> object:
     """Return a step's rewards and its judge. Steps that differ in those cannot show a trend."""
     settings = scores.manifest.settings
     judge = settings["verifier"]["judge"] or {}
     return settings["rewards"], [judge.get(key) for key in ("kind", "path", "model", "rubric")]
-
-
-def checkable_steps(folder: RunFolder, settings: RewardHacking) -> int:
-    """Return after how many of a run's steps the check had enough learned rewards and verdicts to go by."""
-    count, window = 0, deque[tuple[object, int]](maxlen=settings.window_steps)
-    for scores in folder.artifacts("score"):
-        is_learned = scores.summary["learned_reward"] is not None
-        window.append((_graders(scores), len(_read_step(folder, scores).true) if is_learned else 0))
-        labelled = [groups for graders, groups in window if graders == _graders(scores)]
-        count += is_learned and len(labelled) >= MIN_STEPS and sum(labelled) >= MIN_LABELLED_GROUPS
-    return count
 
 
 class HackingWatch:
@@ -133,9 +122,9 @@ class HackingWatch:
             self._scores = list(map(self._folder.require, earlier[-size:]))
         self._scores = [*self._scores, newest][-size:]
         self._steps = {
-            each.id: self._steps.get(each.id) or _read_step(self._folder, each) for each in self._scores
+            each.id: self._steps.get(each.id) or read_step(self._folder, each) for each in self._scores
         }
-        return [each for each in self._scores if _graders(each) == _graders(newest)]
+        return [each for each in self._scores if graders_of(each) == graders_of(newest)]
 
     def _look(self, address: Address) -> None:
         scores = self._window(address)

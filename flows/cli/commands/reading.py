@@ -1,14 +1,12 @@
 """The commands that only read a run."""
 
-from typing import Annotated, Literal
-
-from cyclopts import Parameter
+from typing import Literal
 
 from ....storage import UserError, open_run, read_status
 from ...reporting import display
 from ...reporting.display import printable
 from ...reporting.status import print_status
-from ..arguments import AsJson, Overrides, Processes, Run
+from ..arguments import AsJson, Overrides, Processes, Repeated, Run
 
 
 def status(run: Run, /, *, as_json: AsJson = False) -> None:
@@ -69,7 +67,7 @@ def evaluate(
     /,
     *,
     data: str | None = None,
-    at: Annotated[tuple[str, ...], Parameter(json_list=False)] = (),
+    at: Repeated = (),
     config: str | None = None,
     overrides: Overrides = (),
     into: str | None = None,
@@ -127,15 +125,14 @@ def trace(run: Run, rollout_id: str, /, *, as_json: AsJson = False) -> None:
     print(result.model_dump_json(indent=2) if as_json else display.describe_trace(result))
 
 
-def report(
-    *runs: Run, out: str = "report.html", step: Annotated[tuple[str, ...], Parameter(json_list=False)] = ()
-) -> None:
+def report(*runs: Run, out: str = "report.html", step: Repeated = (), phrase: Repeated = ()) -> None:
     """Write an HTML report on one run or several.
 
     Args:
         out: The file to write. The default is report.html.
         step: A step whose rollouts to include whole, as 17 or round-002/step-0005. Repeat it for more steps.
+        phrase: A phrase to count in every rollout, and to plot by step. Repeat it for more phrases.
     """
     from ...reporting.report.page import write_report
 
-    print(printable(f"Wrote {write_report(runs, out, step)}"))
+    print(printable(f"Wrote {write_report(runs, out, step, phrase)}"))

@@ -9,13 +9,14 @@ from ....grpo_stages.algorithms.paired import mean_interval
 from ....grpo_stages.algorithms.pass_rates import wilson_bounds, wilson_interval
 from ....grpo_stages.algorithms.ranking import pair_accuracy
 from ....grpo_stages.config import Config, stored_config
-from ....grpo_stages.monitoring.hacking import checkable_steps
+from ....grpo_stages.monitoring.hacking_coverage import coverage
 from ....grpo_stages.operations.evaluation.results import PairedDifference, paired_difference, per_prompt
 from ....storage import Address, Artifact, Status
 from ....storage.best_round import MEASURES, best_round, comparable_evaluations
 from ....storage.comparison import compare
 from ..display import counted, describe_comparison
 from ..figures import Figures
+from ..heldout import describe_heldout
 from ..status import describe_changes
 
 
@@ -29,18 +30,30 @@ class Line(NamedTuple):
     command: str = ""
 
 
-def _method(run: Figures, config: Config, status: Status) -> Line:
-    algorithm, data = config.algorithm.resolved(), config.algorithm.recipe.data
+def _step(run: Figures, config: Config) -> str:
+    recipe, prompts = config.algorithm.recipe, counted(config.prompts_per_step, "prompt")
+    if recipe.data == "solutions" or any(each.summary["is_given"] for each in run.of_stage("sample")[-1:]):
+        return f"A step trains on the given {'pairs' if recipe.takes_pairs else 'solutions'} of {prompts}."
     rewards = " + ".join(
         f"{each.weight:g} \N{MULTIPLICATION SIGN} {each.score_column}" for each in config.rewards
     )
+    use = (
+        "trains on those that the verifier calls right"
+        if recipe.needs_verdicts
+        else f"the reward is {rewards}"
+    )
+    sampler = "" if recipe.is_on_policy else " The starting policy samples them all."
+    rollouts = counted(config.sampling.group_size, "rollout")
+    return f"A step has {prompts} with {rollouts} each, and {use}.{sampler}"
+
+
+def _method(run: Figures, config: Config, status: Status) -> Line:
+    algorithm, data = config.algorithm.resolved(), config.algorithm.recipe.data
+    has_beta = config.algorithm.recipe.loss in ("dpo", "gvpo")
+    weight = f"`beta` is {algorithm.beta:g}" if has_beta else f"the KL term's weight is {algorithm.kl_coef:g}"
     sentences = [
-        f"A step has {counted(config.prompts_per_step, 'prompt')} with "
-        f"{counted(config.sampling.group_size, 'rollout')} each, and the reward is {rewards}."
-        if data != "solutions"
-        else f"A step trains on the solutions of {counted(config.prompts_per_step, 'prompt')}.",
-        f"The learning rate is {config.optimizer.learning_rate:g}, and β is {algorithm.kl_coef:g}.",
-        "The starting policy samples every training rollout." * (data == "starting"),
+        _step(run, config),
+        f"The learning rate is {config.optimizer.learning_rate:g}, and {weight}.",
         "So training rewards show no progress, and the charts leave them out." * (data != "live"),
         "A curriculum chooses the prompts, so judge progress by the held-out figures."
         * bool(config.curriculum),
@@ -49,6 +62,11 @@ def _method(run: Figures, config: Config, status: Status) -> Line:
         *(f"Round {round} changed {describe_changes(own)}." for round, own in status.changes.items()),
     ]
     return Line("Method", f"{algorithm.name} on {config.model.name}.", " ".join(filter(None, sentences)))
+
+
+def _measure(key: str, evaluation: Artifact) -> str:
+    has_model = key == "fixed_reward" and "reward_model" in evaluation.manifest.inputs
+    return MEASURES[key] + ", without the reward model's part," * has_model
 
 
 def _score(evaluation: Artifact, key: str) -> str:
@@ -63,6 +81,7 @@ def _best(run: Figures, path: str) -> Line:
     export = f"grpo-flow export {path} my-model"
     if (best := best_round(run.folder)) is None:
         text = "That needs evaluation, and a verifier or a reward besides the run's own reward model."
+        text = text if run.of_stage("evaluate") else "The run has had no evaluation."
         return Line("Best round", "No round has a held-out score.", text, command=export * bool(run.steps))
     key, evaluations = comparable_evaluations(run.folder)
     score = _score(evaluation := run.folder.require(Address(best.round, None, "evaluate")), key)
@@ -72,17 +91,19 @@ def _best(run: Figures, path: str) -> Line:
     others = [
         f"Round {round} has {_score(each, key)}." for round, each in ends.items() if round != best.round
     ]
-    text = " ".join([f"Its held-out {best.measure} is {score}.", *others])
+    text = " ".join([f"Its held-out {_measure(key, evaluation)} is {score}.", *others])
+    if len(evaluations) < sum(each.address.step is None for each in run.of_stage("evaluate")):
+        text += " Rounds that were measured in another way, as by another judge, are not compared."
     if best.round == 0 and not others:
         return Line("Best round", "Only the starting policy has been measured.", text)
     if best.round == 0:
         return Line("Best round", "No round has beaten the starting policy.", text, "bad")
-    return Line("Best round", f"Round {best.round}.", text, command=f"{export} --at round-{best.round:03d}")
+    at = f"round-{best.round:03d}" if best.round <= run.folder.rounds_done() else evaluation.address
+    return Line("Best round", f"Round {best.round}.", text, command=f"{export} --at {at}")
 
 
-def _gain(run: Figures) -> PairedDifference | None:
+def _gain(evaluations: list[Artifact]) -> PairedDifference | None:
     """Compare the last round with the first. The best round would flatter the run, since it was picked."""
-    _, evaluations = comparable_evaluations(run.folder)
     if len(evaluations) < 2:
         return None
     return paired_difference(per_prompt(evaluations[0]), per_prompt(evaluations[-1]))
@@ -120,15 +141,16 @@ def _reward_model(run: Figures) -> Line:
     if not (trainings := run.of_stage("reward_train")):
         return Line(topic, "The run has trained none.", "")
     ranking, low, high = _ranking(run, trainings[-1])
-    scores = run.of_stage("score")
+    scores, (_, measured) = run.scores_where("learns_from_reward"), comparable_evaluations(run.folder)
     kinds = {each["kind"] for step in scores for each in step.manifest.settings["rewards"] if each["weight"]}
     if "reward_model" not in kinds:
-        return Line(topic, "No step has used it as a reward.", ranking)
-    if kinds == {"reward_model"} and (gain := _gain(run)):
+        return Line(topic, "No step has learnt from its scores.", ranking)
+    if kinds == {"reward_model"} and len(scores) == len(run.of_stage("score")) and (gain := _gain(measured)):
+        first, last = measured[0].address.round, measured[-1].address.round
         change = f"{gain.value:+.3f}" if gain.measure == "reward" else f"{100 * gain.value:+.1f} points"
         noise = "is more than noise" if gain.is_significant else "could be noise"
         text = (
-            f"It was the only reward. From the first round to the last, the held-out {gain.measure} changed "
+            f"It was the only reward. From round {first} to {last}, the held-out {gain.measure} changed "
             f"by {change}, which {noise} (p = {gain.p_value:.2g}). {ranking}"
         )
         if not gain.is_significant:
@@ -150,18 +172,19 @@ def _hacking(run: Figures, config: Config) -> Line:
     topic, settings = "Reward hacking", config.reward_hacking
     if run.warnings:
         return Line(topic, "The check found signs of it.", "The rollouts are below.", "bad")
-    if settings.action == "ignore":
-        return Line(topic, "The check is off.", "`reward_hacking.action` is `ignore`.")
-    if all(each.summary["learned_reward"] is None for each in run.of_stage("score")):
-        return Line(topic, "The check did not run.", "It watches learned rewards, and no step had one.")
-    if not (count := checkable_steps(run.folder, settings)):
+    steps = coverage(run.folder, run.scores_where("is_on_policy"), settings.window_steps)
+    if not steps.learned:
+        return Line(
+            topic, "The check did not run.", "It needs a learned reward on the policy's own rollouts."
+        )
+    if steps.off == steps.learned:
+        return Line(topic, "The check was off.", "`reward_hacking.action` was `ignore`.")
+    off = f" It was off at {steps.off}." * bool(steps.off)
+    if not steps.checked:
         text = "It needs three steps, and verdicts on six of their groups, from a verifier or random labels."
-        return Line(topic, "The check did not run.", text)
-    text = f"It had enough verdicts at {count} of {counted(len(run.of_stage('score')), 'step')}."
-    changes = [event.details for event in run.record.events if event.kind == "settings_changed"]
-    if any("ignore" in each.get("reward_hacking.action", ()) for each in changes):
-        text += " It was off for a part of the run."
-    return Line(topic, "The check ran, and found nothing.", text, "good")
+        return Line(topic, "The check did not run.", text + off)
+    text = f"It had enough verdicts at {steps.checked} of {counted(len(run.of_stage('score')), 'step')}.{off}"
+    return Line(topic, "The check ran, and found nothing.", text, "" if steps.off else "good")
 
 
 def _cost(run: Figures, status: Status) -> Line:
@@ -173,6 +196,8 @@ def _cost(run: Figures, status: Status) -> Line:
             f"The reward model got {counted(labels[-1].summary['spent'], 'label')}, for "
             f"{counted(rollouts, 'training rollout')}."
         )
+    if imported := sum(each.manifest.files["labels.parquet"].rows or 0 for each in run.of_stage("imported")):
+        sentences.append(f"It also took in {counted(imported, 'imported label')}.")
     if usage.judge_input_tokens:
         sentences.append(
             f"The judge read {usage.judge_input_tokens:,} tokens, and wrote {usage.judge_output_tokens:,}."
@@ -194,6 +219,10 @@ def _rerun(run: Figures) -> Line:
 def answer_of(run: Figures, status: Status, path: str) -> list[Line]:
     """Return the lines with which a run's report opens. `path` is the run as a command takes it."""
     config = stored_config(run.folder)
+    if run.record.is_evaluation:
+        own = [each for each in run.of_stage("evaluate") if not run.folder.inherits(each.address)]
+        text = "\n".join(describe_heldout("Held-out", each.summary) for each in own)
+        return [Line("Evaluation", "This folder holds an evaluation, which trains nothing.", text)]
     if status.is_rerun:
         return [_rerun(run), _method(run, config, status)]
     return [

@@ -4,7 +4,7 @@ import json
 import re
 import zlib
 from collections.abc import Collection, Iterator, Sequence
-from statistics import median
+from statistics import fmean, median
 
 from ....storage import Artifact, Row, UserError
 from ....storage.catalog import ROLLOUT_TABLES
@@ -85,10 +85,12 @@ def _fitted(groups: Sequence[Row], printed: Collection[str], room: float) -> lis
     return [held[at] for at in sorted(held)]
 
 
-def _note_figures(row: Row, groups: Sequence[Row]) -> None:
+def _note_figures(row: Row, groups: Sequence[Row], phrases: Sequence[str]) -> None:
     """Add to a step's row the figures that no manifest has."""
     scored = [group for group in groups if group["range"] is not None]
     row["equal_rewards"] = sum(not group["range"] for group in scored) / len(scored) if scored else None
+    texts = [each["text"].lower() for group in groups for each in group["rollouts"]]
+    row |= {f"phrase/{phrase}": fmean(phrase.lower() in text for text in texts) for phrase in phrases}
     row["random_labels"] = [
         [each["label"] for each in group["rollouts"] if each["correct"] is not None and each["is_random"]]
         for group in groups
@@ -132,7 +134,7 @@ def asked_for(runs: Sequence[Figures], steps: Sequence[int | str]) -> list[set[s
     return found
 
 
-def batches_of(run: Figures, room: float, whole: Collection[str]) -> Iterator[Row]:
+def batches_of(run: Figures, room: float, whole: Collection[str], phrases: Sequence[str]) -> Iterator[Row]:
     """Yield each batch of rollouts with the groups that fit, in about `room` compressed bytes for them all.
 
     The batches at the addresses `whole` come on top, uncut. This also completes the rows of `run.steps`.
@@ -149,7 +151,7 @@ def batches_of(run: Figures, room: float, whole: Collection[str]) -> Iterator[Ro
             share = FOR_OTHERS / (len(sources) - len(rows))
         else:
             share = FOR_STEPS / len(rows) + FOR_NOTABLE / len(notable) * (step in notable)
-            _note_figures(rows[step], groups)
+            _note_figures(rows[step], groups, phrases)
         held = [group | {"is_fair": True} for group in groups]
         yield {
             "address": str(source.address),

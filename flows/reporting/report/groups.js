@@ -21,6 +21,9 @@ const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
 const counted = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 const nameOf = (batch) => (batch.step === null ? batch.address : `step ${batch.step}`);
 
+const isUncut = (group) => group.is_fair && !group.rollouts.some((each) => each.text.includes(" […] "));
+const isWhole = (batches) => batches.every((batch) => batch.step === null || batch.groups.filter(isUncut).length === batch.total);
+
 function add(parent, tag, text = "", className = "") {
   return parent.appendChild(Object.assign(document.createElement(tag), { textContent: text, className }));
 }
@@ -128,6 +131,10 @@ function startBrowser(data) {
     if (query.address && !named) sentences.push(`This run has no rollouts at ${query.address}.`);
     else sentences.push(`This file holds ${held.toLocaleString("en")} of the ${counted(total, "group")} of ${isOne ? nameOf(scope[0]) : "the run"}.`);
     if (held < total && isOne) sentences.push(`For all of them, run: grpo-flow report ${path} --step ${scope[0].step ?? scope[0].address}`);
+    if (query.text && !query.address && !isWhole(all)) {
+      const quoted = `'${search.value.replaceAll("'", "'\\''")}'`;
+      sentences.push(`It lacks some text, so to count this phrase exactly, run: grpo-flow report ${path} --phrase=${quoted}`);
+    }
     return sentences.join(" ");
   }
 
@@ -153,10 +160,10 @@ function startBrowser(data) {
     const chart = text && !address && habitOf(data.runs, phrase);
     habit.hidden = !chart;
     if (!chart) return;
-    const steps = data.runs.flatMap((each) => each.batches).filter((batch) => batch.step !== null);
-    const isWhole = steps.every((batch) => batch.groups.filter((group) => group.is_fair).length === batch.total);
-    const among = isWhole ? "each step's rollouts" : "a random sample of each step's rollouts";
-    habit.querySelector("figcaption").textContent = `The share of ${among} that have it, in any case. A long text lacks its middle.`;
+    const among = isWhole(data.runs.flatMap((each) => each.batches))
+      ? "each step's rollouts that have it"
+      : "a small random sample of each step's rollouts that have it, unless it was cut from their middle";
+    habit.querySelector("figcaption").textContent = `The share of ${among}. Upper and lower case count alike.`;
     drawChart(habit.querySelector(".chart"), chart, data, (number, address) => open(number, address, search.value));
   }
 

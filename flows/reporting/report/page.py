@@ -41,12 +41,13 @@ def _describe(run: Figures, path: str, colour: str) -> dict[str, Any]:
     status, algorithm = read_status(str(run.folder)), stored_config(run.folder).algorithm.resolved()
     settings = flatten(run.record.config | {"algorithm": algorithm.model_dump()})
     hacking = [warning["message"] for warning in run.warnings]
-    tables = () if status.is_rerun else (round_table(status.rounds), heldout_table(status.rounds))
+    is_training = not (status.is_rerun or run.record.is_evaluation)
+    tables = (round_table(status.rounds), heldout_table(status.rounds)) if is_training else ()
     return {
         "name": run.name,
         "colour": colour,
         "status": status,
-        "state": describe_state(status),
+        "state": status.state if run.record.is_evaluation else describe_state(status),
         "answer": answer_of(run, status, path),
         "notes": [
             text
@@ -78,13 +79,13 @@ def _text(*names: str) -> str:
     return "\n".join((_FILES / name).read_text(encoding="utf-8") for name in names)
 
 
-def _page(locations: Sequence[str | Path], steps: Sequence[int | str]) -> str:
+def _page(locations: Sequence[str | Path], steps: Sequence[int | str], phrases: Sequence[str]) -> str:
     folders, paths = list(map(RunFolder, locations)), [shlex.quote(str(each)) for each in locations]
     runs = [Figures.of(*each) for each in zip(folders, _names(folders), strict=True)]
     described = [_describe(*each) for each in zip(runs, paths, cycle(COLOURS))]
     browsed = [
         {"name": run.name, "path": path, "marks": run.marks(), "asked": sorted(whole)}
-        | {"batches": list(batches_of(run, GROUP_BYTES / len(runs), whole))}
+        | {"batches": list(batches_of(run, GROUP_BYTES / len(runs), whole, phrases))}
         for run, path, whole in zip(runs, paths, asked_for(runs, steps), strict=True)
     ]
     charts = charts_of(runs)  # Some of their figures come from the groups, so they are made afterwards.
@@ -110,7 +111,9 @@ def _page(locations: Sequence[str | Path], steps: Sequence[int | str]) -> str:
     )
 
 
-def write_report(runs: Sequence[str | Path], out: str | Path, steps: Sequence[int | str] = ()) -> Path | str:
+def write_report(
+    runs: Sequence[str | Path], out: str | Path, steps: Sequence[int | str] = (), phrases: Sequence[str] = ()
+) -> Path | str:
     """Write the report on these runs to `out`, which must be named as HTML. Return its path or address."""
     if not runs:
         raise UserError("A report needs at least one run folder.")
@@ -118,7 +121,7 @@ def write_report(runs: Sequence[str | Path], out: str | Path, steps: Sequence[in
         raise UserError(
             f"The report is HTML, so it will not be written to {out}. Give a name that ends in .html."
         )
-    page = _page(runs, steps)
+    page = _page(runs, steps, phrases)
     try:
         with written_to(out) as path:
             path.parent.mkdir(parents=True, exist_ok=True)

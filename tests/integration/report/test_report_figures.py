@@ -11,7 +11,7 @@ from places import CASES
 from reports import Report
 from runs import exploitable, table, tables, write_jsonl
 
-from grpo_flow.flows.api import advance, fork, rerun, train
+from grpo_flow.flows.api import advance, evaluate, fork, rerun, train
 from grpo_flow.grpo_stages.config.recipes import RECIPES
 from grpo_flow.grpo_stages.data.readers.tasks import generate
 from grpo_flow.storage import GrpoFlowError, read_status
@@ -48,6 +48,7 @@ def test_every_methods_charts_and_groups_are_those_of_its_tables(method, small, 
     if method in ("sft", "rft", "dpo"):  # The policy samples none of their training rollouts.
         assert not {"Training accuracy", "Entropy", "Rollout length"} & set(shown.charts)
         assert list(shown.charts["Reward"]) == ["held-out"]
+        assert shown.answer("Reward hacking").startswith("The check did not run")
         assert page.locator(".rounds tr").nth(2).locator("td").all_inner_texts()[:3] == ["1", "-", "-"]
     else:
         assert shown.charts["Reward"]["training"] == close(rewards(run))
@@ -55,6 +56,8 @@ def test_every_methods_charts_and_groups_are_those_of_its_tables(method, small, 
         assert shown.charts["Training accuracy"] == {"accuracy": close(accuracy)}
         lengths = by_step(run, "sample/rollouts", lambda rollouts: rollouts.completion_ids.map(len).mean())
         assert shown.charts["Rollout length"] == {"length": close(lengths)}
+    assert shown.answer(HELPED).startswith("No step has learnt") == (method in ("sft", "rft", "online_rft"))
+    assert ("`beta` is 0.1" in shown.answer("Method")) == (method in ("dpo", "gvpo"))
     equal = by_step(run, "score/scores", equal_rewards)
     assert shown.charts["Groups without a signal"]["equal rewards"] == close(equal)
 
@@ -192,6 +195,22 @@ def test_a_stopped_run_shows_the_step_that_stopped_it_and_its_fork_keeps_the_war
         status = fork(run, f"round-001/step-{step}", into := tmp_path / step[5:], overrides, direct=True)
         Report(page, into, tmp_path)
         assert status.warnings == page.locator(".warning summary").all_inner_texts() == expected
+
+
+def test_a_check_that_was_off_is_not_said_to_have_run(small, page, tmp_path):
+    train("tiny", run := tmp_path / "run", [*small, "rounds=1", "reward_hacking.action=ignore"], direct=True)
+    fork(run, "last", tmp_path / "fork", ["reward_hacking.action=warn"], direct=True)
+    assert Report(page, tmp_path / "fork", tmp_path).answer("Reward hacking").startswith("The check was off")
+    advance(run, 1, ["reward_hacking.action=warn"], direct=True)
+    assert "at 3 of 6 steps. It was off at 3." in Report(page, run, tmp_path).answer("Reward hacking")
+
+
+def test_an_evaluations_folder_is_not_called_a_training(tiny_run, page, tmp_path):
+    result = evaluate(
+        tiny_run, at="round-001", overrides=["evaluation.max_prompts=9"], into=tmp_path / "kept"
+    )
+    assert f"accuracy {result.accuracy:.1%}" in Report(page, tmp_path / "kept", tmp_path).answer("Evaluation")
+    assert page.locator("dt").count() == 1
 
 
 def test_a_budgets_true_and_learned_scores_are_plotted_against_labels_and_kl(small, page, tmp_path):

@@ -28,6 +28,12 @@ def group_means(run):
     return means.groupby(means.index.str.partition("/sample").get_level_values(0))
 
 
+def rates(run, phrase):
+    rollouts = tables(run, "*/*/sample/rollouts")
+    steps = rollouts.rollout_id.str.partition("/sample")[0]
+    return rollouts.completion.str.contains(phrase, regex=False).groupby(steps).mean().tolist()
+
+
 @pytest.fixture(scope="module")
 def long_run(small, tmp_path_factory):
     """300 steps. The reward falls in step 137, and a function fails once in step 201."""
@@ -57,21 +63,22 @@ def test_a_run_of_300_steps_is_plotted_whole_in_a_small_file(long_run, page, tmp
     page.click("#more")
     assert len(shown.groups()) == 200
 
-    rollouts = open_run(long_run).rollouts()
     page.fill("#search", "1+")
     page.locator("#habit .scatterlayer .js-line").wait_for(state="attached")
-    rates = (
-        rollouts.completion.str.contains("1+", regex=False).groupby([rollouts["round"], rollouts.step]).mean()
-    )
-    assert page.evaluate("document.querySelector('#habit .chart').data[0].y") == pytest.approx(rates.tolist())
-    assert rates.nunique() > 2
+    plotted = page.evaluate("document.querySelector('#habit .chart').data[0].y")
+    assert plotted == pytest.approx(rates(long_run, "1+")) and len(set(plotted)) > 2
 
 
 def test_without_room_for_all_it_keeps_the_dip_each_steps_ends_and_printed_ids(
     long_run, page, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(report_page, "GROUP_BYTES", 300_000)
-    shown = Report(page, long_run, tmp_path, steps=[17, "round-002/step-0003/sample:g1.0"])
+    shown = Report(page, long_run, tmp_path, steps=[17, "round-002/step-0003/sample:g1.0"], phrases="1+")
+    assert len(page.text_content("#data")) < 300_000 * 4 / 3
+    assert list(shown.charts["Rollouts with “1+”"]["share"].values()) == pytest.approx(rates(long_run, "1+"))
+    page.fill("#search", "1+")
+    assert shown.count.endswith("--phrase='1+'")
+    page.fill("#search", "")
     held = page.evaluate(
         "unpack('data').json().then(data => data.runs[0].batches.flatMap(b => b.groups.map(g => g.id)))"
     )
