@@ -47,10 +47,9 @@ def main() -> None:
     with sync_playwright() as driver:
         for _ in range(5):
             browser = driver.chromium.launch(executable_path=shutil.which("chromium"))
-            page, began = browser.new_page(offline=True), time.perf_counter()
+            page = browser.new_page(offline=True)
             page.goto(path.as_uri())
-            page.wait_for_selector("body[data-ready]")
-            seconds.append(time.perf_counter() - began)
+            seconds.append(int(page.get_attribute("body[data-ready]", "data-ready")) / 1000)
             page.select_option("#step", "")
             held = page.inner_text("#count")
             browser.close()

@@ -74,7 +74,7 @@ def _finish(opened: OpenRun, direct: bool, flow: str, *parameters: Any) -> None:
 def train(
     config: ConfigSource, run: str | Path | None = None, overrides: Overrides = (), *, direct: bool = False
 ) -> Status:
-    """Start a run, or resume it. By default it lies in `runs/`, under the config's name or else `run`."""
+    """Start a run, or resume it. Its default folder is `runs/NAME` for a named config, or else `runs/run`."""
     is_named, texts = isinstance(config, str | Path), override_texts(overrides)
     run = Path("runs", Path(str(config)).stem if is_named else "run") if run is None else run
     given = str(config) if is_named else settings_of(config)

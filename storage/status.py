@@ -70,7 +70,7 @@ class Status(BaseModel):
     """The state and progress of a run, as `grpo-flow status` shows them."""
 
     run: str
-    state: State
+    state: State  # finished, running, interrupted, failed or waiting.
     rounds_done: int
     rounds_planned: int
     steps_done: int

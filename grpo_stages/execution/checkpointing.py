@@ -53,7 +53,7 @@ class Checkpoints:
             own = [each for each in self._folder.addresses("update") if not self._folder.inherits(each)]
             update = self._folder.require(own[-1]) if own else None
             if update and self._policies.holds(update) and not self._policies.weights.checkpoints_of(update):
-                log.info("Saving a checkpoint before stopping. Interrupt again to skip it.")
+                log.info("Saving a checkpoint before stopping. Ctrl-C skips it.")
                 self._save(update)
                 self.drop_superseded()
         except Exception as error:

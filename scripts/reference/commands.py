@@ -1,7 +1,7 @@
 """The reference of the command line, from the same signatures and docstrings as `--help`."""
 
 import inspect
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 from grpo_flow.flows.cli import commands
 from grpo_flow.flows.cli.app import command_line
@@ -10,7 +10,8 @@ from grpo_flow.flows.cli.app import command_line
 def _spelt(argument: Any) -> str:
     if not argument.name.startswith("--"):
         return argument.name + " ..." * argument.is_var_positional()
-    return argument.name if argument.is_flag() else f"{argument.name} VALUE"
+    choices = get_args(argument.hint) if get_origin(argument.hint) is Literal else ["VALUE"]
+    return argument.name if argument.is_flag() else f"{argument.name} {' or '.join(choices)}"
 
 
 def _block(name: str, function: Any) -> str:

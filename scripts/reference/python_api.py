@@ -25,7 +25,7 @@ RESULTS = [
         audit.Audit,
         audit.Finding,
         storage.Comparison,
-        frames.Trace,
+        frames.Trace, frames.Training,
     ),
 ]
 
@@ -45,7 +45,9 @@ def _function(name: str, function: Any) -> str:
 
 def _result(model: type[BaseModel]) -> str:
     source = inspect.getsource(model)
-    fields = source[source.rindex('"""') + 3 :].partition("    @")[0]
+    fields = source.split('"""', 2)[2].partition("    @")[0]
+    for name, computed in model.model_computed_fields.items():
+        fields = f"{fields.rstrip()}\n    {name}: {computed.wrapped_property.fget.__annotations__['return'].__name__}  # {computed.description}"
     base = model.__mro__[1]
     more = "" if base is BaseModel else f"\nIt also has the fields of `{base.__name__}`.\n"
     body = inspect.cleandoc(fields).strip()

@@ -17,7 +17,7 @@ async function start() {
     await drawChart(document.getElementById(`chart-${number}`), chart, data, open);
     await new Promise((resolve) => setTimeout(resolve)); // The page can be read and scrolled meanwhile.
   }
-  document.body.dataset.ready = "true";
+  document.body.dataset.ready = Math.round(performance.now()); // Milliseconds since the page was opened.
 }
 
 start();

@@ -70,8 +70,12 @@ def _read_labels(columns: Columns, rows: Rows, config: Config) -> Labels:
             raise UserError(f"{columns.where}, {place} {error}. Nothing was imported.") from error
     if not labels:
         raise UserError(f"No row of {columns.where} has a label. Fill in its `label` column, and save it.")
-    if any(not 0 <= label <= 1 for _, label in labels.values()):
-        log.warning("Some labels lie outside 0 to 1. Accuracy counts every label from 0.5 up as correct.")
+    for place, label in [each for each in labels.values() if not 0 <= each[1] <= 1][:1]:
+        log.warning(
+            "Some labels lie outside 0 to 1, such as the %g in %s. Accuracy counts every label from 0.5 up "
+            "as correct.",
+            *(label, place),
+        )
     return labels
 
 
