@@ -25,7 +25,8 @@ RESULTS = [
         audit.Audit,
         audit.Finding,
         storage.Comparison,
-        frames.Trace, frames.Training,
+        frames.Trace,
+        frames.Training,
     ),
 ]
 

@@ -14,12 +14,16 @@ from s3 import s3_server
 from grpo_flow.flows.cli.app import _one_setting_per_flag, command_line
 
 FOLLOWED = [ROOT / "docs/tutorial.md", *sorted(ROOT.glob("docs/guides/*.md"))]
+LONG = ("bucket", "schedule", "speed", "python")  # These have no quick form.
 
 
 @pytest.mark.parametrize(
-    "is_whole", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["quick", "whole"]
+    ("path", "is_whole"),
+    [
+        *(pytest.param(path, False, id=f"{path.stem}-quick") for path in FOLLOWED if path.stem not in LONG),
+        *(pytest.param(path, True, id=f"{path.stem}-whole", marks=pytest.mark.slow) for path in FOLLOWED),
+    ],
 )
-@pytest.mark.parametrize("path", FOLLOWED, ids=lambda path: path.stem)
 def test_a_reader_gets_through_the_page(path, is_whole, cli, tmp_path, monkeypatch, request):
     """The whole form runs under Prefect, and also trains the pretrained models."""
     monkeypatch.chdir(tmp_path)

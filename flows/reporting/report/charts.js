@@ -64,7 +64,7 @@ function marksOf({ runs, colours }) {
     x, text, yref: "paper", y: colour ? 0 : 1, xanchor: colour ? "right" : "left", yanchor: "bottom",
     showarrow: false, font: { size: 10, color: colour ?? "#64748b" },
   });
-  const drawn = every(rounds, MAX_ROUND_MARKS);
+  const drawn = every(rounds, MAX_ROUND_MARKS).map((mark) => ({ ...mark, kind: "round" }));
   const named = every(events.filter((mark) => mark.kind !== "change"), MAX_ROUND_LABELS);
   return { shapes: [...drawn, ...events].map(line), annotations: [...every(drawn, MAX_ROUND_LABELS), ...named].map(label) };
 }

@@ -34,7 +34,12 @@ def equal_rewards(scores):
     return (scores.groupby(scores.rollout_id.str.rpartition(".")[0]).reward.nunique() == 1).mean()
 
 
-@pytest.mark.parametrize("method", RECIPES)
+LIKE_GRPO = ("reinforce", "dr_grpo", "gspo", "mean_variance")
+
+
+@pytest.mark.parametrize(
+    "method", [pytest.param(name, marks=[pytest.mark.slow] * (name in LIKE_GRPO)) for name in RECIPES]
+)
 def test_every_methods_charts_and_groups_are_those_of_its_tables(method, small, page, tmp_path):
     train("tiny", run := tmp_path / "run", [*small, f"algorithm.name={method}"], direct=True)
     shown = Report(page, run, tmp_path)

@@ -111,6 +111,7 @@ def test_a_resume_on_a_configured_server_makes_tasks_only_of_what_is_left(
     assert json.loads((run / "run.json").read_text())["rounds"] == 4
 
 
+@pytest.mark.slow
 def test_a_long_run_records_every_task_in_subflows(server, small, tmp_path, monkeypatch):
     monkeypatch.setenv("PREFECT_API_URL", str(server.base_url).rstrip("/"))
     settings = [*small, "rounds=1", "steps_per_round=52", "prompts_per_step=1", "sampling.max_new_tokens=2"]

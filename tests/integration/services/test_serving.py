@@ -153,6 +153,7 @@ def test_a_mistake_in_a_form_or_in_a_stage_is_one_red_line(served, tiny_run):
         assert red == [served.state(flow_run)["message"]] and "\n" not in red[0]
 
 
+@pytest.mark.slow
 def test_a_schedule_with_a_mistyped_run_pauses_itself(served):
     assert "pauses itself" in command(served, "schedule", "typo", "--every", "5s").stderr
     until(lambda: not served.deployment("advance")["schedules"][0]["active"])
@@ -162,6 +163,7 @@ def test_a_schedule_with_a_mistyped_run_pauses_itself(served):
     assert "There is no run 'typo'" in tick["state"]["message"]
 
 
+@pytest.mark.slow
 def test_retry_keeps_one_progress_card_and_makes_up_a_lost_summary(served, small):
     (served.folder / "stop.py").write_text(
         "import os\n"
@@ -185,6 +187,7 @@ def test_retry_keeps_one_progress_card_and_makes_up_a_lost_summary(served, small
     ]
 
 
+@pytest.mark.slow
 def test_a_killed_command_is_marked_crashed_and_a_living_one_is_not(served, small, slowed, monkeypatch):
     from prefect.settings import PREFECT_API_URL, temporary_settings
 
@@ -235,6 +238,7 @@ def test_no_request_is_lost_to_a_busy_database(served):
     assert served.api.post("/flow_runs/count", json={"flow_runs": {"tags": {"all_": ["later"]}}}).json() == 40
 
 
+@pytest.mark.slow
 def test_a_server_with_a_password_needs_it_and_another_serve_can_join_it(tiny_run, tmp_path, page):
     (tmp_path / "joined").mkdir()
     own = Served(tmp_path, PREFECT_SERVER_API_AUTH_STRING="me:secret")
@@ -429,6 +433,7 @@ def test_the_deployments_run_on_a_work_pool(served, tiny_run, tmp_path):
     assert "is sound" in served.outcome(flow_run)["message"]
 
 
+@pytest.mark.slow
 def test_a_run_that_waits_for_labels_is_suspended_skipped_and_resumed(served, page, small, tmp_path):
     overrides = " ".join([*small, "judge={kind: human}", "labels.share=0.5", "evaluation.max_prompts=0"])
     flow_run, run = (

@@ -78,7 +78,7 @@ def test_several_sources_keep_their_layouts_and_have_their_own_figures(tmp_path)
         (["day=1/x.jsonl", "day=2/x.jsonl"], [0, 1]),
         (["test.jsonl", "dev.jsonl"], "has the splits dev, test"),
         (["main/train.jsonl", "socratic/train.jsonl"], "different sets of files"),
-        (["algebra.jsonl", "train_hard.jsonl"], "others such as algebra.jsonl"),
+        (["algebra.jsonl", "train_hard.jsonl"], "others that are not, such as algebra.jsonl"),
         (["notes.md"], "no data file"),
     ],
 )
