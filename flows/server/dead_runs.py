@@ -64,7 +64,7 @@ def crash_killed_commands(locked: str | None = None) -> None:
     Their embedded server died with them, so no automation has missed their heartbeats. `locked` is a run
     whose lock the caller holds, so that no other process can be training it.
     """
-    running = {"state": {"type": {"any_": [StateType.RUNNING]}}}
+    running = {"state": {"type": {"any_": [StateType.RUNNING]}, "name": None}}
     crashed: State[None] = Crashed(message="Its process was killed. The same command again resumes the run.")
     with get_client(sync_client=True) as client:
         ours = FlowRunFilter.model_validate(running | {"tags": {"all_": [machine_tag()]}})

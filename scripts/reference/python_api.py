@@ -48,7 +48,8 @@ def _result(model: type[BaseModel]) -> str:
     source = inspect.getsource(model)
     fields = source.split('"""', 2)[2].partition("    @")[0]
     for name, computed in model.model_computed_fields.items():
-        fields = f"{fields.rstrip()}\n    {name}: {computed.wrapped_property.fget.__annotations__['return'].__name__}  # {computed.description}"
+        kind = computed.wrapped_property.fget.__annotations__["return"].__name__
+        fields = f"{fields.rstrip()}\n    {name}: {kind}  # {computed.description}"
     base = model.__mro__[1]
     more = "" if base is BaseModel else f"\nIt also has the fields of `{base.__name__}`.\n"
     body = inspect.cleandoc(fields).strip()

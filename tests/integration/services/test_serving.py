@@ -286,6 +286,7 @@ def test_a_schedule_advances_a_run_over_two_ticks_and_then_pauses(served, tiny_r
     assert read_status(run).weights_digest == read_status(tiny_run).weights_digest
 
 
+@pytest.mark.slow
 def test_two_policies_are_compared_from_the_form(served, page, tiny_run):
     shutil.copytree(tiny_run, served.runs / "compared")
     flow_run = submit(page, served, "evaluate", model="compared", at="round-000 last")
