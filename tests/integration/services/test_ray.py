@@ -140,6 +140,7 @@ def test_two_nodes_outlive_a_rank(cluster, tmp_path, monkeypatch):
     assert result.sound and result.recomputed > 10
 
 
+@pytest.mark.slow
 def test_with_a_lag_the_sampler_works_while_the_rank_trains(silence, small, tmp_path, monkeypatch):
     from grpo_flow.grpo_stages.scaling.ray_host import RayHost
     from grpo_flow.grpo_stages.scaling.sampler_pool import SamplerPool
