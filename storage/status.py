@@ -48,9 +48,7 @@ class RoundSummary(BaseModel):
     auc_before: float | None
     auc_after: float | None
     seconds: float
-    heldout_sampled_accuracy: float | None = (
-        None  # With `evaluation.samples`: the share of those that are right.
-    )
+    heldout_sampled_accuracy: float | None = None  # The share of `evaluation.samples` that are right.
     # With `labels`: the judge's mean score in the round, estimated from random labels, and its 95% interval.
     true_score: float | None = None
     true_score_low: float | None = None

@@ -53,7 +53,7 @@ def _result(model: type[BaseModel]) -> str:
     base = model.__mro__[1]
     more = "" if base is BaseModel else f"\nIt also has the fields of `{base.__name__}`.\n"
     body = inspect.cleandoc(fields).strip()
-    return f"\n### {model.__name__}\n\n{inspect.getdoc(model)}\n{more}\n```python\n{body}\n```\n"
+    return f"\n### {model.__name__}\n\n{inspect.getdoc(model)}\n{more}\n```text\n{body}\n```\n"
 
 
 def written() -> str:
