@@ -6,6 +6,7 @@ module records an interrupt and raises it again. Only Ctrl-C can be held back un
 because inside a flow Prefect handles SIGTERM itself.
 """
 
+import os
 import signal
 import sys
 import threading
@@ -105,3 +106,21 @@ def interruptible(perform: RunJob, job: Job) -> Artifact:
     """Run a job so that an interrupt stops it at once, even inside a block that holds interrupts back."""
     with interrupts(held=False):
         return perform(job)
+
+
+@contextmanager
+def repeating_lost_interrupts() -> Iterator[None]:
+    """Send SIGTERM if a library swallows an interrupt. This is for an event loop, which runs no jobs."""
+    report = sys.unraisablehook
+
+    def on_swallowed(swallowed: Any) -> None:
+        if isinstance(swallowed.exc_value, KeyboardInterrupt):
+            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGTERM)).start()
+        else:
+            report(swallowed)
+
+    sys.unraisablehook = on_swallowed
+    try:
+        yield
+    finally:
+        sys.unraisablehook = report

@@ -23,6 +23,7 @@ from prefect.settings import (
 from ...grpo_stages.core.log import log
 from ...storage import GrpoFlowError, UserError, first_line
 from ..deployments import deployments
+from ..interrupts import repeating_lost_interrupts
 from ..server.backend import DEFAULT_PORT, require_server
 from ..server.dead_runs import TAG, crash_killed_commands, mark_dead_runs_crashed
 from ..server.run_names import RUNS_VARIABLE, runs_folder
@@ -159,7 +160,7 @@ def serve(
     if limit < 1:
         raise UserError(f"--limit is {limit}, so nothing would run. Give 1 or more.")
     os.environ[RUNS_VARIABLE] = runs_folder(runs)
-    with _server(host, port) as address:
+    with repeating_lost_interrupts(), _server(host, port) as address:
         while True:
             try:
                 return asyncio.run(_run_deployments(limit, address))

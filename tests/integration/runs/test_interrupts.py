@@ -1,6 +1,7 @@
 """An interrupt that lands where it would be swallowed, turned into an error, or do harm."""
 
 import signal
+import time
 import weakref
 
 import pytest
@@ -106,3 +107,19 @@ def test_a_users_own_handler_is_kept():
         press()
     signal.signal(signal.SIGINT, previous)
     assert heard
+
+
+def test_serve_repeats_an_interrupt_that_a_library_swallowed():
+    from grpo_flow.flows.interrupts import repeating_lost_interrupts
+
+    class Swallowing:
+        def __del__(self):
+            raise KeyboardInterrupt
+
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt), repeating_lost_interrupts():
+            Swallowing()
+            time.sleep(20)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
