@@ -112,6 +112,11 @@ class Served:
         return self.api.post("/artifacts/filter", json=query).json()
 
 
+def command(served, *arguments):
+    whole = [sys.executable, "-m", "grpo_flow.flows.cli", *map(str, arguments), "--port", str(served.port)]
+    return subprocess.run(whole, cwd=served.folder, capture_output=True, text=True)
+
+
 @contextmanager
 def open_page():
     """A page of headless Chromium, with `page.requested`: every address that it asked for."""
